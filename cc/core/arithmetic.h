@@ -1,0 +1,51 @@
+// Integer helpers for sizes.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace tf_fused {
+
+inline constexpr int64_t kMaxSize = std::numeric_limits<int64_t>::max();
+
+constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t Max(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t Clamp(int64_t x, int64_t low, int64_t high) { return Max(low, Min(x, high)); }
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+constexpr int64_t RoundUp(int64_t a, int64_t step) { return CeilDiv(a, step) * step; }
+
+// These stop at kMaxSize, which no allocation can satisfy, instead of wrapping around.
+constexpr int64_t SaturatingMul(int64_t a, int64_t b) {
+  int64_t product = 0;
+  return __builtin_mul_overflow(a, b, &product) ? kMaxSize : product;
+}
+constexpr int64_t SaturatingAdd(int64_t a, int64_t b) {
+  int64_t sum = 0;
+  return __builtin_add_overflow(a, b, &sum) ? kMaxSize : sum;
+}
+
+struct Range {
+  int64_t begin;
+  int64_t end;
+  constexpr int64_t size() const { return end - begin; }
+};
+
+// [0, total) in consecutive pieces of `step`; only the last may be shorter.
+struct Partition {
+  int64_t total = 0;
+  int64_t step = 1;
+
+  // About `pieces` even pieces, each a multiple of `multiple`.
+  static constexpr Partition Into(int64_t total, int64_t pieces, int64_t multiple = 1) {
+    return {total, RoundUp(Max(1, CeilDiv(total, Max(1, pieces))), multiple)};
+  }
+  // As few even pieces as keep each within `limit` rounded up to `multiple`.
+  static constexpr Partition AtMost(int64_t total, int64_t limit, int64_t multiple = 1) {
+    return Into(total, CeilDiv(total, Max(1, limit)), multiple);
+  }
+
+  constexpr int64_t count() const { return CeilDiv(total, step); }
+  constexpr Range operator[](int64_t i) const { return {i * step, Min(total, (i + 1) * step)}; }
+};
+
+}  // namespace tf_fused

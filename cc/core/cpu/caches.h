@@ -1,0 +1,15 @@
+// The cache sizes of this machine, from which kernels derive their block sizes.
+#pragma once
+
+#include <cstdint>
+
+namespace tf_fused::cpu {
+
+struct Caches {
+  int64_t level2;
+  int64_t last_level;
+};
+
+const Caches& MachineCaches();
+
+}  // namespace tf_fused::cpu

@@ -1,0 +1,136 @@
+// What a CPU kernel gets from its caller: scratch memory and threads.
+//
+// Every kernel runs twice. The first run has no memory and skips the parallel loops, so all it
+// does is count the scratch that it takes. A kernel therefore touches tensors and scratch only
+// inside ParallelFor or Once, and cannot disagree with itself about how much it needs.
+#pragma once
+
+#include <cstdint>
+
+#include "cc/core/arithmetic.h"
+
+namespace tf_fused::cpu {
+
+inline constexpr int kCacheLine = 64;
+
+// A borrowed function of (task, worker).
+class TaskFunction {
+ public:
+  template <class Body>
+  explicit TaskFunction(const Body* body)
+      : body_(body), call_([](const void* erased, int64_t task, int worker) {
+          (*static_cast<const Body*>(erased))(task, worker);
+        }) {}
+
+  // Flushes denormals for the duration, so that bits do not depend on the thread's own mode.
+  void operator()(int64_t task, int worker) const;
+
+ private:
+  const void* body_;
+  void (*call_)(const void*, int64_t, int);
+};
+
+class ThreadPool {
+ public:
+  virtual ~ThreadPool() = default;
+  // Runs tasks [0, tasks) and waits. Tasks that overlap in time get different workers, all below
+  // `workers`.
+  virtual void Run(int64_t tasks, int workers, TaskFunction body) = 0;
+};
+
+// Hands out uninitialised, cache-aligned arrays. Without a base it only counts.
+class Arena {
+ public:
+  explicit Arena(void* base = nullptr) : base_(static_cast<char*>(base)) {}
+
+  template <class T>
+  T* Take(int64_t count, int64_t times = 1) {
+    const int64_t start = used_;
+    const int64_t bytes = SaturatingMul(SaturatingMul(count, times), sizeof(T));
+    used_ = SaturatingAdd(SaturatingAdd(used_, bytes), -bytes & (kCacheLine - 1));
+    peak_ = Max(peak_, used_);
+    return base_ ? reinterpret_cast<T*>(base_ + start) : nullptr;
+  }
+
+  int64_t peak() const { return peak_; }
+
+  // Gives back what was taken during its lifetime, for the next phase to use.
+  class Scope {
+   public:
+    explicit Scope(Arena& arena) : arena_(arena), used_(arena.used_) {}
+    Scope(const Scope&) = delete;
+    ~Scope() { arena_.used_ = used_; }
+
+   private:
+    Arena& arena_;
+    int64_t used_;
+  };
+
+ private:
+  char* base_;
+  int64_t used_ = 0;
+  int64_t peak_ = 0;
+};
+
+class Context {
+ public:
+  // For the counting run.
+  explicit Context(int workers) : workers_(workers) {}
+  // `scratch` is cache-aligned and as large as a counting run with as many workers found.
+  Context(int workers, ThreadPool& pool, void* scratch)
+      : arena(scratch), workers_(workers), pool_(&pool) {}
+
+  // How many workers pay off for about this many cycles of work.
+  int WorkersFor(double cycles) const {
+    // Waking a thread costs some ten microseconds.
+    constexpr double kCyclesPerWorker = 60'000;
+    return static_cast<int>(cycles >= workers_ * kCyclesPerWorker
+                                ? workers_
+                                : Max(1, static_cast<int64_t>(cycles / kCyclesPerWorker)));
+  }
+
+  template <class Body>
+  void Once(const Body& body) {
+    ParallelFor(1, 1, [&](int64_t) { body(); });
+  }
+
+  // body(task)
+  template <class Body>
+  void ParallelFor(int64_t tasks, int workers, const Body& body) {
+    Run(tasks, workers, [&](int64_t task, int) { body(task); });
+  }
+
+  // make_worker(arena) carves one thread's buffers out of `arena` and returns an object whose
+  // Run(task) uses them.
+  template <class MakeWorker>
+  void ParallelForWithScratch(int64_t tasks, int workers, const MakeWorker& make_worker) {
+    workers = static_cast<int>(Min(workers, tasks));
+    Arena counter;
+    make_worker(counter);
+    const Arena::Scope scope(arena);
+    char* memory = arena.Take<char>(counter.peak(), workers);
+    Run(tasks, workers, [&](int64_t task, int worker) {
+      Arena own(memory + worker * counter.peak());
+      make_worker(own).Run(task);
+    });
+  }
+
+  Arena arena;
+
+ private:
+  template <class Body>
+  void Run(int64_t tasks, int workers, const Body& body) {
+    if (!pool_) return;
+    const TaskFunction function(&body);
+    if (workers > 1 && tasks > 1) {
+      pool_->Run(tasks, static_cast<int>(Min(workers, tasks)), function);
+    } else {
+      for (int64_t task = 0; task < tasks; ++task) function(task, 0);
+    }
+  }
+
+  int workers_;
+  ThreadPool* pool_ = nullptr;
+};
+
+}  // namespace tf_fused::cpu

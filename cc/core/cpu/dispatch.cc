@@ -1,0 +1,79 @@
+#include "cc/core/cpu/dispatch.h"
+
+#include <cstdlib>
+
+#include "cc/core/ops/registry.h"
+
+namespace tf_fused::cpu {
+
+// kernels/table.cc defines this once for each instruction set.
+#define TF_FUSED_DECLARE_ISA(isa)              \
+  namespace isa {                              \
+  extern const InstructionSet kInstructionSet; \
+  }
+TF_FUSED_DECLARE_ISA(baseline)
+TF_FUSED_DECLARE_ISA(avx2)
+TF_FUSED_DECLARE_ISA(avx512)
+TF_FUSED_DECLARE_ISA(avx512_bf16)
+
+namespace {
+
+constexpr std::string_view kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
+
+struct Choice {
+  Status status;
+  const InstructionSet* chosen = nullptr;
+};
+
+Choice Choose() {
+  const auto available = AvailableInstructionSets();
+  const char* cap = std::getenv("TF_FUSED_MAX_ISA");
+  if (!cap || !*cap) return {{}, available[available.size() - 1]};
+  const auto* found = std::find(std::begin(kNames), std::end(kNames), cap);
+  if (found == std::end(kNames)) {
+    return {Status::Invalid("TF_FUSED_MAX_ISA is '", cap,
+                            "', but must be baseline, avx2, avx512 or avx512_bf16")};
+  }
+  return {{}, available[static_cast<int>(Min(found - kNames, available.size() - 1))]};
+}
+
+}  // namespace
+
+Kernel InstructionSet::KernelFor(const Op& op) const {
+  return kernels[std::find(std::begin(kAllOps), std::end(kAllOps), &op) - kAllOps];
+}
+
+Span<const InstructionSet* const> AvailableInstructionSets() {
+#if defined(__x86_64__)
+  static constexpr const InstructionSet* kAll[] = {&baseline::kInstructionSet,
+                                                   &avx2::kInstructionSet, &avx512::kInstructionSet,
+                                                   &avx512_bf16::kInstructionSet};
+  // These also check that the operating system saves the registers. Every processor with AVX2
+  // and FMA has F16C, which not every compiler can ask about.
+  __builtin_cpu_init();
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  return {kAll, 1 + has_avx2 + has_avx512 + has_bf16};
+#else
+  static constexpr const InstructionSet* kAll[] = {&baseline::kInstructionSet};
+  return kAll;
+#endif
+}
+
+Status ActiveInstructionSet(const InstructionSet*& chosen) {
+  static const Choice choice = Choose();
+  chosen = choice.chosen;
+  return choice.status;
+}
+
+int64_t ScratchBytes(Kernel kernel, const Call& call, int workers) {
+  Context counting(workers);
+  // A counting run reads no values, so it cannot fail.
+  static_cast<void>(kernel(call, counting));
+  return counting.arena.peak();
+}
+
+}  // namespace tf_fused::cpu

@@ -1,0 +1,31 @@
+// Chooses among the instruction sets that the kernels were compiled for.
+#pragma once
+
+#include "cc/core/cpu/context.h"
+#include "cc/core/op.h"
+
+namespace tf_fused::cpu {
+
+// Runs a call that has passed Infer. Fails only on bad values, such as an index out of range.
+using Kernel = Status (*)(const Call& call, Context& context);
+
+struct InstructionSet {
+  const char* name;
+  // One for each entry of kAllOps.
+  const Kernel* kernels;
+  // Runs `steps` rounds of independent multiply-adds in registers, as used for `dtype`, and
+  // returns how many floating-point operations that was. Benchmarks time it to find the ceiling.
+  double (*multiply_add_loop)(DType dtype, int64_t steps);
+
+  Kernel KernelFor(const Op& op) const;
+};
+
+// Those that this machine can run, from the oldest to the newest.
+Span<const InstructionSet* const> AvailableInstructionSets();
+
+// The newest one that TF_FUSED_MAX_ISA allows. The variable is read once.
+Status ActiveInstructionSet(const InstructionSet*& chosen);
+
+int64_t ScratchBytes(Kernel kernel, const Call& call, int workers);
+
+}  // namespace tf_fused::cpu

@@ -1,0 +1,310 @@
+// Attention, backward, in one pass of five products. For each block of keys and strip of rows:
+//
+//   weights  = exp(logits(query @ key^T) - largest) / total
+//   dlogits  = weights * (upstream @ value^T - sum(upstream * output))
+//   dvalue^T += upstream^T @ weights
+//   dkey^T   += query^T @ dlogits
+//   dquery   += dlogits @ key
+//
+// Keeping dkey and dvalue transposed puts the keys along the vectors in four of the five, so that
+// a small or odd head size wastes no lanes there.
+#include "cc/core/cpu/kernels/attention_schedule.h"
+#include "cc/core/cpu/kernels/kernels.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+namespace {
+
+using namespace attention;
+
+// A strip is the depth of the dkey and dvalue products, and must repay loading their sums.
+constexpr int64_t kStrip = 4 * kStripRows;
+constexpr int64_t kKeyBlock = 128;
+
+// The queries or the upstream gradient of a unit, packed for a product over the features and for
+// one over the rows. Only pairs need a second copy for that.
+template <class Math>
+class PackedRows {
+ public:
+  using Word = typename Math::Word;
+
+  PackedRows(Arena& arena, int64_t rows, int64_t features)
+      : by_row_(TakeMatrix<Word>(arena, rows, WordsFor<Math>(features))),
+        by_feature_(kPairs ? TakeMatrix<Word>(arena, WordsFor<Math>(rows), features) : by_row_) {}
+
+  void Pack(const Window<typename Math::Sum>& window, const Tensor& tensor) const {
+    PackRows<Math>(window.RowsOf(tensor, false), by_row_);
+    if (kPairs) PackPanels<Math>(window.RowsOf(tensor, true), by_feature_.AsPanels());
+  }
+
+  Matrix<Word> From(int64_t row) const { return by_row_.From(row); }
+  Left<Word> TransposedFrom(int64_t row) const {
+    return by_feature_.From(WordsFor<Math>(row)).AsLeftTransposed();
+  }
+
+ private:
+  static constexpr bool kPairs = Math::kDepthPerWord == 2;
+  Matrix<Word> by_row_, by_feature_;
+};
+
+template <class Math>
+class Worker {
+ public:
+  using T = typename Math::Sum;
+  using Word = typename Math::Word;
+  using Schedule = BackwardSchedule<T>;
+
+  Worker(const Call& call, const Problem& p, const Schedule& schedule, Arena& arena)
+      : call_(call),
+        problem_(p),
+        schedule_(schedule),
+        dquery_(call.wanted_output(kDQuery)),
+        dkey_(call.wanted_output(kDKey)),
+        dvalue_(call.wanted_output(kDValue)),
+        window_(p, RowsOf(p), kKeyBlock, arena),
+        row_terms_(arena.Take<RowTerms>(RowsOf(p))),
+        queries_(arena, RowsOf(p), p.key_size),
+        upstream_(arena, RowsOf(p), p.value_size),
+        transposed_keys_(arena, kKeyBlock, p.key_size),
+        transposed_values_(arena, kKeyBlock, p.value_size),
+        keys_(TakeMatrix<Word>(arena, WordsFor<Math>(kKeyBlock), p.key_size)),
+        dquery_sums_(TakeMatrix<T>(arena, RowsOf(p), p.key_size)),
+        dkey_sums_(TakeMatrix<T>(arena, p.key_size, kKeyBlock)),
+        dvalue_sums_(TakeMatrix<T>(arena, p.value_size, kKeyBlock)),
+        products_(TakeMatrix<T>(arena, kStrip, kKeyBlock)),
+        dweights_(TakeMatrix<T>(arena, kStrip, kKeyBlock)),
+        paired_along_keys_(arena.Take<Word>(kRowsPerWord == 2 ? kStrip : 0, kKeyBlock / 2)) {}
+
+  void Run(int64_t index) {
+    task_ = schedule_[index];
+    const Range members = schedule_.Members(task_);
+    const Range keys = schedule_.Keys(task_);
+    for (int64_t member = members.begin; member < members.end; ++member) {
+      window_.SelectRows(schedule_.Unit(task_, member), {0, RowsOf(problem_)});
+      PrepareRows();
+      for (int64_t first = keys.begin; first < keys.end; first += kKeyBlock) {
+        DifferentiateBlock({first, Min(first + kKeyBlock, keys.end)});
+      }
+      if (dquery_) WriteDQuery();
+    }
+  }
+
+ private:
+  static constexpr int kRowsPerWord = Math::kDepthPerWord;
+
+  struct RowTerms {
+    T largest;
+    T inverse_total;  // Zero for a row that sees no key.
+    T mean_dweight;   // sum(weights * dweights), which equals sum(upstream * output).
+  };
+
+  bool needs_dlogits() const { return dquery_ || dkey_ || !schedule_.bias_sums().empty(); }
+
+  void PrepareRows() {
+    const int64_t size = problem_.value_size;
+    WithOperandType<Math>(call_.input(kQuery).dtype, [&](auto tag) {
+      using S = TF_FUSED_TYPE_OF(tag);
+      for (int64_t row = 0; row < window_.rows(); ++row) {
+        const int64_t token = window_.Token(row);
+        const T* statistics = call_.input(kSavedStatistics).template as<T>() + 2 * token;
+        const S* output = call_.input(kSavedOutput).template as<S>() + token * size;
+        const S* upstream = call_.input(kUpstream).template as<S>() + token * size;
+        Vec<T> dot = {};
+        for (int64_t i = 0; i < size; i += kLanes<T>) {
+          dot = Fma(Load(output + i, size - i), Load(upstream + i, size - i), dot);
+        }
+        row_terms_[row] = {statistics[0], 1 / statistics[1], SumOfLanes(dot)};
+        if (statistics[1] != 0) continue;
+        row_terms_[row] = {};
+        window_.HideRow(row);
+      }
+    });
+    queries_.Pack(window_, call_.input(kQuery));
+    upstream_.Pack(window_, call_.input(kUpstream));
+    Zero(dquery_sums_, window_.rows());
+  }
+
+  void DifferentiateBlock(Range keys) {
+    Zero(dkey_sums_, problem_.key_size);
+    Zero(dvalue_sums_, problem_.value_size);
+    if (window_.SelectKeys(keys)) {
+      transposed_keys_.Pack(window_.KeysOf(call_.input(kKey), false));
+      transposed_values_.Pack(window_.KeysOf(call_.input(kValue), false));
+      if (dquery_) PackPanels<Math>(window_.KeysOf(call_.input(kKey), true), keys_.AsPanels());
+      for (int64_t row = 0; row < window_.rows(); row += kStrip) {
+        const Range strip = {row, Min(row + kStrip, window_.rows())};
+        window_.ForEachVisibleRun(strip, [&](Range run) { DifferentiateStrip(strip, run); });
+      }
+    }
+    if (dkey_) WriteTransposed(dkey_sums_, static_cast<T>(problem_.scale), *dkey_);
+    if (dvalue_) WriteTransposed(dvalue_sums_, KeepScale(), *dvalue_);
+  }
+
+  T KeepScale() const { return static_cast<T>(1 / (1 - problem_.dropout_rate)); }
+
+  // Weights and dlogits take the place of what they come from. A word that pairs two rows goes to
+  // the first of them.
+  static Matrix<Word> PairedAcrossRows(Matrix<T> buffer) {
+    return {reinterpret_cast<Word*>(buffer.data), kRowsPerWord * buffer.row_stride};
+  }
+  Matrix<Word> DLogitsAlongKeys() const {
+    if constexpr (kRowsPerWord == 1) {
+      return dweights_;
+    } else {
+      return {paired_along_keys_, kKeyBlock / 2};
+    }
+  }
+
+  void DifferentiateStrip(Range strip, Range run) {
+    const int64_t rows = strip.size();
+    transposed_keys_.Multiply(queries_.From(strip.begin), rows, run, products_);
+    if (needs_dlogits()) {
+      transposed_values_.Multiply(upstream_.From(strip.begin), rows, run, dweights_);
+    }
+    window_.drops() ? DifferentiateSoftmax<true>(strip, run)
+                    : DifferentiateSoftmax<false>(strip, run);
+    if (dvalue_) {
+      MultiplyPacked<Math>(upstream_.TransposedFrom(strip.begin),
+                           PairedAcrossRows(products_).AsPanels(), dvalue_sums_.From(0, run.begin),
+                           problem_.value_size, run.size(), WordsFor<Math>(rows), Into::kAdd);
+    }
+    if (dkey_) {
+      MultiplyPacked<Math>(queries_.TransposedFrom(strip.begin),
+                           PairedAcrossRows(dweights_).AsPanels(), dkey_sums_.From(0, run.begin),
+                           problem_.key_size, run.size(), WordsFor<Math>(rows), Into::kAdd);
+    }
+    if (dquery_) {
+      MultiplyPacked<Math>(DLogitsAlongKeys().AsLeft(),
+                           keys_.From(WordsFor<Math>(run.begin)).AsPanels(),
+                           dquery_sums_.From(strip.begin), rows, problem_.key_size,
+                           WordsFor<Math>(run.size()), Into::kAdd);
+    }
+  }
+
+  template <bool kDrops>
+  [[gnu::noinline]] void DifferentiateSoftmax(Range strip, Range run) {
+    for (int64_t line = 0; line < strip.size(); line += kRowsPerWord) {
+      for (int64_t i = 0; i < run.size(); i += kChunkKeys<T>) {
+        Chunk<T> weights[kRowsPerWord] = {}, dlogits[kRowsPerWord] = {};
+        TF_FUSED_UNROLL
+        for (int r = 0; r < kRowsPerWord; ++r) {
+          if (line + r == strip.size()) break;
+          DifferentiateChunk<kDrops>(strip.begin + line + r, run.begin + i,
+                                     products_.row(line + r) + i, dweights_.row(line + r) + i,
+                                     weights[r], dlogits[r]);
+          StoreAlongKeys<Math>(DLogitsAlongKeys().row(line + r), i, dlogits[r]);
+        }
+        if constexpr (kRowsPerWord == 1) {
+          StoreAlongKeys<Math>(products_.row(line), i, weights[0]);
+        } else {
+          TF_FUSED_UNROLL
+          for (int v = 0; v < kChunkVectors; ++v) {
+            const int64_t at = i + v * kLanes<T>;
+            StoreBits(products_.row(line) + at, Math::PairAcross(weights[0][v], weights[1][v]));
+            StoreBits(dweights_.row(line) + at, Math::PairAcross(dlogits[0][v], dlogits[1][v]));
+          }
+        }
+      }
+    }
+  }
+
+  template <bool kDrops>
+  TF_FUSED_INLINE void DifferentiateChunk(int64_t row, int64_t key, const T* products,
+                                          const T* dweights, Chunk<T>& weights,
+                                          Chunk<T>& dlogits) const {
+    const RowTerms terms = row_terms_[row];
+    window_.Logits(row, key, products, weights);
+    TF_FUSED_UNROLL
+    for (int v = 0; v < kChunkVectors; ++v) {
+      const Vec<T> weight = Exp<Math::kPrecision>(weights[v] - terms.largest) * terms.inverse_total;
+      Vec<T> dweight = Load(dweights + v * kLanes<T>);
+      weights[v] = weight;
+      if constexpr (kDrops) {
+        const auto kept = window_.Kept(row, key + v * kLanes<T>);
+        weights[v] = kept ? weight : 0;
+        dweight = kept ? dweight * KeepScale() : 0;
+      }
+      dlogits[v] = weight * (dweight - terms.mean_dweight);
+    }
+    const int64_t count = window_.keys().size() - key;
+    for (const auto& sums : schedule_.bias_sums()) {
+      T* to = sums.OfChunk(task_.chunk) + window_.BiasOffset(row, sums.bias) + key;
+      const auto add = [&](int64_t lanes) TF_FUSED_LAMBDA {
+        TF_FUSED_UNROLL
+        for (int v = 0, i = 0; v < kChunkVectors; ++v, i += kLanes<T>) {
+          Store(to + i, Load(to + i, lanes - i) + dlogits[v], lanes - i);
+        }
+      };
+      count >= kChunkKeys<T> ? add(kChunkKeys<T>) : add(count);
+    }
+  }
+
+  // target[key, feature] = factor * sums[feature, key]
+  void WriteTransposed(Matrix<T> sums, T factor, const Tensor& target) const {
+    constexpr int kCount = kLanes<T>;
+    const int64_t size = target.shape.dim(-1);
+    const int64_t keys = window_.keys().size();
+    const int64_t key_stride = problem_.key_heads * size;
+    WithOperandType<Math>(target.dtype, [&](auto tag) {
+      for (int64_t key = 0; key < keys; key += kCount) {
+        auto* rows = target.as<TF_FUSED_TYPE_OF(tag)>() + window_.KeyToken(key) * size;
+        for (int64_t feature = 0; feature < size; feature += kCount) {
+          Vec<T> square[kCount];
+          TF_FUSED_UNROLL
+          for (int i = 0; i < kCount; ++i) {
+            square[i] = Load(sums.row(Min(feature + i, size - 1)) + key) * factor;
+          }
+          Transpose(square);
+          for (int i = 0; i < Min(kCount, keys - key); ++i) {
+            Store(rows + i * key_stride + feature, square[i], size - feature);
+          }
+        }
+      }
+    });
+  }
+
+  void WriteDQuery() const {
+    const auto write = [&](auto* data) {
+      const int64_t size = problem_.key_size;
+      for (int64_t row = 0; row < window_.rows(); ++row) {
+        StoreScaled(data + window_.Token(row) * size,
+                    row_terms_[row].inverse_total == 0 ? nullptr : dquery_sums_.row(row), size,
+                    static_cast<T>(problem_.scale));
+      }
+    };
+    if (T* copy = schedule_.DQueryCopy(task_)) return write(copy);
+    WithOperandType<Math>(dquery_->dtype,
+                          [&](auto tag) { write(dquery_->as<TF_FUSED_TYPE_OF(tag)>()); });
+  }
+
+  const Call& call_;
+  const Problem& problem_;
+  const Schedule& schedule_;
+  const Tensor *dquery_, *dkey_, *dvalue_;
+  Window<T> window_;
+  RowTerms* row_terms_;
+  PackedRows<Math> queries_, upstream_;
+  TransposedKeys<Math> transposed_keys_, transposed_values_;
+  Matrix<Word> keys_;
+  Matrix<T> dquery_sums_, dkey_sums_, dvalue_sums_;
+  Matrix<T> products_, dweights_;
+  Word* paired_along_keys_;
+  typename Schedule::Task task_ = {};
+};
+
+}  // namespace
+
+Status RunAttentionGrad(const Call& call, Context& context) {
+  const Problem problem(call);
+  WithMath(call.input(kQuery).dtype, [&](auto math) {
+    using Math = decltype(math);
+    const BackwardSchedule<typename Math::Sum> schedule(call, problem, kKeyBlock, context.arena);
+    schedule.ZeroSums(context);
+    context.ParallelForWithScratch(
+        schedule.count(), context.WorkersFor(2.5 * ForwardCycles(problem)),
+        [&](Arena& arena) { return Worker<Math>(call, problem, schedule, arena); });
+    schedule.AddUpCopies(context);
+  });
+  return {};
+}
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

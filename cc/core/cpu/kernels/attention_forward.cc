@@ -1,0 +1,254 @@
+// Attention, forward. A task packs some rows of a unit, then takes the keys a block at a time. For
+// each strip of rows it computes the block's logits, folds them into a running softmax, and adds
+// weights @ values to the rows' sums. Only that strip of logits ever exists.
+#include "cc/core/cpu/kernels/attention_tiles.h"
+#include "cc/core/cpu/kernels/kernels.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+namespace {
+
+using namespace attention;
+
+// A strip of float32 logits is then 12 KB, and stays in L1 between its three uses.
+constexpr int64_t kKeyBlock = 256;
+// Enough rows to repay packing a block of keys, and few enough to stay in L2.
+constexpr int64_t kMaxTaskRows = 512;
+constexpr int64_t kMinTaskRows = 96;
+
+// The cut depends on the shapes alone, and so does every result.
+struct Tasks {
+  explicit Tasks(const Problem& p) : units(Partition::Into(UnitsOf(p), 256)) {
+    constexpr int64_t kEnough = 32;
+    const int64_t height = RowsOf(p);
+    rows = Partition::Into(height,
+                           Clamp(kEnough / units.count(), CeilDiv(height, kMaxTaskRows),
+                                 CeilDiv(height, kMinTaskRows)),
+                           kStripRows);
+    // A few queries against a long cache: the keys are all there is to share out.
+    const int64_t pieces = Min(kEnough / (units.count() * rows.count()), p.keys / (4 * kKeyBlock));
+    splits = Partition::Into(Max(p.keys, 1), pieces, kKeyBlock);
+  }
+  int64_t count() const { return units.count() * rows.count(); }
+
+  Partition units, rows, splits;
+};
+
+// For each row, the largest logit so far, and the sums of exp(logit - that) and of that * value.
+template <class T>
+struct RunningSoftmax {
+  RunningSoftmax(Arena& arena, int64_t rows, int64_t value_size)
+      : largest(arena.Take<T>(rows)),
+        totals(arena.Take<T>(rows, kLanes<T>)),
+        sums(TakeMatrix<T>(arena, rows, value_size)) {}
+
+  RunningSoftmax From(int64_t row) const {
+    RunningSoftmax rest = *this;
+    rest.largest += row;
+    rest.totals += row * kLanes<T>;
+    rest.sums = sums.From(row);
+    return rest;
+  }
+
+  void Reset(int64_t rows) const {
+    std::fill_n(largest, rows, -kInfinity<T>);
+    Zero(Matrix<T>{totals, kLanes<T>}, rows);
+    Zero(sums, rows);
+  }
+
+  // What to subtract from the row's logits. While they are all -inf, anything finite will do.
+  T Shift(int64_t row) const { return largest[row] == -kInfinity<T> ? 0 : largest[row]; }
+  Vec<T> Total(int64_t row) const { return Load(totals + row * kLanes<T>); }
+  void AddToTotal(int64_t row, Vec<T> more) const {
+    Store(totals + row * kLanes<T>, Total(row) + more);
+  }
+
+  TF_FUSED_INLINE void Raise(int64_t row, T logit) const {
+    const T old = largest[row];
+    largest[row] = logit > old ? logit : old;
+    if (old == -kInfinity<T>) return;
+    const Vec<T> factor = Exp(Splat(old - largest[row]));
+    Store(totals + row * kLanes<T>, Total(row) * factor);
+    for (int64_t i = 0; i < sums.row_stride; i += kLanes<T>) {
+      Store(sums.row(row) + i, Load(sums.row(row) + i) * factor);
+    }
+  }
+
+  void Merge(int64_t row, const RunningSoftmax& other) const {
+    Raise(row, other.largest[row]);
+    const Vec<T> factor = Exp(Splat(other.largest[row] - Shift(row)));
+    AddToTotal(row, other.Total(row) * factor);
+    for (int64_t i = 0; i < sums.row_stride; i += kLanes<T>) {
+      Store(sums.row(row) + i, Fma(Load(other.sums.row(row) + i), factor, Load(sums.row(row) + i)));
+    }
+  }
+
+  T* largest;
+  T* totals;  // One vector of partial sums for each row.
+  Matrix<T> sums;
+};
+
+// With split keys, one pass leaves a running softmax for each split and a second merges them.
+enum class Pass { kWhole, kPartial, kMerge };
+
+template <class Math>
+class Worker {
+ public:
+  using T = typename Math::Sum;
+  using Word = typename Math::Word;
+
+  Worker(const Call& call, const Problem& p, const Tasks& tasks, Pass pass,
+         const RunningSoftmax<T>& partials, Arena& arena)
+      : call_(call),
+        problem_(p),
+        tasks_(tasks),
+        pass_(pass),
+        partials_(partials),
+        window_(p, tasks.rows.step, Min(p.keys, kKeyBlock), arena),
+        softmax_(arena, tasks.rows.step, p.value_size),
+        queries_(TakeMatrix<Word>(arena, tasks.rows.step, WordsFor<Math>(p.key_size))),
+        keys_(arena, Min(p.keys, kKeyBlock), p.key_size),
+        values_(TakeMatrix<Word>(arena, WordsFor<Math>(Min(p.keys, kKeyBlock)), p.value_size)),
+        logits_(TakeMatrix<T>(arena, kStripRows, RoundUp(Min(p.keys, kKeyBlock), kKeyTile))) {}
+
+  void Run(int64_t task) {
+    const int64_t split = task / tasks_.count();
+    const Range units = tasks_.units[task % tasks_.count() / tasks_.rows.count()];
+    // Last rows first: under a causal mask they have the most to do.
+    const Range rows = tasks_.rows[tasks_.rows.count() - 1 - task % tasks_.rows.count()];
+    for (int64_t unit = units.begin; unit < units.end; ++unit) {
+      const auto partial = [&](int64_t s) {
+        return partials_.From((s * UnitsOf(problem_) + unit) * RowsOf(problem_) + rows.begin);
+      };
+      window_.SelectRows(unit, rows);
+      if (pass_ != Pass::kWhole) softmax_ = partial(split);
+      if (pass_ != Pass::kMerge) Attend(tasks_.splits[split]);
+      for (int64_t other = 1; pass_ == Pass::kMerge && other < tasks_.splits.count(); ++other) {
+        for (int64_t row = 0; row < rows.size(); ++row) softmax_.Merge(row, partial(other));
+      }
+      if (pass_ != Pass::kPartial) Finish();
+    }
+  }
+
+ private:
+  void Attend(Range keys) {
+    const int64_t rows = window_.rows();
+    softmax_.Reset(rows);
+    PackRows<Math>(window_.RowsOf(call_.input(kQuery), false), queries_);
+    for (int64_t first = keys.begin; first < Min(keys.end, problem_.keys); first += kKeyBlock) {
+      if (!window_.SelectKeys({first, Min(first + kKeyBlock, keys.end)})) continue;
+      keys_.Pack(window_.KeysOf(call_.input(kKey), false));
+      PackPanels<Math>(window_.KeysOf(call_.input(kValue), true), values_.AsPanels());
+      for (int64_t row = 0; row < rows; row += kStripRows) {
+        const Range strip = {row, Min(row + kStripRows, rows)};
+        window_.ForEachVisibleRun(strip, [&](Range run) { AttendStrip(strip, run); });
+      }
+    }
+  }
+
+  // Weights take the place of the logits that they come from.
+  Matrix<Word> Weights() const {
+    return {reinterpret_cast<Word*>(logits_.data), logits_.row_stride};
+  }
+
+  void AttendStrip(Range strip, Range run) const {
+    keys_.Multiply(queries_.From(strip.begin), strip.size(), run, logits_);
+    FindLargest(strip, run);
+    window_.drops() ? Exponentiate<true>(strip, run) : Exponentiate<false>(strip, run);
+    MultiplyPacked<Math>(Weights().AsLeft(), values_.From(WordsFor<Math>(run.begin)).AsPanels(),
+                         softmax_.sums.From(strip.begin), strip.size(), problem_.value_size,
+                         WordsFor<Math>(run.size()), Into::kAdd);
+  }
+
+  [[gnu::noinline]] void FindLargest(Range strip, Range run) const {
+    for (int64_t row = strip.begin; row < strip.end; ++row) {
+      T* line = logits_.row(row - strip.begin);
+      Vec<T> largest = Splat(-kInfinity<T>);
+      for (int64_t i = 0; i < run.size(); i += kChunkKeys<T>) {
+        Chunk<T> x;
+        window_.Logits(row, run.begin + i, line + i, x);
+        StoreAlongKeys<PlainMath<T>>(line, i, x);
+        largest = Larger(Larger(Larger(x[0], x[1]), Larger(x[2], x[3])), largest);
+      }
+      softmax_.Raise(row, LargestLane(largest));
+    }
+  }
+
+  template <bool kDrops>
+  [[gnu::noinline]] void Exponentiate(Range strip, Range run) const {
+    for (int64_t row = strip.begin; row < strip.end; ++row) {
+      const T* line = logits_.row(row - strip.begin);
+      Word* weights = Weights().row(row - strip.begin);
+      const Vec<T> shift = Splat(softmax_.Shift(row));
+      Vec<T> total = {};
+      for (int64_t i = 0; i < run.size(); i += kChunkKeys<T>) {
+        Chunk<T> x;
+        TF_FUSED_UNROLL
+        for (int v = 0; v < kChunkVectors; ++v) {
+          x[v] = Exp<Math::kPrecision>(Load(line + i + v * kLanes<T>) - shift);
+        }
+        total += (x[0] + x[1]) + (x[2] + x[3]);
+        TF_FUSED_UNROLL
+        for (int v = 0; v < kChunkVectors && kDrops; ++v) {
+          x[v] = window_.Kept(row, run.begin + i + v * kLanes<T>) ? x[v] : 0;
+        }
+        StoreAlongKeys<Math>(weights, i, x);
+      }
+      softmax_.AddToTotal(row, total);
+    }
+  }
+
+  void Finish() const {
+    const Tensor& output = call_.output(kOutput);
+    const int64_t size = problem_.value_size;
+    const T kept = static_cast<T>(1 - problem_.dropout_rate);
+    WithOperandType<Math>(output.dtype, [&](auto tag) {
+      for (int64_t row = 0; row < window_.rows(); ++row) {
+        const int64_t token = window_.Token(row);
+        const T total = SumOfLanes(softmax_.Total(row));
+        T* statistics = call_.output(kStatistics).template as<T>() + 2 * token;
+        statistics[0] = softmax_.Shift(row);
+        statistics[1] = total;
+        StoreScaled(output.as<TF_FUSED_TYPE_OF(tag)>() + token * size,
+                    total == 0 ? nullptr : softmax_.sums.row(row), size, 1 / (total * kept));
+      }
+    });
+  }
+
+  const Call& call_;
+  const Problem& problem_;
+  const Tasks& tasks_;
+  Pass pass_;
+  const RunningSoftmax<T>& partials_;
+  Window<T> window_;
+  RunningSoftmax<T> softmax_;
+  Matrix<Word> queries_;
+  TransposedKeys<Math> keys_;
+  Matrix<Word> values_;
+  Matrix<T> logits_;
+};
+
+}  // namespace
+
+Status RunAttention(const Call& call, Context& context) {
+  const Problem problem(call);
+  if (UnitsOf(problem) == 0 || RowsOf(problem) == 0) return {};
+  const Tasks tasks(problem);
+  const int64_t splits = tasks.splits.count();
+  WithMath(call.input(kQuery).dtype, [&](auto math) {
+    using Math = decltype(math);
+    const RunningSoftmax<typename Math::Sum> partials(
+        context.arena, splits > 1 ? splits * UnitsOf(problem) * RowsOf(problem) : 0,
+        problem.value_size);
+    const auto run = [&](Pass pass, int64_t count, int workers) {
+      context.ParallelForWithScratch(count, workers, [&](Arena& arena) {
+        return Worker<Math>(call, problem, tasks, pass, partials, arena);
+      });
+    };
+    run(splits > 1 ? Pass::kPartial : Pass::kWhole, splits * tasks.count(),
+        context.WorkersFor(ForwardCycles(problem)));
+    if (splits > 1) run(Pass::kMerge, tasks.count(), 1);
+  });
+  return {};
+}
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

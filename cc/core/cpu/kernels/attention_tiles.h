@@ -1,0 +1,341 @@
+// What attention's two directions share: which keys a row sees, and how a product becomes a logit.
+// Both use this same code, so the backward pass recomputes the forward's logits bit for bit.
+//
+// A *unit* is one key head of one batch entry. Its *rows* are its queries, each with every query
+// head of the group. Rows lie down a tile, and keys along its vectors, as they do in a bias.
+#pragma once
+
+#include "cc/core/cpu/kernels/pack.h"
+#include "cc/core/dropout.h"
+#include "cc/core/ops/attention.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+using attention::Problem;
+
+// Hidden keys are skipped in tiles of this many: one bit of a word each.
+inline constexpr int kKeyTile = 64;
+
+// The logits that are worked on at a time, in registers.
+inline constexpr int kChunkVectors = 4;
+template <class T>
+inline constexpr int kChunkKeys = kChunkVectors * kLanes<T>;
+template <class T>
+using Chunk = Vec<T>[kChunkVectors];
+
+inline int64_t UnitsOf(const Problem& p) { return p.batches * p.key_heads; }
+inline int64_t RowsOf(const Problem& p) { return p.queries * p.group; }
+
+// Roughly what the forward pass takes. Packing the keys costs as much as a few more rows.
+inline double ForwardCycles(const Problem& p) {
+  return static_cast<double>(UnitsOf(p)) * (RowsOf(p) + 8) * (p.keys + 16) *
+         (p.key_size + p.value_size + 16) / kLanes<float>;
+}
+
+// Bit i says whether flags[i] is set, for the first `count` of 64.
+TF_FUSED_INLINE uint64_t BitsOfFlags(const uint8_t* flags, int64_t count) {
+#if defined(__AVX512F__)
+  const __m512i bytes = _mm512_maskz_loadu_epi8(LowBits(count), flags);
+  return _mm512_test_epi8_mask(bytes, bytes);
+#else
+  uint64_t bits = 0;
+  for (int i = 0; i < Min(count, 64); i += 16) {
+    const auto set = LoadBits<Vec<uint8_t, 16>>(flags + i, count - i) != 0;
+#if defined(__x86_64__)
+    bits |= static_cast<uint64_t>(_mm_movemask_epi8(BitCast<__m128i>(set))) << i;
+#else
+    // The product gathers one bit of each byte in its top byte.
+    const auto halves = BitCast<Vec<uint64_t, 2>>(set) & 0x8040201008040201;
+    bits |= (halves[0] * 0x0101010101010101 >> 56 | halves[1] * 0x0101010101010101 >> 56 << 8) << i;
+#endif
+  }
+  return bits;
+#endif
+}
+
+// Some rows of a unit, and one block of its keys.
+template <class T>
+class Window {
+ public:
+  Window(const Problem& problem, int64_t max_rows, int64_t max_keys, Arena& arena)
+      : problem_(problem),
+        scale_(static_cast<T>(problem.scale)),
+        bias_count_(problem.biases.size()),
+        max_tiles_(CeilDiv(max_keys, kKeyTile)),
+        drop_below_(dropout::Threshold(problem.dropout_rate)),
+        tokens_(arena.Take<int64_t>(max_rows)),
+        key_limits_(arena.Take<int64_t>(max_rows)),
+        mask_offsets_(arena.Take<int64_t>(max_rows)),
+        bias_offsets_(arena.Take<int64_t>(max_rows, bias_count_)),
+        dropout_states_(arena.Take<uint32_t>(max_rows)),
+        visible_(arena.Take<uint64_t>(max_rows, max_tiles_)),
+        seen_(arena.Take<uint64_t>(max_tiles_)),
+        offsets_(arena.Take<int64_t>(Max(max_rows, max_keys))) {
+    for (int b = 0; b < bias_count_; ++b) {
+      const attention::LogitTerm& bias = problem.biases[b];
+      biases_[b] = {bias.tensor->data, bias.tensor->dtype, bias.key_stride != 0};
+    }
+  }
+
+  int64_t rows() const { return rows_; }
+  Range keys() const { return keys_; }
+  bool drops() const { return problem_.dropout_rate > 0; }
+  // The index of a row in the flattened [..., Lq, H].
+  int64_t Token(int64_t row) const { return tokens_[row]; }
+  // The index of a key of the block in the flattened [..., Lk, Hk].
+  int64_t KeyToken(int64_t key) const {
+    return first_key_token_ + (keys_.begin + key) * problem_.key_heads;
+  }
+  // Where the block starts in a row of a bias that varies along the keys.
+  int64_t BiasOffset(int64_t row, int bias) const {
+    return bias_offsets_[row * bias_count_ + bias] + keys_.begin;
+  }
+
+  void SelectRows(int64_t unit, Range rows) {
+    const Problem& p = problem_;
+    const int64_t batch = unit / p.key_heads;
+    const int64_t first_head = unit % p.key_heads * p.group;
+    rows_ = rows.size();
+    first_key_token_ = batch * p.keys * p.key_heads + unit % p.key_heads;
+    const auto for_each_row = [&](const auto& visit) TF_FUSED_LAMBDA {
+      if (rows_ == 0) return;
+      int64_t query = rows.begin / p.group, member = rows.begin % p.group;
+      for (int64_t row = 0, count = rows_, group = p.group; row < count; ++row) {
+        visit(row, query, first_head + member);
+        if (++member == group) member = 0, ++query;
+      }
+    };
+    const auto locate = [&](const attention::LogitTerm& term, int64_t* offsets, int stride) {
+      const int64_t start = p.BatchOffset(term, batch);
+      for_each_row([&](int64_t row, int64_t query, int64_t head) {
+        offsets[row * stride] = start + head * term.head_stride + query * term.query_stride;
+      });
+    };
+    const int64_t causal_offset = p.CausalOffset(batch);
+    for_each_row([&](int64_t row, int64_t query, int64_t head) {
+      tokens_[row] = (batch * p.queries + query) * p.heads + head;
+      key_limits_[row] = Clamp(query + causal_offset + 1, 0, p.keys);
+    });
+    if (p.mask.tensor) locate(p.mask, mask_offsets_, 1);
+    for (int b = 0; b < bias_count_; ++b) locate(p.biases[b], bias_offsets_ + b, bias_count_);
+    if (!drops()) return;
+    const uint32_t seed = dropout::SeedState(p.seed->IntegerAt(0), p.seed->IntegerAt(1));
+    for_each_row([&](int64_t row, int64_t query, int64_t head) {
+      dropout_states_[row] = dropout::Absorb(seed, (batch * p.heads + head) * p.queries + query);
+    });
+  }
+
+  // From now on the row sees no key, and reads as zeros.
+  void HideRow(int64_t row) { key_limits_[row] = 0; }
+
+  // Moves to a block of keys, and returns whether any row sees any of them.
+  bool SelectKeys(Range keys) {
+    keys_ = keys;
+    uint64_t any = 0;
+    for (int64_t tile = 0; tile * kKeyTile < keys.size(); ++tile) {
+      const int64_t first = keys.begin + tile * kKeyTile;
+      uint64_t seen = 0, allowed = ~uint64_t{0};
+      int64_t mask_row = -1;
+      for (int64_t row = 0, count = rows_; row < count; ++row) {
+        uint64_t bits = LowBits(key_limits_[row] - first);
+        if (problem_.mask.tensor && bits && mask_offsets_[row] != mask_row) {
+          mask_row = mask_offsets_[row];
+          allowed = MaskBits(mask_row, first);
+        }
+        bits &= allowed;
+        seen |= visible_[row * max_tiles_ + tile] = bits;
+      }
+      any |= seen_[tile] = seen;
+    }
+    return any != 0;
+  }
+
+  // Calls visit(keys), counted within the block, for each run of tiles that `rows` see into.
+  template <class Visit>
+  TF_FUSED_INLINE void ForEachVisibleRun(Range rows, const Visit& visit) const {
+    const auto visible = [&](int64_t key) {
+      uint64_t bits = 0;
+      for (int64_t row = rows.end - 1; row >= rows.begin && !bits; --row) bits = Visible(row, key);
+      return bits != 0;
+    };
+    for (int64_t begin = 0, end; begin < keys_.size(); begin = end + kKeyTile) {
+      for (end = begin; end < keys_.size() && visible(end);) end += kKeyTile;
+      if (end > begin) visit(Range{begin, Min(end, keys_.size())});
+    }
+  }
+
+  // The rows of a tensor shaped like the query or the output, as a block to pack. Each of these
+  // blocks lasts until the next is made.
+  Block RowsOf(const Tensor& tensor, bool rows_are_depth) const {
+    const int64_t size = tensor.shape.dim(-1);
+    for (int64_t row = 0; row < rows_; ++row) {
+      offsets_[row] = key_limits_[row] > 0 ? tokens_[row] * size : kAbsent;
+    }
+    return BlockOf(tensor, rows_, rows_are_depth);
+  }
+
+  // The same for the keys or values. Those that no row sees read as zeros: they may hold NaN, and
+  // a weight of zero would not cancel that.
+  Block KeysOf(const Tensor& tensor, bool keys_are_depth) const {
+    const int64_t size = tensor.shape.dim(-1);
+    const int64_t step = problem_.key_heads * size;
+    for (int64_t key = 0, offset = KeyToken(0) * size; key < keys_.size(); ++key, offset += step) {
+      offsets_[key] = seen_[key / kKeyTile] >> key % kKeyTile & 1 ? offset : kAbsent;
+    }
+    return BlockOf(tensor, keys_.size(), keys_are_depth);
+  }
+
+  // The logits of one row from `key` of the block on, given its products with those keys. Hidden
+  // ones, and those past the last key, are -inf.
+  TF_FUSED_INLINE void Logits(int64_t row, int64_t key, const T* products, Chunk<T>& logits) const {
+    const Vec<T> scale = Splat(scale_);
+    TF_FUSED_UNROLL
+    for (int v = 0; v < kChunkVectors; ++v) logits[v] = Load(products + v * kLanes<T>) * scale;
+    const int64_t* offsets = bias_offsets_ + row * bias_count_;
+    for (int b = 0; b < bias_count_; ++b) AddBias(biases_[b], offsets[b], key, logits);
+    const uint64_t bits = Visible(row, key) >> static_cast<uint64_t>(key) % kKeyTile;
+    if (__builtin_expect((~bits & LowBits(kChunkKeys<T>)) == 0, 1)) return;
+    TF_FUSED_UNROLL
+    for (int v = 0; v < kChunkVectors; ++v) {
+      logits[v] = SelectByBits(bits >> v * kLanes<T>, logits[v], Splat(-kInfinity<T>));
+    }
+  }
+
+  // All ones in the lanes, from `key` of the block on, that dropout keeps.
+  TF_FUSED_INLINE MaskOf<Vec<T>> Kept(int64_t row, int64_t key) const {
+    using Bits = Vec<uint32_t, kLanes<T>>;
+    const Bits keys = LaneIndices<Bits>() + static_cast<uint32_t>(keys_.begin + key);
+    return __builtin_convertvector(dropout::Draw(dropout_states_[row], keys) >= drop_below_,
+                                   MaskOf<Vec<T>>);
+  }
+
+ private:
+  struct Bias {
+    const void* data;
+    DType dtype;
+    bool varies_along_keys;
+  };
+
+  uint64_t Visible(int64_t row, int64_t key) const {
+    return visible_[row * max_tiles_ + static_cast<uint64_t>(key) / kKeyTile];
+  }
+
+  uint64_t MaskBits(int64_t offset, int64_t first_key) const {
+    const uint8_t* flags = problem_.mask.tensor->template as<uint8_t>() + offset;
+    if (problem_.mask.key_stride == 0) return *flags ? ~uint64_t{0} : 0;
+    return BitsOfFlags(flags + first_key, problem_.keys - first_key);
+  }
+
+  Block BlockOf(const Tensor& tensor, int64_t count, bool as_depth) const {
+    const Positions tokens = {count, offsets_};
+    const Positions features = {tensor.shape.dim(-1)};
+    return as_depth ? Block{tensor.data, tensor.dtype, features, tokens, Along::kLines}
+                    : Block{tensor.data, tensor.dtype, tokens, features, Along::kDepth};
+  }
+
+  TF_FUSED_INLINE void AddBias(const Bias& bias, int64_t offset, int64_t key,
+                               Chunk<T>& logits) const {
+    WithStorageTypeOf<T>(bias.dtype, [&](auto tag) TF_FUSED_LAMBDA {
+      const auto* from = static_cast<const TF_FUSED_TYPE_OF(tag)*>(bias.data) + offset;
+      const auto add = [&](const auto& term) TF_FUSED_LAMBDA {
+        TF_FUSED_UNROLL
+        for (int v = 0; v < kChunkVectors; ++v) logits[v] += term(v * kLanes<T>);
+      };
+      const int64_t first = keys_.begin + key;
+      const int64_t count = keys_.end - first;
+      if (__builtin_expect(!bias.varies_along_keys, 0)) {
+        const Vec<T> value = Splat(LoadScalar<T>(from));
+        add([&](int) TF_FUSED_LAMBDA { return value; });
+      } else if (__builtin_expect(count >= kChunkKeys<T>, 1)) {
+        add([&](int i) TF_FUSED_LAMBDA { return LoadAs<T>(from + first + i); });
+      } else {
+        add([&](int i) TF_FUSED_LAMBDA { return LoadAs<T>(from + first + i, count - i); });
+      }
+    });
+  }
+
+  const Problem& problem_;
+  T scale_;
+  int bias_count_;
+  int64_t max_tiles_;
+  uint32_t drop_below_;
+  Bias biases_[attention::kMaxBiases];
+
+  int64_t* tokens_;
+  int64_t* key_limits_;  // A row sees no key from here on.
+  int64_t* mask_offsets_;
+  int64_t* bias_offsets_;
+  uint32_t* dropout_states_;
+  uint64_t* visible_;  // [row][tile]
+  uint64_t* seen_;     // [tile], over all rows
+  int64_t* offsets_;
+
+  int64_t rows_ = 0;
+  int64_t first_key_token_ = 0;
+  Range keys_ = {};
+};
+
+template <class Element>
+Matrix<Element> TakeMatrix(Arena& arena, int64_t rows, int64_t columns) {
+  const int64_t stride = PaddedStride<Element>(columns);
+  return {arena.Take<Element>(rows, stride), stride};
+}
+
+template <class T>
+void Zero(Matrix<T> matrix, int64_t rows) {
+  for (int64_t i = 0; i < rows * matrix.row_stride; i += kLanes<T>) {
+    StoreBits(matrix.data + i, Vec<T>{});
+  }
+}
+
+// A block of keys or values with the keys as columns, for products over the features.
+template <class Math>
+class TransposedKeys {
+ public:
+  TransposedKeys(Arena& arena, int64_t max_keys, int64_t features)
+      : words_(WordsFor<Math>(features)),
+        data_(arena.Take<typename Math::Word>(RoundUp(max_keys, kKeyTile), words_)) {}
+
+  void Pack(const Block& block) const { PackPanels<Math>(block, From(0)); }
+
+  // products[rows, keys] = left @ these
+  void Multiply(Matrix<typename Math::Word> left, int64_t rows, Range keys,
+                Matrix<typename Math::Sum> products) const {
+    MultiplyPacked<Math>(left.AsLeft(), From(keys.begin), products, rows, keys.size(), words_,
+                         Into::kOverwrite);
+  }
+
+ private:
+  Panels<typename Math::Word> From(int64_t key) const {
+    return {data_ + key * words_, words_ * kPanelWidth<Math>, kPanelWidth<Math>};
+  }
+
+  int64_t words_;
+  typename Math::Word* data_;
+};
+
+// Stores a chunk as part of a row of a left operand, whose depth is the keys.
+template <class Math>
+TF_FUSED_INLINE void StoreAlongKeys(typename Math::Word* row, int64_t key,
+                                    const Chunk<typename Math::Sum>& chunk) {
+  constexpr int kStep = Math::kDepthPerWord;
+  TF_FUSED_UNROLL
+  for (int v = 0; v < kChunkVectors; v += kStep) {
+    auto* to = row + static_cast<uint64_t>(key) / kStep + v / kStep * kLanes<typename Math::Sum>;
+    if constexpr (kStep == 2) {
+      StoreBits(to, Math::PairNeighbours(chunk[v], chunk[v + 1]));
+    } else {
+      StoreBits(to, chunk[v]);
+    }
+  }
+}
+
+// to[0, size) = factor * from[0, size), or exact zeros if `from` is null.
+template <class S, class T>
+TF_FUSED_INLINE void StoreScaled(S* to, const T* from, int64_t size, T factor) {
+  for (int64_t i = 0; i < size; i += kLanes<T>) {
+    Store(to + i, from ? Load(from + i) * factor : Vec<T>{}, size - i);
+  }
+}
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

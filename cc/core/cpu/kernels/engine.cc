@@ -1,0 +1,390 @@
+// A task owns a block of the result. For each block of depth it packs b, a piece at a time, into
+// half of L2, and runs strips of packed a past that piece. Tasks share nothing, so there is no
+// barrier; the price is that neighbouring tasks pack the same operand again.
+//
+// The order of a sum depends on the shapes alone. Only rows and columns are cut by thread count.
+#include "cc/core/cpu/kernels/engine.h"
+
+#include "cc/core/cpu/caches.h"
+#include "cc/core/cpu/kernels/epilogue.h"
+#include "cc/core/cpu/kernels/pack.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+namespace {
+
+// A task's packed a and its unfinished sums are each at most about this squared (4 MB of floats).
+constexpr int64_t kBlockEdge = 1024;
+// Words that are summed in registers before joining the total. Longer chains lose accuracy.
+constexpr int64_t kChainWords = 512;
+// Packing one vector costs about as much as this many multiply-adds.
+constexpr double kPackCost = 8;
+
+// Lays the columns, or the depths, of joined products end to end, each padded to a multiple.
+class Concatenation {
+ public:
+  Concatenation(const Products& products, Join join, Axes Contraction::* axes, int64_t multiple) {
+    const int parts = products.join == join ? products.parts.size() : 1;
+    for (int i = 0; i < parts; ++i) {
+      const int64_t size = (products.parts[i].loops.*axes).extent();
+      spans_.push_back({size_, SaturatingAdd(size_, size)});
+      size_ = SaturatingAdd(size_, RoundUp(Min(size, kMaxSize / 4), multiple));
+    }
+    multiple_ = multiple;
+  }
+
+  int64_t size() const { return size_; }
+
+  // Cuts `range` into even blocks of at most `limit` that each lie within one part, and calls
+  // visit(part, block within the part, start of the block within `range`).
+  template <class Visit>
+  void ForEachBlock(Range range, int64_t limit, const Visit& visit) const {
+    for (int part = 0; part < spans_.size(); ++part) {
+      const int64_t begin = Max(range.begin, spans_[part].begin);
+      const int64_t size = Max(0, Min(range.end, spans_[part].end) - begin);
+      const Partition blocks = Partition::AtMost(size, limit, multiple_);
+      const int64_t start = begin - spans_[part].begin;
+      for (int64_t i = 0; i < blocks.count(); ++i) {
+        visit(part, Range{start + blocks[i].begin, start + blocks[i].end},
+              begin - range.begin + blocks[i].begin);
+      }
+    }
+  }
+
+  int64_t CountBlocks(Range range, int64_t limit) const {
+    int64_t count = 0;
+    for (const Range& span : spans_) {
+      count += CeilDiv(Max(0, Min(range.end, span.end) - Max(range.begin, span.begin)), limit);
+    }
+    return count;
+  }
+
+ private:
+  InlineVector<Range, 3> spans_;
+  int64_t size_ = 0;
+  int64_t multiple_;
+};
+
+// Vectors run along whichever of the two is adjacent in memory for longer.
+Along ChooseDirection(const Axes& lines, const Axes& depth, Operand operand) {
+  const auto run = [operand](const Axes& axes) {
+    return axes.InnerStride(operand) == 1 ? axes.back().size : 0;
+  };
+  if (run(lines) != run(depth)) return run(lines) > run(depth) ? Along::kLines : Along::kDepth;
+  return operand == kA ? Along::kDepth : Along::kLines;
+}
+
+template <class Math>
+struct Blocking {
+  static constexpr int kPanel = kPanelWidth<Math>;
+  static constexpr int kTile = kStripRows * kPanel;
+  using T = typename Math::Sum;
+
+  Blocking(const Products& products, DType dtype, const Context& context)
+      : products(products),
+        dtype(dtype),
+        real_rows(products.parts[0].loops.rows.extent()),
+        all_columns(products, Join::kColumns, &Contraction::columns, kPanel),
+        all_depth(products, Join::kDepth, &Contraction::depth, Math::kDepthPerWord) {
+    const int64_t batch = products.parts[0].loops.batch.extent();
+    // Column sums are one more row of a, all ones.
+    const int64_t height = real_rows + products.sums_columns;
+    const int64_t width = all_columns.size();
+    const int64_t words = Max(1, WordsFor<Math>(all_depth.size()));
+    const double cycles = Cost(height, width) * words;
+    workers = context.WorkersFor(cycles * batch);
+    batches = {batch, static_cast<int64_t>(1 + 30'000 / (cycles + 1000))};
+    // A small result has too few blocks to share out, so its sum is cut instead.
+    const int64_t elements = Max(1, batch * RoundUp(height, kStripRows) * width);
+    splits = Partition::Into(Max(1, all_depth.size()),
+                             Clamp(Min((1 << 19) / elements, words / kBlockEdge), 1, 32),
+                             kLanes<T> * Math::kDepthPerWord);
+    depth_limit = Min(splits.step, kBlockEdge * Math::kDepthPerWord);
+    depth_words = WordsFor<Math>(depth_limit);
+    keeps_sums = splits.count() > 1 || all_depth.CountBlocks(splits[0], depth_limit) > 1;
+    ChooseTaskSize(height, width);
+    const int64_t fitting = MachineCaches().level2 / 2 / (depth_words * sizeof(T));
+    column_limit = Clamp(fitting / kPanel * kPanel, kPanel, Min(columns.step, 2 * kBlockEdge));
+  }
+
+  // Cycles for one word of depth.
+  static double Cost(int64_t height, int64_t width) {
+    return (static_cast<double>(height) * width + kPackCost * (height + width)) / kLanes<T>;
+  }
+
+  // Among the cuts just fine enough for the scratch limits, takes the one that finishes first.
+  void ChooseTaskSize(int64_t height, int64_t width) {
+    const int64_t min_rows = CeilDiv(height, kBlockEdge + kStripRows);
+    const int64_t min_columns = keeps_sums ? CeilDiv(width, kBlockEdge) : 1;
+    double best = kInfinity<double>;
+    for (int64_t r = min_rows; r < min_rows + workers; ++r) {
+      for (int64_t c = min_columns; c < min_columns + workers; ++c) {
+        const Partition down = Partition::Into(height, r, kStripRows);
+        const Partition across = Partition::Into(width, c, kPanel);
+        const int64_t count = batches.count() * splits.count() * down.count() * across.count();
+        const double time = CeilDiv(count, workers) * Cost(down.step, across.step);
+        if (time < best) best = time, rows = down, columns = across;
+      }
+    }
+  }
+
+  int64_t blocks() const { return batches.count() * rows.count() * columns.count(); }
+  int64_t sums_per_block() const { return rows.step * columns.step; }
+  // With several splits, each block has its own sums for each of them.
+  int64_t sums_per_split() const {
+    return batches.total * rows.count() * columns.count() * sums_per_block();
+  }
+
+  const Products& products;
+  DType dtype;
+  int64_t real_rows;
+  Concatenation all_columns;
+  Concatenation all_depth;
+  int workers;
+  Partition batches, rows, columns, splits;
+  int64_t depth_limit, depth_words, column_limit;
+  // Whether sums outlive one block of depth.
+  bool keeps_sums;
+};
+
+// With a split sum, one pass leaves partial sums and a second adds them up and writes the result.
+enum class Pass { kWhole, kPartial, kCombine };
+
+template <class Math>
+class Worker {
+ public:
+  using T = typename Math::Sum;
+  using Word = typename Math::Word;
+
+  Worker(const Blocking<Math>& blocking, Pass pass, T* partial_sums, Arena& arena)
+      : blocking_(blocking),
+        pass_(pass),
+        partial_sums_(partial_sums),
+        a_rows_(arena, blocking.rows.step),
+        a_depth_(arena, blocking.depth_limit),
+        b_depth_(arena, blocking.depth_limit),
+        b_columns_(arena, blocking.column_limit),
+        c_rows_(arena, blocking.rows.step),
+        c_columns_(arena, blocking.column_limit),
+        reuses_a_(blocking.all_columns.CountBlocks({0, kMaxSize}, blocking.column_limit) > 1) {
+    packed_a_.row_stride = PaddedStride<Word>(blocking.depth_words);
+    packed_a_.data =
+        arena.Take<Word>(reuses_a_ ? blocking.rows.step : kPackRows, packed_a_.row_stride);
+    packed_b_ = arena.Take<Word>(blocking.column_limit, blocking.depth_words);
+    const bool own_sums = pass == Pass::kWhole && blocking.keeps_sums;
+    sums_ = arena.Take<T>(own_sums ? blocking.sums_per_block() : kTile);
+  }
+
+  void Run(int64_t task) {
+    const Blocking<Math>& b = blocking_;
+    const int64_t split = task / b.blocks();
+    const int64_t per_batch = b.rows.count() * b.columns.count();
+    const int64_t block = task % per_batch;
+    rows_ = b.rows[block / b.columns.count()];
+    columns_ = b.columns[block % b.columns.count()];
+    const Range batches = b.batches[task % b.blocks() / per_batch];
+    for (batch_ = batches.begin; batch_ < batches.end; ++batch_) {
+      if (pass_ != Pass::kWhole) {
+        sums_ = partial_sums_ + split * b.sums_per_split() +
+                (batch_ * per_batch + block) * b.sums_per_block();
+      }
+      pass_ == Pass::kCombine ? Combine() : MultiplyBlock(b.splits[split]);
+    }
+    FinishStreaming();
+  }
+
+ private:
+  static constexpr int kPanel = Blocking<Math>::kPanel;
+  static constexpr int kTile = Blocking<Math>::kTile;
+  // Whole strips, and whole squares of a transposition.
+  static constexpr int kPackRows = 4 * kStripRows;
+
+  // One block of depth. The sums start with the first and are written after the last.
+  struct Step {
+    int part;
+    Range depth;
+    bool first;
+    bool last;
+  };
+
+  const Product& Part(int i) const { return blocking_.products.parts[i]; }
+  Range RealRows() const { return {rows_.begin, Min(rows_.end, blocking_.real_rows)}; }
+
+  template <class Byte>
+  Byte* AtBatch(Byte* data, const Product& product, Operand operand) const {
+    if (!data) return nullptr;
+    return ElementAt(data, blocking_.dtype, product.loops.batch.OffsetAt(operand, batch_));
+  }
+
+  void MultiplyBlock(Range depth) {
+    const int64_t steps = blocking_.all_depth.CountBlocks(depth, blocking_.depth_limit);
+    if (steps == 0) return RunStep({0, {0, 0}, true, true});
+    int64_t done = 0;
+    blocking_.all_depth.ForEachBlock(depth, blocking_.depth_limit,
+                                     [&](int part, Range block, int64_t) {
+                                       ++done;
+                                       RunStep({part, block, done == 1, done == steps});
+                                     });
+  }
+
+  void RunStep(const Step& step) {
+    const Contraction& loops = Part(step.part).loops;
+    const Block a = {AtBatch(Part(step.part).a, Part(step.part), kA), blocking_.dtype,
+                     a_rows_.Fill(loops.rows, kA, RealRows()),
+                     a_depth_.Fill(loops.depth, kA, step.depth),
+                     ChooseDirection(loops.rows, loops.depth, kA)};
+    const int64_t words = WordsFor<Math>(step.depth.size());
+    const bool writes = step.last && pass_ == Pass::kWhole;
+    bool a_is_packed = false;
+    blocking_.all_columns.ForEachBlock(
+        columns_, blocking_.column_limit, [&](int part, Range columns, int64_t start) {
+          const Product& product = Part(step.part + part);
+          const Panels<Word> b = {packed_b_, words * kPanel, kPanel};
+          PackPanels<Math>({AtBatch(product.b, product, kB), blocking_.dtype,
+                            b_columns_.Fill(product.loops.columns, kB, columns),
+                            b_depth_.Fill(product.loops.depth, kB, step.depth),
+                            ChooseDirection(product.loops.columns, product.loops.depth, kB)},
+                           b);
+          if (writes) Aim(product, columns);
+          for (int64_t row = 0; row < rows_.size(); row += kStripRows) {
+            // Packed just before their first use, rows are still in cache for it.
+            if (!a_is_packed && row % kPackRows == 0) PackA(a, row, words);
+            for (int64_t column = 0; column < columns.size(); column += kPanel) {
+              if (writes) PrefetchForWrite(TileDestination(row, column));
+              const Matrix<T> tile = TileSums(row, start + column);
+              MultiplyTile(PackedA(row), b.data + column * words, tile,
+                           Min(kStripRows, rows_.size() - row),
+                           Min(kPanel, columns.size() - column), words, step.first);
+              if (writes) WriteTile(tile, row, column);
+            }
+          }
+          a_is_packed = true;
+        });
+  }
+
+  Matrix<Word> PackedA(int64_t row) const {
+    return packed_a_.From(reuses_a_ ? row : row % kPackRows);
+  }
+
+  void PackA(Block a, int64_t row, int64_t words) const {
+    const int64_t real = Min(kPackRows, a.lines.count - row);
+    a.lines = a.lines.Slice({row, row + real});
+    PackRows<Math>(a, PackedA(row));
+    if (real == Min(kPackRows, rows_.size() - row)) return;
+    constexpr uint32_t kTwoBFloat16Ones = 0x3F803F80;
+    std::fill_n(PackedA(row + real).data, words, Math::kDepthPerWord == 2 ? kTwoBFloat16Ones : 1);
+  }
+
+  static void MultiplyTile(Matrix<Word> a, Word* panel, Matrix<T> tile, int64_t rows,
+                           int64_t columns, int64_t words, bool first) {
+    int64_t done = 0;
+    do {
+      MultiplyPacked<Math>(a.From(0, done).AsLeft(), {panel + done * kPanel, 0, kPanel}, tile, rows,
+                           columns, Min(kChainWords, words - done),
+                           first && done == 0 ? Into::kOverwrite : Into::kAdd);
+      done += kChainWords;
+    } while (done < words);
+  }
+
+  Matrix<T> TileSums(int64_t row, int64_t column) const {
+    if (!blocking_.keeps_sums) return {sums_, kPanel};
+    return {sums_ + row * blocking_.columns.step + column * kStripRows, kPanel};
+  }
+
+  void Aim(const Product& product, Range columns) {
+    const DType dtype = blocking_.dtype;
+    const Contraction& loops = product.loops;
+    const int64_t bytes = blocking_.batches.total * blocking_.real_rows *
+                          blocking_.all_columns.size() * SizeOf(dtype);
+    target_ = {AtBatch(product.c, product, kC),
+               dtype,
+               c_rows_.Fill(loops.rows, kC, RealRows()),
+               c_columns_.Fill(loops.columns, kC, columns),
+               product.bias ? ElementAt(product.bias, dtype, columns.begin) : nullptr,
+               AtBatch(product.addend, product, kC),
+               WorthStreaming(bytes) && product.addend != product.c};
+    column_sums_ =
+        product.column_sums ? ElementAt(product.column_sums, dtype, columns.begin) : nullptr;
+  }
+
+  Destination TileDestination(int64_t row, int64_t column) const {
+    Destination to = target_;
+    to.rows = to.rows.Slice({row, Min(row + kStripRows, to.rows.count)});
+    to.columns = to.columns.Slice({column, Min(column + kPanel, to.columns.count)});
+    if (to.bias) to.bias = ElementAt(to.bias, to.dtype, column);
+    return to;
+  }
+
+  void WriteTile(Matrix<T> tile, int64_t row, int64_t column) const {
+    const Destination to = TileDestination(row, column);
+    WriteSums(tile, to);
+    if (column_sums_ && to.rows.count < Min(kStripRows, rows_.size() - row)) {
+      WriteSums(tile.From(to.rows.count),
+                {ElementAt(column_sums_, to.dtype, column), to.dtype, {1}, {to.columns.count}});
+    }
+  }
+
+  void Combine() {
+    blocking_.all_columns.ForEachBlock(
+        columns_, blocking_.column_limit, [&](int part, Range columns, int64_t start) {
+          Aim(Part(part), columns);
+          for (int64_t row = 0; row < rows_.size(); row += kStripRows) {
+            for (int64_t column = 0; column < columns.size(); column += kPanel) {
+              const Matrix<T> tile = TileSums(row, start + column);
+              for (int64_t split = 1; split < blocking_.splits.count(); ++split) {
+                const T* other = tile.data + split * blocking_.sums_per_split();
+                for (int i = 0; i < kTile; i += kLanes<T>) {
+                  Store(tile.data + i, Load(tile.data + i) + Load(other + i));
+                }
+              }
+              WriteTile(tile, row, column);
+            }
+          }
+        });
+  }
+
+  const Blocking<Math>& blocking_;
+  Pass pass_;
+  T* partial_sums_;
+  PositionTable a_rows_, a_depth_, b_depth_, b_columns_, c_rows_, c_columns_;
+  bool reuses_a_;
+  Matrix<Word> packed_a_;
+  Word* packed_b_;
+  T* sums_;
+
+  int64_t batch_ = 0;
+  Range rows_ = {};
+  Range columns_ = {};
+  Destination target_ = {};
+  void* column_sums_ = nullptr;
+};
+
+template <class Math>
+void MultiplyWith(const Products& products, DType dtype, Context& context) {
+  const Blocking<Math> blocking(products, dtype, context);
+  const int64_t splits = blocking.splits.count();
+  const Arena::Scope scope(context.arena);
+  auto* partial_sums =
+      context.arena.Take<typename Math::Sum>(splits > 1 ? splits : 0, blocking.sums_per_split());
+  const auto run = [&](Pass pass, int64_t tasks, int workers) {
+    context.ParallelForWithScratch(tasks, workers, [&](Arena& arena) {
+      return Worker<Math>(blocking, pass, partial_sums, arena);
+    });
+  };
+  run(splits > 1 ? Pass::kPartial : Pass::kWhole, splits * blocking.blocks(), blocking.workers);
+  if (splits > 1) run(Pass::kCombine, blocking.blocks(), 1);
+}
+
+}  // namespace
+
+void Multiply(const Products& products, DType dtype, Context& context) {
+  const bool writes =
+      std::any_of(products.parts.begin(), products.parts.end(), [&](const Product& product) {
+        const Contraction& loops = product.loops;
+        return loops.batch.extent() > 0 && loops.columns.extent() > 0 &&
+               loops.rows.extent() + products.sums_columns > 0;
+      });
+  if (!writes) return;
+  WithMath(dtype, [&](auto math) { MultiplyWith<decltype(math)>(products, dtype, context); });
+}
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

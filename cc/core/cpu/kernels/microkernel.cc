@@ -1,0 +1,114 @@
+#include "cc/core/cpu/kernels/microkernel.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+namespace {
+
+template <class Math>
+struct TileOperands {
+  Left<typename Math::Word> a;
+  Panels<typename Math::Word> b;
+  Matrix<typename Math::Sum> c;
+  int64_t words;
+  Into into;
+};
+
+// Computes `tiles` tiles, one below the other, and moves `operands` past them.
+template <class Math, int kRows, int kVectors>
+[[gnu::noinline]] void MultiplyTiles(TileOperands<Math>& operands, int64_t tiles) {
+  using T = typename Math::Sum;
+  using Word = typename Math::Word;
+  const int64_t row_stride = operands.a.row_stride;
+  const int64_t a_step = operands.a.depth_stride;
+  const int64_t b_step = operands.b.depth_stride;
+  for (; tiles > 0; --tiles) {
+    Vec<T> sums[kRows][kVectors] = {};
+    // x86 addresses three rows from one pointer for free: at 0, 1 and 2 strides.
+    const Word* a[CeilDiv(kRows, 3)];
+    TF_FUSED_UNROLL
+    for (int r = 0; r < kRows; r += 3) a[r / 3] = operands.a.data + r * row_stride;
+    const Word* b = operands.b.data;
+    for (int64_t left = operands.words; left > 0; --left, b += b_step) {
+      Vec<Word> columns[kVectors];
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kVectors; ++v) columns[v] = LoadBits<Vec<Word>>(b + v * kLanes<T>);
+      TF_FUSED_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec<Word> factor = Splat(a[r / 3][r % 3 * row_stride]);
+        TF_FUSED_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = Math::MultiplyAdd(factor, columns[v], sums[r][v]);
+        }
+      }
+      TF_FUSED_UNROLL
+      for (const Word*& pointer : a) {
+        pointer += a_step;
+        // Keeps the optimiser from trading these few pointers for one per row.
+        asm("" : "+r"(pointer));
+      }
+    }
+    const Matrix<T> c = operands.c;
+    const auto finish = [&](bool add) TF_FUSED_LAMBDA {
+      TF_FUSED_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        TF_FUSED_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          T* to = c.row(r) + v * kLanes<T>;
+          Store(to, add ? sums[r][v] + Load(to) : sums[r][v]);
+        }
+      }
+    };
+    operands.into == Into::kAdd ? finish(true) : finish(false);
+    operands.a.data += kRows * row_stride;
+    operands.c = c.From(kRows);
+  }
+}
+
+template <class Math, int kVectors>
+void MultiplyPanel(TileOperands<Math> operands, int64_t rows) {
+  if constexpr (2 * kVectors <= kTileVectors) {
+    if (rows >= kStripRows) MultiplyTiles<Math, kStripRows, kVectors>(operands, rows / kStripRows);
+    rows %= kStripRows;
+    if (rows >= 8) MultiplyTiles<Math, 8, kVectors>(operands, 1);
+    rows %= 8;
+  }
+  // Two tiles of 4 keep the multipliers busy, where one of 6 and one of 2 would not.
+  const int64_t fours = rows % kTileRows == 2 && rows > 2 ? 2 : rows % kTileRows / 4;
+  const int64_t full = (rows - 4 * fours) / kTileRows;
+  const int64_t rest = rows - 4 * fours - kTileRows * full;
+  if (full > 0) MultiplyTiles<Math, kTileRows, kVectors>(operands, full);
+  if (fours > 0) MultiplyTiles<Math, 4, kVectors>(operands, fours);
+  if (rest == 3) MultiplyTiles<Math, 3, kVectors>(operands, 1);
+  if (rest == 2) MultiplyTiles<Math, 2, kVectors>(operands, 1);
+  if (rest == 1) MultiplyTiles<Math, 1, kVectors>(operands, 1);
+}
+
+template <class Math, int kVectors = kTileVectors>
+TF_FUSED_INLINE void MultiplyPanelOfWidth(const TileOperands<Math>& operands, int64_t rows,
+                                          int64_t columns) {
+  if constexpr (kVectors > 1) {
+    if (columns <= (kVectors - 1) * kLanes<typename Math::Sum>) {
+      return MultiplyPanelOfWidth<Math, kVectors - 1>(operands, rows, columns);
+    }
+  }
+  MultiplyPanel<Math, kVectors>(operands, rows);
+}
+
+}  // namespace
+
+template <class Math>
+void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
+                    Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
+                    Into into) {
+  for (; columns > 0; columns -= kPanelWidth<Math>) {
+    MultiplyPanelOfWidth<Math>({a, b, c, words, into}, rows, columns);
+    b.data += b.panel_stride;
+    c.data += kPanelWidth<Math>;
+  }
+}
+
+#define TF_FUSED_INSTANTIATE(Math)                                                            \
+  template void MultiplyPacked<Math>(Left<Math::Word>, Panels<Math::Word>, Matrix<Math::Sum>, \
+                                     int64_t, int64_t, int64_t, Into);
+TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -1,0 +1,50 @@
+// The ops that are nothing but calls to the matrix engine.
+#include "cc/core/cpu/kernels/engine.h"
+#include "cc/core/cpu/kernels/kernels.h"
+#include "cc/core/cpu/kernels/streaming.h"
+#include "cc/core/ops/einsum.h"
+#include "cc/core/ops/qkv_projection.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+namespace {
+
+Status Contract(const Call& call, EinsumTensor role, const Tensor& target, Context& context) {
+  if (!target.wanted) return {};
+  Equation equation;
+  TF_FUSED_TRY(einsum::Parse(call, equation));
+  const EinsumPlan plan =
+      PlanEinsum(equation, call.input(kFirst).shape, call.input(kSecond).shape, role);
+  if (plan.writes_diagonal) FillWithZeros(target, context);
+  Products products;
+  products.parts.push_back(
+      {plan.loops, call.input(plan.a).data, call.input(plan.b).data, target.data});
+  Multiply(products, target.dtype, context);
+  return {};
+}
+
+}  // namespace
+
+Status RunEinsum(const Call& call, Context& context) {
+  return Contract(call, kResult, call.output(einsum::kOutput), context);
+}
+
+Status RunEinsumGrad(const Call& call, Context& context) {
+  TF_FUSED_TRY(Contract(call, kFirst, call.output(kFirst), context));
+  return Contract(call, kSecond, call.output(kSecond), context);
+}
+
+Status RunQkvProjection(const Call& call, Context& context) {
+  using namespace qkv_projection;
+  Multiply(Forward(call), call.input(kX).dtype, context);
+  return {};
+}
+
+Status RunQkvProjectionGrad(const Call& call, Context& context) {
+  using namespace qkv_projection;
+  for (auto* products : {InputGradient, KernelGradients, LoneBiasGradients}) {
+    Multiply(products(call), call.input(kX).dtype, context);
+  }
+  return {};
+}
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -1,0 +1,31 @@
+// The list of ops. Each is defined by the file of its name in this folder.
+#pragma once
+
+#include "cc/core/op.h"
+
+// Applies X to the name of every op. Adapters and kernel tables are made from this list.
+#define TF_FUSED_FOR_EACH_OP(X) \
+  X(Attention)                  \
+  X(AttentionGrad)              \
+  X(QkvProjection)              \
+  X(QkvProjectionGrad)          \
+  X(Einsum)                     \
+  X(EinsumGrad)                 \
+  X(ScaledIndexAdd)             \
+  X(ScaledIndexAddGrad)         \
+  X(IndexSelectCat)             \
+  X(IndexSelectCatGrad)         \
+  X(AdditiveScores)             \
+  X(AdditiveScoresGrad)
+
+namespace tf_fused {
+
+#define TF_FUSED_DECLARE_OP(name) extern const Op k##name;
+TF_FUSED_FOR_EACH_OP(TF_FUSED_DECLARE_OP)
+#undef TF_FUSED_DECLARE_OP
+
+#define TF_FUSED_ADDRESS_OF_OP(name) &k##name,
+inline constexpr const Op* kAllOps[] = {TF_FUSED_FOR_EACH_OP(TF_FUSED_ADDRESS_OF_OP)};
+#undef TF_FUSED_ADDRESS_OF_OP
+
+}  // namespace tf_fused
