@@ -1,0 +1,1 @@
+"""What builds tf_fused. None of it is installed."""

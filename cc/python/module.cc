@@ -1,0 +1,191 @@
+// tf_fused._core: the core without TensorFlow. It reports the instruction sets, checks calls, and
+// runs any op on NumPy arrays, with the instruction set and thread count of the caller's choice.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cc/core/cpu/dispatch.h"
+#include "cc/core/equation.h"
+#include "cc/core/ops/registry.h"
+#include "cc/host/call_storage.h"
+#include "cc/host/worker_pool.h"
+
+namespace tf_fused::python {
+namespace {
+
+namespace py = pybind11;
+
+void Check(const Status& status) {
+  if (!status.ok()) throw py::value_error(std::string(status.message()));
+}
+
+const cpu::InstructionSet& FindInstructionSet(const std::optional<std::string>& name) {
+  const cpu::InstructionSet* active = nullptr;
+  Check(cpu::ActiveInstructionSet(active));
+  if (!name) return *active;
+  for (const cpu::InstructionSet* candidate : cpu::AvailableInstructionSets()) {
+    if (*name == candidate->name) return *candidate;
+  }
+  throw py::value_error("this machine has no instruction set '" + *name + "'");
+}
+
+const Op& FindOp(const std::string& name) {
+  for (const Op* op : kAllOps) {
+    if (name == op->name) return *op;
+  }
+  throw py::value_error("there is no op '" + name + "'");
+}
+
+DType FindType(const std::string& name) {
+  for (int i = 0; i <= static_cast<int>(DType::kBool); ++i) {
+    if (name == NameOf(static_cast<DType>(i))) return static_cast<DType>(i);
+  }
+  throw py::type_error("no op takes the type " + name);
+}
+
+host::OwnedAttribute ReadAttribute(const Attribute& attribute, const py::dict& arguments) {
+  host::OwnedAttribute owned;
+  if (!arguments.contains(attribute.name)) return owned;
+  const py::object value = arguments[attribute.name];
+  if (attribute.kind == AttributeKind::kIntegers) {
+    owned.integers = value.cast<std::vector<int64_t>>();
+  } else if (attribute.kind == AttributeKind::kText || attribute.kind == AttributeKind::kReal) {
+    owned.text = py::str(value);
+  } else {
+    owned.integer = value.cast<int64_t>();
+  }
+  return owned;
+}
+
+// An op with its inputs and attributes, which are given by name. An input is absent, one item, or
+// a list of items.
+struct Arguments {
+  Arguments(const std::string& name, const py::dict& arguments) {
+    node.op = &FindOp(name);
+    for (const Input& input : node.op->inputs) {
+      const py::object value = arguments.attr("get")(input.name, py::list());
+      const py::list given(py::isinstance<py::list>(value) ? value : py::make_tuple(value));
+      for (const py::handle item : given) items.append(item);
+      node.input_counts.push_back(static_cast<int>(given.size()));
+    }
+    for (const Attribute& attribute : node.op->attributes) {
+      node.attributes.push_back(ReadAttribute(attribute, arguments));
+    }
+  }
+
+  host::Node node;
+  py::list items;
+};
+
+// From a sequence of sizes, with None for an unknown one.
+Shape ReadShape(py::handle sizes) {
+  Shape shape;
+  for (const py::handle size : sizes) {
+    if (shape.rank() == kMaxRank) Check(Status::Invalid("an input's rank is over ", kMaxRank));
+    shape.push_back(size.is_none() ? kUnknown : size.cast<int64_t>());
+    if (shape.back() < kUnknown) Check(Status::Invalid("the shape ", shape, " is negative"));
+  }
+  return shape;
+}
+
+// From an array or a tensor.
+void Describe(py::handle item, Tensor& tensor) {
+  tensor.dtype = FindType(py::str(item.attr("dtype").attr("name")));
+  tensor.shape = ReadShape(item.attr("shape"));
+}
+
+void CheckCall(const std::string& name, const py::dict& named) {
+  const Arguments arguments(name, named);
+  host::CallStorage storage(arguments.node);
+  for (int i = 0; i < storage.inputs.size(); ++i) Describe(arguments.items[i], storage.inputs[i]);
+  Check(Infer(*arguments.node.op, storage.call));
+}
+
+py::tuple ParseEinsum(const std::string& text, const py::sequence& operand_shapes) {
+  std::vector<Shape> shapes;
+  for (const py::handle shape : operand_shapes) shapes.push_back(ReadShape(shape));
+  Equation equation;
+  Check(ParseEquation(text, {shapes.data(), static_cast<int>(shapes.size())}, equation));
+  const auto as_list = [](const Labels& labels) {
+    return std::vector<int>(labels.begin(), labels.end());
+  };
+  py::list operands;
+  for (const Labels& labels : equation.operands) operands.append(as_list(labels));
+  return py::make_tuple(operands, as_list(equation.output));
+}
+
+void Execute(cpu::Kernel kernel, const Call& call, int threads) {
+  const int64_t bytes = cpu::ScratchBytes(kernel, call, threads);
+  py::array_t<uint8_t> scratch(SaturatingAdd(bytes, cpu::kCacheLine));
+  uint8_t* start = scratch.mutable_data();
+  start += -reinterpret_cast<uintptr_t>(start) % cpu::kCacheLine;
+  const py::gil_scoped_release release;
+  host::WorkerPool pool = host::WorkerPool::OnNewThreads();
+  cpu::Context context(threads, pool, start);
+  Check(kernel(call, context));
+}
+
+py::list Run(const std::string& name, const py::dict& named, const std::optional<std::string>& isa,
+             int threads) {
+  if (threads < 1 || threads > 1024) throw py::value_error("threads must be from 1 to 1024");
+  const Arguments arguments(name, named);
+  const Op& op = *arguments.node.op;
+  host::CallStorage storage(arguments.node);
+  const py::object require = py::module_::import("numpy").attr("require");
+  std::vector<py::array> contiguous;
+  for (int i = 0; i < storage.inputs.size(); ++i) {
+    contiguous.push_back(require(arguments.items[i], py::none(), "CA"));
+    Describe(contiguous.back(), storage.inputs[i]);
+    storage.inputs[i].data = const_cast<void*>(contiguous.back().data());
+  }
+  Check(Infer(op, storage.call));
+
+  py::list results;
+  for (Tensor& tensor : storage.outputs) {
+    py::array result(py::dtype(NameOf(tensor.dtype)),
+                     std::vector<py::ssize_t>(tensor.shape.begin(), tensor.shape.end()));
+    tensor.data = result.mutable_data();
+    results.append(result);
+  }
+  Execute(FindInstructionSet(isa).KernelFor(op), storage.call, threads);
+  return results;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  module.def(
+      "active_isa", [] { return FindInstructionSet(std::nullopt).name; },
+      "The instruction set in use.");
+  module.def(
+      "available_isas",
+      [] {
+        std::vector<std::string> names;
+        for (const auto* isa : cpu::AvailableInstructionSets()) names.push_back(isa->name);
+        return names;
+      },
+      "The instruction sets that this machine can run, oldest first.");
+  module.def("check", &CheckCall, py::arg("op"), py::arg("arguments"),
+             "Raises ValueError unless the op accepts these types, shapes and attributes.");
+  module.def("parse_einsum", &ParseEinsum, py::arg("equation"), py::arg("shapes"),
+             "The labels of each operand and of the output, as numbers, with ellipses expanded.");
+  module.def("run", &Run, py::arg("op"), py::arg("arguments"), py::kw_only(),
+             py::arg("isa") = py::none(), py::arg("threads") = 1,
+             "Runs an op on inputs and attributes given by name; returns its outputs in order.");
+  module.def(
+      "multiply_add_loop",
+      [](const std::string& dtype, int64_t steps) {
+        const auto loop = FindInstructionSet(std::nullopt).multiply_add_loop;
+        const DType type = FindType(dtype);
+        const py::gil_scoped_release release;
+        return loop(type, steps);
+      },
+      py::arg("dtype"), py::arg("steps"),
+      "Runs multiply-adds in registers on this thread; returns the number of operations.");
+}
+
+}  // namespace tf_fused::python

@@ -1,0 +1,48 @@
+"""Builds the op library and the pybind11 module against the user's TensorFlow."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from build_support import native, tensorflow_installation
+
+OP_LIBRARY = "tf_fused._op_library"
+PYTHON_MODULE = "tf_fused._core"
+
+
+class BuildNative(build_ext):
+    def build_extensions(self) -> None:
+        tensorflow = tensorflow_installation.require()
+        # Not build_temp, which an editable install discards together with all object files.
+        build = native.Build(native.ROOT / "build/native")
+        built = {OP_LIBRARY: build.op_library(tensorflow), PYTHON_MODULE: build.python_module()}
+        build.run()
+        record = json.dumps({"tensorflow": tensorflow.version, "cuda": []})
+        # The clone gets a copy too: in there, Python finds it before the installed package.
+        for package in (Path(self.build_lib, "tf_fused"), native.ROOT / "tf_fused"):
+            package.mkdir(parents=True, exist_ok=True)
+            for name, library in built.items():
+                target = package / Path(self.get_ext_filename(name)).name
+                # Overwriting a library would crash any process that has it loaded.
+                target.unlink(missing_ok=True)
+                shutil.copy(library, target)
+            (package / "_build.json").write_text(record)
+
+
+installed = tensorflow_installation.find()
+setup(
+    ext_modules=[Extension(OP_LIBRARY, []), Extension(PYTHON_MODULE, [])],
+    cmdclass={"build_ext": BuildNative},
+    install_requires=[
+        installed.requirement if installed else tensorflow_installation.DEFAULT_REQUIREMENT,
+        "absl-py",
+        "numpy",
+        "opt_einsum",
+    ],
+)

@@ -1,0 +1,26 @@
+"""Fused C++ ops for TensorFlow, with gradients."""
+
+# First, because it explains a missing or mismatched build before anything trips over one.
+from tf_fused._library import build_info
+
+# isort: split
+from tf_fused import reference
+from tf_fused._backend import backend
+from tf_fused.ops.additive_scores import additive_scores
+from tf_fused.ops.attention import attention
+from tf_fused.ops.einsum import einsum
+from tf_fused.ops.index_select_cat import index_select_cat
+from tf_fused.ops.qkv_projection import qkv_projection
+from tf_fused.ops.scaled_index_add import scaled_index_add
+
+__all__ = [
+    "additive_scores",
+    "attention",
+    "backend",
+    "build_info",
+    "einsum",
+    "index_select_cat",
+    "qkv_projection",
+    "reference",
+    "scaled_index_add",
+]

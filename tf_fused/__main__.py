@@ -1,0 +1,89 @@
+"""`python -m tf_fused`: describes the build, and checks every op on every visible device."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import tf_fused
+
+_Shapes = list[tuple[int, ...]]
+
+# How to call each op, given the module that holds it, and the shapes of its float inputs.
+_CHECKS: dict[str, tuple[Callable[..., Any], _Shapes]] = {
+    "attention": (
+        lambda ops, q, k, v, bias: ops.attention(q, k, v, bias, causal=True),
+        [(2, 70, 4, 24), (2, 70, 2, 24), (2, 70, 2, 16), (4, 70, 70)],
+    ),
+    "qkv_projection": (
+        lambda ops, x, kernel, bias: tf.stack(ops.qkv_projection(x, kernel, bias, num_heads=4)),
+        [(2, 19, 40), (40, 120), (120,)],
+    ),
+    "einsum": (
+        lambda ops, a, b: ops.einsum("bik,kbj->bij", a, b),
+        [(3, 20, 33), (33, 3, 70)],
+    ),
+    "scaled_index_add": (
+        lambda ops, x, source, scaling: ops.scaled_index_add(x, [4, 0, 4], source, scaling, 0.5),
+        [(5, 3, 40), (3, 3, 40), (40,)],
+    ),
+    "index_select_cat": (
+        lambda ops, a, b: ops.index_select_cat([a, b], [[2, 0, 2], [1]]),
+        [(3, 50), (2, 4, 9)],
+    ),
+    "additive_scores": (
+        lambda ops, *inputs: ops.additive_scores(*inputs),
+        [(2, 5, 40), (2, 9, 40), (40,), (40,)],
+    ),
+}
+# Of the largest value in each tensor: a few roundings of the type.
+_TOLERANCES = {tf.float32: 1e-5, tf.bfloat16: 4e-2, tf.float16: 5e-3, tf.float64: 1e-13}
+
+
+def _result_and_gradients(call: Callable[..., Any], ops: Any, inputs: list[tf.Tensor]) -> list[Any]:
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        result = call(ops, *inputs)
+    # Quarters are exact in every type.
+    upstream = np.random.default_rng(1).integers(-8, 8, result.shape) / 4
+    gradients = tape.gradient(result, inputs, tf.cast(upstream, result.dtype))
+    return [tf.cast(tensor, tf.float64).numpy() for tensor in (result, *gradients)]
+
+
+def _error(call: Callable[..., Any], shapes: _Shapes, dtype: tf.DType) -> float:
+    """The largest error of the result and the gradients, against the reference in float64."""
+    random = np.random.default_rng(0)
+    inputs = [tf.cast(random.normal(size=shape), dtype) for shape in shapes]
+    actual = _result_and_gradients(call, tf_fused, inputs)
+    exact = [tf.cast(tensor, tf.float64) for tensor in inputs]
+    expected = _result_and_gradients(call, tf_fused.reference, exact)
+    pairs = zip(actual, expected, strict=True)
+    return float(np.max([np.abs(a - e).max() / np.abs(e).max() for a, e in pairs]))
+
+
+def main() -> int:
+    for key, value in tf_fused.build_info().items():
+        print(f"{key}: {value}")
+    failures = 0
+    for device in tf.config.list_logical_devices():
+        print(f"\n{device.name}: largest relative error of results and gradients")
+        print(" " * 18 + "".join(f"{dtype.name:>14}" for dtype in _TOLERANCES))
+        for name, (call, shapes) in _CHECKS.items():
+            cells = []
+            for dtype, tolerance in _TOLERANCES.items():
+                with tf.device(device.name):
+                    error = _error(call, shapes, dtype)
+                passed = error <= tolerance
+                failures += not passed
+                cells.append(f"{error:.0e} {'ok' if passed else 'WRONG'}".rjust(14))
+            print(name.ljust(18) + "".join(cells))
+    print(f"\n{failures} checks failed." if failures else "\nAll checks passed.")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,150 @@
+"""Each op's public arguments as the inputs and attributes of its native op.
+
+Both backends start here. Shapes are not checked here: the core has those rules.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_fused import _conversion as convert
+from tf_fused._conversion import TensorLike
+
+# By name. An optional input is a list of at most one tensor.
+Arguments: TypeAlias = dict[str, Any]
+
+
+def _attention_biases(biases: Any, dtype: tf.DType) -> list[tf.Tensor]:
+    entries = list(biases) if isinstance(biases, (list, tuple)) else [biases]
+    tensors = []
+    for name, bias in convert.numbered("biases", entries).items():
+        if isinstance(bias, (list, tuple)):
+            raise TypeError(
+                f"{name} is a {type(bias).__name__}, but must be a tensor or an array; to pass "
+                "nested lists as one bias, wrap them in np.array"
+            )
+        # Not a half type, in which -1e9 would become -inf.
+        plain_type = convert.accumulator_of(dtype)
+        tensors.append(convert.to_typed(name, bias, (dtype, tf.float32), plain_type))
+    return tensors
+
+
+def attention(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    biases: Any,
+    mask: TensorLike | None,
+    scale: float | None,
+    causal: bool,
+    query_offset: TensorLike,
+    dropout_rate: float,
+    seed: TensorLike | None,
+) -> Arguments:
+    query, key, value = convert.to_floats({"query": query, "key": key, "value": value})
+    rate = convert.to_real("dropout_rate", dropout_rate)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate is {rate}, but must be in [0, 1)")
+    if seed is None and rate > 0:
+        seed = tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
+    no_offset = isinstance(query_offset, int) and query_offset == 0
+    return {
+        "query": query,
+        "key": key,
+        "value": value,
+        "biases": _attention_biases(biases, query.dtype),
+        "mask": [] if mask is None else [convert.to_typed("mask", mask, (tf.bool,))],
+        "query_offset": [] if no_offset else [convert.to_index("query_offset", query_offset)],
+        "seed": [] if seed is None else [convert.to_index("seed", seed)],
+        "scale": "" if scale is None else repr(convert.to_real("scale", scale)),
+        "causal": convert.to_flag("causal", causal),
+        "dropout_rate": repr(rate),
+    }
+
+
+def qkv_projection(
+    x: TensorLike, kernels: Any, biases: Any, num_heads: int | None, heads_first: bool
+) -> Arguments:
+    # A list of rows of numbers is one packed kernel, and any other list is three kernels.
+    separate = isinstance(kernels, (list, tuple)) and not (
+        kernels and isinstance(kernels[0], (list, tuple)) and _holds_numbers(kernels[0])
+    )
+    if separate:
+        kernels = list(kernels)
+        biases = [None] * 3 if biases is None else biases
+        biases = convert.to_sequence("biases", biases, "None or a list of three entries")
+        for name, entries in (("kernels", kernels), ("biases", biases)):
+            if len(entries) != 3:
+                raise ValueError(
+                    f"{name} has {len(entries)} entries, but must have three: for query, key "
+                    "and value"
+                )
+    else:
+        kernels, biases = [kernels], [biases]
+    named_kernels = {f"kernels[{i}]": kernel for i, kernel in enumerate(kernels)}
+    x, *parameters = convert.to_floats(
+        {"x": x, **named_kernels, **convert.numbered("biases", biases)}
+    )
+    return {
+        "x": x,
+        "kernels": parameters[: len(kernels)],
+        "biases": parameters[len(kernels) :],
+        "bias_owners": [i for i, bias in enumerate(biases) if bias is not None],
+        "num_heads": 0 if num_heads is None else convert.to_positive_int("num_heads", num_heads),
+        "heads_first": convert.to_flag("heads_first", heads_first),
+    }
+
+
+def _holds_numbers(row: Sequence[Any]) -> bool:
+    return all(isinstance(entry, (int, float)) for entry in row)
+
+
+def einsum_operands(equation: str, operands: Sequence[TensorLike]) -> list[tf.Tensor]:
+    if not isinstance(equation, str):
+        raise TypeError(f"equation is a {type(equation).__name__}, but must be a string")
+    if not operands:
+        raise ValueError("einsum got no operands, but needs at least one")
+    return convert.to_floats({f"operands[{i}]": x for i, x in enumerate(operands)})
+
+
+def scaled_index_add(
+    input: TensorLike,
+    index: TensorLike,
+    source: TensorLike,
+    scaling: TensorLike | None,
+    alpha: TensorLike,
+) -> Arguments:
+    optional = {} if scaling is None else {"scaling": scaling}
+    input, source, *scalings = convert.to_floats({"input": input, "source": source, **optional})
+    plain_type = convert.accumulator_of(input.dtype)
+    return {
+        "input": input,
+        "index": convert.to_index("index", index),
+        "source": source,
+        "scaling": scalings,
+        "alpha": convert.to_typed("alpha", alpha, convert.FLOAT_TYPES, plain_type),
+    }
+
+
+def index_select_cat(sources: Sequence[TensorLike], indices: Sequence[TensorLike]) -> Arguments:
+    sources = convert.to_sequence("sources", sources, "a list of tensors")
+    indices = convert.to_sequence("indices", indices, "a list of integer vectors")
+    if not sources:
+        raise ValueError("sources is empty, but must hold at least one tensor")
+    return {
+        "sources": convert.to_floats({f"sources[{i}]": x for i, x in enumerate(sources)}),
+        "indices": [convert.to_index(f"indices[{i}]", x) for i, x in enumerate(indices)],
+    }
+
+
+def additive_scores(
+    query: TensorLike, keys: TensorLike, weight: TensorLike, bias: TensorLike | None
+) -> Arguments:
+    optional = {} if bias is None else {"bias": bias}
+    query, keys, weight, *biases = convert.to_floats(
+        {"query": query, "keys": keys, "weight": weight, **optional}
+    )
+    return {"query": query, "keys": keys, "weight": weight, "bias": biases}

@@ -1,0 +1,90 @@
+"""Decides whether a call uses the native kernels or stock TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+
+import tensorflow as tf
+from tensorflow.python.eager import context as eager_context
+
+_NAMES = ("auto", "native", "reference")
+_VARIABLE = "TF_FUSED_BACKEND"
+
+# The open `backend` blocks of all threads, oldest first. Threads may leave theirs in any order.
+_open_blocks: dict[object, str] = {}
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in _NAMES:
+        raise ValueError(f"{source} is {name!r}, but must be one of {', '.join(_NAMES)}")
+    return name
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Chooses, for the whole process, what ops that are called or traced in this block run.
+
+    Args:
+      name: "native" uses the kernels or raises. "reference" uses stock TensorFlow ops only.
+        "auto" is "native", except on a device that this build has no kernels for. Outside any
+        block, the environment variable `TF_FUSED_BACKEND` decides, and its default is "auto".
+    """
+    block = object()
+    _open_blocks[block] = _checked(name, "backend name")
+    try:
+        yield
+    finally:
+        del _open_blocks[block]
+
+
+def _requested_device_type() -> str | None:
+    """The type that the enclosing `tf.device` asks for."""
+    if tf.executing_eagerly():
+        return eager_context.context().device_spec.device_type
+    # A graph's device scopes may be functions, so only an op can tell where it would land.
+    device = tf.no_op(name="device_probe").device
+    if not device:
+        with tf.init_scope():
+            if tf.executing_eagerly():
+                return _requested_device_type()
+    return tf.DeviceSpec.from_string(device).device_type
+
+
+@functools.cache
+def _machine_has_gpu() -> bool:
+    return bool(tf.config.list_physical_devices("GPU"))
+
+
+def _default_device_type() -> str:
+    return "GPU" if _machine_has_gpu() and tf.config.get_visible_devices("GPU") else "CPU"
+
+
+@functools.cache
+def _warn_once(device_type: str) -> None:
+    warnings.warn(
+        f"This build of tf_fused has no {device_type} kernels, so ops on that device use stock "
+        "TensorFlow (tf_fused.reference) instead of moving their tensors to the host.",
+        stacklevel=4,
+    )
+
+
+def uses_native_kernels() -> bool:
+    blocks = list(_open_blocks.values())
+    name = blocks[-1] if blocks else _checked(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
+    if name == "reference":
+        return False
+    requested = _requested_device_type()
+    if name == "native":
+        if requested not in (None, "CPU"):
+            raise ValueError(
+                f"The backend is 'native', but this build of tf_fused has no {requested} kernels"
+            )
+        return True
+    device_type = requested or _default_device_type()
+    if device_type != "CPU":
+        _warn_once(device_type)
+    return device_type == "CPU"

@@ -1,0 +1,57 @@
+"""Loads the compiled op library, after checking that it fits the running TensorFlow."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <tf_fused's folder or git URL>"
+
+
+def _read_build_record() -> tuple[str, dict[str, Any]]:
+    record = Path(__file__).with_name("_build.json")
+    library = importlib.util.find_spec("tf_fused._op_library")
+    if not (record.exists() and library and library.origin):
+        raise ImportError(
+            f"The tf_fused in {record.parent} has not been compiled. If that is a clone, run "
+            "Python from another folder, or install it with: pip install -e ."
+        )
+    return library.origin, json.loads(record.read_text())
+
+
+def _check_tensorflow(built_for: str, running: str) -> None:
+    if built_for.split(".")[:2] != running.split(".")[:2]:
+        raise ImportError(
+            f"tf_fused was built for TensorFlow {built_for}, but TensorFlow {running} is "
+            f"installed. Rebuild it with: {_REBUILD}"
+        )
+
+
+_path, _record = _read_build_record()
+_check_tensorflow(_record["tensorflow"], tf.__version__)
+
+from tf_fused import _core  # noqa: E402
+
+_isa = _core.active_isa()
+raw_ops = tf.load_op_library(_path)
+
+
+def build_info() -> dict[str, Any]:
+    """Describes this build.
+
+    Returns:
+      A dict of `tensorflow` (the version built against), `isa` (the instruction set in use),
+      `available_isas` (those this machine can run), `cuda` (the GPU architectures built) and
+      `library` (the op library's path).
+    """
+    return {
+        "tensorflow": _record["tensorflow"],
+        "isa": _isa,
+        "available_isas": _core.available_isas(),
+        "cuda": list(_record["cuda"]),
+        "library": _path,
+    }

@@ -1,0 +1,1 @@
+"""The native ops: one module each, with its call and its registered gradient."""

@@ -1,0 +1,78 @@
+"""Calls a gradient op, using what the two ops' signatures say about each other.
+
+The gradient of `Name` is `NameGrad`. It shares inputs and attributes with `Name` by their names,
+and its output `dx` is the gradient of the input `x`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+
+def _positions(op: tf.Operation) -> dict[str, int | range]:
+    """Where each named input lies in `op.inputs`."""
+    positions: dict[str, int | range] = {}
+    start = 0
+    for argument in op_def_registry.get(op.type).input_arg:
+        if argument.number_attr:
+            count = op.get_attr(argument.number_attr)
+        elif argument.type_list_attr:
+            count = len(op.get_attr(argument.type_list_attr))
+        else:
+            positions[argument.name] = start
+            start += 1
+            continue
+        positions[argument.name] = range(start, start + count)
+        start += count
+    return positions
+
+
+def named_inputs(op: tf.Operation) -> dict[str, Any]:
+    return {
+        name: op.inputs[where] if isinstance(where, int) else [op.inputs[i] for i in where]
+        for name, where in _positions(op).items()
+    }
+
+
+def backpropagate(
+    op: tf.Operation,
+    gradient_op: Callable[..., Any],
+    attributes: tuple[str, ...] = (),
+    **more_inputs: Any,
+) -> list[tf.Tensor | None]:
+    """Returns a gradient or None for each of `op.inputs`.
+
+    Args:
+      op: The forward op.
+      gradient_op: The raw gradient op.
+      attributes: The attributes to pass on.
+      **more_inputs: The gradient op's inputs that `op` does not have. Sparse ones are densified.
+    """
+    definition = op_def_registry.get(op.type + "Grad")
+    positions = _positions(op)
+    targets: list[int] = []
+    for output in definition.output_arg:
+        where = positions[output.name.removeprefix("d")]
+        targets += [where] if isinstance(where, int) else where
+
+    # A tape says which inputs it does not watch. In a graph, the kernel sees what goes unused.
+    unwatched = getattr(op, "skip_input_indices", None) or ()
+    gradients: list[tf.Tensor | None] = [None] * len(op.inputs)
+    skip = [i for i, target in enumerate(targets) if target in unwatched]
+    if len(skip) == len(targets):
+        return gradients
+
+    available = {**named_inputs(op), **tf.nest.map_structure(tf.convert_to_tensor, more_inputs)}
+    results = gradient_op(
+        **{argument.name: available[argument.name] for argument in definition.input_arg},
+        **{name: op.get_attr(name) for name in attributes},
+        skip=skip,
+    )
+    for target, result in zip(targets, tf.nest.flatten(results), strict=True):
+        if target not in unwatched:
+            gradients[target] = result
+    return gradients

@@ -1,0 +1,44 @@
+"""Additive (Bahdanau) attention scores."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_fused import _arguments, reference
+from tf_fused._backend import uses_native_kernels
+from tf_fused._conversion import TensorLike
+from tf_fused._library import raw_ops
+from tf_fused.ops._gradients import backpropagate
+
+
+def additive_scores(
+    query: TensorLike,
+    keys: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    *,
+    name: str | None = None,
+) -> tf.Tensor:
+    """Computes `sum(weight * tanh(query[..., i, :] + keys[..., j, :] + bias))` for all `i`, `j`.
+
+    Nothing of size `Tq * Tk * N` is stored, forward or backward.
+
+    Args:
+      query: `[..., Tq, N]`.
+      keys: `[..., Tk, N]`, with the same leading dimensions.
+      weight: `[N]`.
+      bias: `[N]`, or None.
+      name: A name for the op.
+
+    Returns:
+      A tensor of shape `[..., Tq, Tk]`.
+    """
+    if not uses_native_kernels():
+        return reference.additive_scores(query, keys, weight, bias, name=name)
+    arguments = _arguments.additive_scores(query, keys, weight, bias)
+    return raw_ops.tf_fused_additive_scores(**arguments, name=name)
+
+
+@tf.RegisterGradient("TfFusedAdditiveScores")
+def _gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+    return backpropagate(op, raw_ops.tf_fused_additive_scores_grad, upstream=upstream)

@@ -1,0 +1,48 @@
+"""Gather of rows from several sources into one vector."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fused import _arguments, reference
+from tf_fused._backend import uses_native_kernels
+from tf_fused._conversion import TensorLike
+from tf_fused._library import raw_ops
+from tf_fused.ops._gradients import backpropagate, named_inputs
+
+
+def index_select_cat(
+    sources: Sequence[TensorLike], indices: Sequence[TensorLike], *, name: str | None = None
+) -> tf.Tensor:
+    """Returns the rows `sources[i][indices[i]]` of every source, flattened and joined.
+
+    Args:
+      sources: Tensors of one float type. They may differ in shape and rank.
+      indices: For each source, an int32 or int64 vector of its rows. Repeats are allowed.
+      name: A name for the op.
+    """
+    if not uses_native_kernels():
+        return reference.index_select_cat(sources, indices, name=name)
+    arguments = _arguments.index_select_cat(sources, indices)
+    return raw_ops.tf_fused_index_select_cat(**arguments, name=name)
+
+
+def _empty_with_shape_of(source: tf.Tensor) -> tf.Tensor:
+    """`[0, *source.shape]`: the shape alone, so that the source itself can be freed."""
+    if source.shape.is_fully_defined():
+        return tf.zeros([0, *source.shape], source.dtype)
+    empty = tf.zeros(tf.concat([[0], tf.shape(source, tf.int64)], 0), source.dtype)
+    empty.set_shape(tf.TensorShape([0]).concatenate(source.shape))
+    return empty
+
+
+@tf.RegisterGradient("TfFusedIndexSelectCat")
+def _gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+    return backpropagate(
+        op,
+        raw_ops.tf_fused_index_select_cat_grad,
+        source_shapes=[_empty_with_shape_of(source) for source in named_inputs(op)["sources"]],
+        upstream=upstream,
+    )

@@ -1,0 +1,43 @@
+"""Scaled scatter-add of rows."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_fused import _arguments, reference
+from tf_fused._backend import uses_native_kernels
+from tf_fused._conversion import TensorLike
+from tf_fused._library import raw_ops
+from tf_fused.ops._gradients import backpropagate
+
+
+def scaled_index_add(
+    input: TensorLike,
+    index: TensorLike,
+    source: TensorLike,
+    scaling: TensorLike | None = None,
+    alpha: TensorLike = 1.0,
+    *,
+    name: str | None = None,
+) -> tf.Tensor:
+    """Returns `input` with `alpha * scaling * source[i]` added to row `index[i]`.
+
+    Args:
+      input: `[B, ..., D]`.
+      index: `[n]`, int32 or int64, each in `[0, B)`. Repeated indices add up.
+      source: `[n, ..., D]`.
+      scaling: `[D]`, or None.
+      alpha: A number, or a scalar tensor of any float type. It gets no gradient.
+      name: A name for the op.
+    """
+    if not uses_native_kernels():
+        return reference.scaled_index_add(input, index, source, scaling, alpha, name=name)
+    arguments = _arguments.scaled_index_add(input, index, source, scaling, alpha)
+    return raw_ops.tf_fused_scaled_index_add(**arguments, name=name)
+
+
+@tf.RegisterGradient("TfFusedScaledIndexAdd")
+def _gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+    upstream = tf.convert_to_tensor(upstream)
+    gradients = backpropagate(op, raw_ops.tf_fused_scaled_index_add_grad, upstream=upstream)
+    return [upstream, *gradients[1:]]

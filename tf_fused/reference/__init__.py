@@ -1,0 +1,20 @@
+"""Every op in stock TensorFlow, with the same signature and meaning.
+
+These run on any device, under XLA, and in a SavedModel that is loaded without tf_fused. They store
+what the fused ops avoid storing.
+"""
+
+from tf_fused.reference._additive_scores import additive_scores
+from tf_fused.reference._attention import attention
+from tf_fused.reference._einsum import einsum
+from tf_fused.reference._gather_scatter import index_select_cat, scaled_index_add
+from tf_fused.reference._qkv_projection import qkv_projection
+
+__all__ = [
+    "additive_scores",
+    "attention",
+    "einsum",
+    "index_select_cat",
+    "qkv_projection",
+    "scaled_index_add",
+]

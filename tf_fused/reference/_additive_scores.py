@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_fused import _arguments
+from tf_fused._conversion import TensorLike
+from tf_fused.reference._shared import check, sizes_of, widened, with_sizes
+
+
+def additive_scores(
+    query: TensorLike,
+    keys: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    *,
+    name: str | None = None,
+) -> tf.Tensor:
+    """`tf_fused.additive_scores` in stock ops."""
+    with tf.name_scope(name or "additive_scores"):
+        arguments = _arguments.additive_scores(query, keys, weight, bias)
+        check("AdditiveScores", arguments)
+        query, keys = widened(arguments["query"]), arguments["keys"]
+        *leading, _, channels = sizes_of(query)
+        keys = with_sizes("keys", keys, [*leading, sizes_of(keys)[-2], channels])
+        weight = with_sizes("weight", arguments["weight"], [channels])
+        for bias in arguments["bias"]:
+            query += widened(with_sizes("bias", bias, [channels]))
+        hidden = tf.tanh(tf.expand_dims(query, -2) + tf.expand_dims(widened(keys), -3))
+        return tf.cast(tf.reduce_sum(widened(weight) * hidden, -1), keys.dtype)

@@ -1,0 +1,133 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fused import _arguments
+from tf_fused._arguments import Arguments
+from tf_fused._conversion import TensorLike
+from tf_fused.reference._dropout import kept_weights
+from tf_fused.reference._shared import Size, as_shape, check, sizes_of, widened, with_sizes
+
+
+def attention(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    biases: TensorLike | Sequence[TensorLike | None] = (),
+    *,
+    mask: TensorLike | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    query_offset: TensorLike = 0,
+    dropout_rate: float = 0.0,
+    seed: TensorLike | None = None,
+    name: str | None = None,
+) -> tf.Tensor:
+    """`tf_fused.attention` in stock ops."""
+    with tf.name_scope(name or "attention"):
+        arguments = _arguments.attention(
+            query, key, value, biases, mask, scale, causal, query_offset, dropout_rate, seed
+        )
+        check("Attention", arguments)
+        return _attend(arguments)
+
+
+def _attend(arguments: Arguments) -> tf.Tensor:
+    query, key, value = arguments["query"], arguments["key"], arguments["value"]
+    *leading, queries, heads, key_size = sizes_of(query)
+    *_, keys, key_heads, _ = sizes_of(key)
+    value_size = sizes_of(value)[-1]
+    key = with_sizes("key", key, [*leading, keys, key_heads, key_size])
+    value = with_sizes("value", value, [*leading, keys, key_heads, value_size])
+
+    # Stock ops limit the rank, so the leading dimensions become one.
+    batch = math.prod(leading)
+    logits_shape = [*leading, heads, queries, keys]
+
+    def like_logits(term: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(_expand(term, logits_shape), as_shape([batch, heads, queries, keys]))
+
+    q, k, v = (_per_query_head(x, batch, heads) for x in (query, key, value))
+    visible = _visible(arguments, logits_shape)
+    if visible is not None:
+        # A weight of zero would not cancel a NaN in a hidden key or query.
+        visible = like_logits(visible)
+        seen = tf.reduce_any(visible, -2)[..., None]
+        k, v = (tf.where(seen, x, tf.zeros([], x.dtype)) for x in (k, v))
+        q = tf.where(tf.reduce_any(visible, -1, keepdims=True), q, tf.zeros([], q.dtype))
+
+    if arguments["scale"]:
+        scale = tf.constant(float(arguments["scale"]), q.dtype)
+    else:
+        scale = tf.cast(1 / tf.sqrt(tf.maximum(tf.cast(key_size, tf.float64), 1.0)), q.dtype)
+    logits = tf.matmul(q, k, transpose_b=True) * scale
+    for bias in arguments["biases"]:
+        logits += like_logits(tf.cast(bias, q.dtype))
+    if visible is not None:
+        logits = tf.where(visible, logits, tf.constant(-math.inf, q.dtype))
+
+    weights, sees_nothing = _softmax(logits)
+    if rate := float(arguments["dropout_rate"]):
+        kept = kept_weights(arguments["seed"][0], [batch, heads, queries, keys], rate)
+        weights = tf.where(kept, weights / (1 - rate), tf.zeros([], q.dtype))
+    output = tf.where(sees_nothing, tf.zeros([], q.dtype), weights @ v)
+    output = tf.cast(tf.transpose(output, [0, 2, 1, 3]), query.dtype)
+    return tf.reshape(output, as_shape([*leading, queries, heads, value_size]))
+
+
+def _expand(term: tf.Tensor, shape: list[Size]) -> tf.Tensor:
+    """tf.broadcast_to, which stops at rank 5, for any rank."""
+    most = 5
+    if len(shape) <= most:
+        return tf.broadcast_to(term, as_shape(shape))
+    term = tf.reshape(term, as_shape([1] * (len(shape) - term.shape.rank) + sizes_of(term)))
+    for axis, size in enumerate(shape):
+        sizes = sizes_of(term)
+        before, after = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
+        term = tf.reshape(term, as_shape([before, sizes[axis], after]))
+        term = tf.broadcast_to(term, as_shape([before, size, after]))
+        term = tf.reshape(term, as_shape([*sizes[:axis], size, *sizes[axis + 1 :]]))
+    return term
+
+
+def _per_query_head(x: tf.Tensor, batch: Size, heads: Size) -> tf.Tensor:
+    """`[..., L, h, D]` as `[batch, heads, L, D]`, with each of the `h` heads repeated."""
+    length, own_heads, size = sizes_of(x)[-3:]
+    x = tf.transpose(
+        tf.reshape(widened(x), as_shape([batch, length, own_heads, size])), [0, 2, 1, 3]
+    )
+    if isinstance(own_heads, int) and isinstance(heads, int) and own_heads == heads:
+        return x
+    group = heads // tf.maximum(tf.cast(own_heads, tf.int64), 1)
+    x = tf.broadcast_to(x[:, :, None], as_shape([batch, own_heads, group, length, size]))
+    return tf.reshape(x, as_shape([batch, heads, length, size]))
+
+
+def _visible(arguments: Arguments, logits_shape: list[Size]) -> tf.Tensor | None:
+    """What broadcasts to the logits and is True where a query sees a key; None if all do."""
+    mask = arguments["mask"][0] if arguments["mask"] else None
+    if not arguments["causal"]:
+        return mask
+    *leading, _, queries, keys = logits_shape
+    distance = tf.range(keys, dtype=tf.int64) - tf.range(queries, dtype=tf.int64)[:, None]
+    offset = tf.zeros([], tf.int64)
+    for given in arguments["query_offset"]:
+        offset = tf.cast(given, tf.int64)
+        if offset.shape.rank:
+            offset = tf.reshape(with_sizes("query_offset", offset, leading), [-1, 1, 1])
+    causal = distance <= offset
+    if offset.shape.rank:
+        causal = tf.reshape(causal, as_shape([*leading, 1, queries, keys]))
+    return causal if mask is None else _expand(causal, logits_shape) & _expand(mask, logits_shape)
+
+
+def _softmax(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The weights, and which rows are all -inf. Those get zeros, where tf.nn.softmax gives NaN."""
+    largest = tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
+    powers = tf.exp(logits - tf.where(largest == -math.inf, tf.zeros_like(largest), largest))
+    total = tf.reduce_sum(powers, -1, keepdims=True)
+    sees_nothing = total == 0
+    return powers / tf.where(sees_nothing, tf.ones_like(total), total), sees_nothing

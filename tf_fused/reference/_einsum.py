@@ -1,0 +1,49 @@
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+from tf_fused import _arguments
+from tf_fused._conversion import TensorLike
+from tf_fused._equations import spell_out
+from tf_fused.reference._shared import Size, as_shape, failing_like_a_kernel, sizes_of, widened
+
+
+def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.Tensor:
+    """`tf_fused.einsum` in stock ops."""
+    with tf.name_scope(name or "einsum"):
+        tensors = _arguments.einsum_operands(equation, operands)
+        with failing_like_a_kernel():
+            terms, output = spell_out(equation, [tensor.shape for tensor in tensors])
+        pairs = [_diagonal(term, widened(x)) for term, x in zip(terms, tensors, strict=True)]
+        sizes: dict[str, Size] = {}
+        for term, tensor in pairs:
+            for letter, size in zip(term, sizes_of(tensor), strict=True):
+                sizes[letter] = _broadcast(sizes.get(letter, 1), size)
+        # tf.einsum broadcasts under an ellipsis only.
+        expanded = [tf.broadcast_to(x, as_shape([sizes[c] for c in term])) for term, x in pairs]
+        result = tf.einsum(",".join(term for term, _ in pairs) + "->" + output, *expanded)
+        return tf.cast(result, tensors[0].dtype)
+
+
+def _broadcast(first: Size, second: Size) -> Size:
+    for size, other in ((first, second), (second, first)):
+        if isinstance(size, int):
+            return other if size == 1 else size
+    return tf.where(first == 1, second, first)
+
+
+def _diagonal(term: str, tensor: tf.Tensor) -> tuple[str, tf.Tensor]:
+    """Merges repeated letters, which tf.einsum cannot differentiate under XLA."""
+    for letter in sorted({letter for letter in term if term.count(letter) > 1}):
+        repeats = [i for i, other in enumerate(term) if other == letter]
+        rest = [i for i in range(len(term)) if i not in repeats]
+        tensor = tf.transpose(tensor, rest + repeats)
+        *kept, size = sizes_of(tensor)[: len(rest) + 1]
+        count = len(repeats)
+        flat = tf.reshape(tensor, as_shape([*kept, math.prod([size] * count)]))
+        step = sum(math.prod([size] * power) for power in range(count))
+        tensor = tf.gather(flat, tf.range(size, dtype=tf.int64) * step, axis=len(rest))
+        term = term.replace(letter, "") + letter
+    return term, tensor

@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fused import _arguments
+from tf_fused._conversion import TensorLike
+from tf_fused.reference._shared import Size, as_shape, check, sizes_of, widened, with_sizes
+
+
+def _checked_index(name: str, index: tf.Tensor, rows: Size) -> tf.Tensor:
+    """Raises on an index out of range. XLA drops that check; there such an index becomes `rows`."""
+    index = tf.cast(index, tf.int64)
+    valid = (index >= 0) & (index < rows)
+    # The padding gives an empty index something to point at.
+    position = tf.argmax(tf.pad(tf.cast(~valid, tf.int32), [[0, 1]]))
+    value = tf.gather(tf.pad(index, [[0, 1]]), position)
+    message = [f"{name} at position", position, "is", value, "but must be at least 0 and below"]
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(valid), [*message, rows])]):
+        return tf.where(valid, index, tf.cast(rows, tf.int64))
+
+
+def scaled_index_add(
+    input: TensorLike,
+    index: TensorLike,
+    source: TensorLike,
+    scaling: TensorLike | None = None,
+    alpha: TensorLike = 1.0,
+    *,
+    name: str | None = None,
+) -> tf.Tensor:
+    """`tf_fused.scaled_index_add` in stock ops."""
+    with tf.name_scope(name or "scaled_index_add"):
+        arguments = _arguments.scaled_index_add(input, index, source, scaling, alpha)
+        check("ScaledIndexAdd", arguments)
+        input, index = arguments["input"], arguments["index"]
+        rows, *row_shape = sizes_of(input)
+        source = widened(with_sizes("source", arguments["source"], sizes_of(index) + row_shape))
+        factor = tf.stop_gradient(tf.cast(arguments["alpha"], source.dtype))
+        for scaling in arguments["scaling"]:
+            factor *= widened(with_sizes("scaling", scaling, row_shape[-1:]))
+        # One spare row takes what is out of range.
+        index = _checked_index("index", index, rows)
+        sums = tf.math.unsorted_segment_sum(factor * source, index, rows + 1)[:-1]
+        return tf.ensure_shape(tf.cast(widened(input) + sums, input.dtype), input.shape)
+
+
+def index_select_cat(
+    sources: Sequence[TensorLike], indices: Sequence[TensorLike], *, name: str | None = None
+) -> tf.Tensor:
+    """`tf_fused.index_select_cat` in stock ops."""
+    with tf.name_scope(name or "index_select_cat"):
+        arguments = _arguments.index_select_cat(sources, indices)
+        check("IndexSelectCat", arguments)
+        pieces = []
+        for i, source in enumerate(arguments["sources"]):
+            rows, *row_shape = sizes_of(source)
+            index = _checked_index(f"indices[{i}]", arguments["indices"][i], rows)
+            # Widened, so that repeated rows' gradients are summed in float32. The spare row of
+            # zeros answers what is out of range.
+            table = tf.reshape(widened(source), as_shape([rows, math.prod(row_shape)]))
+            selected = tf.gather(tf.pad(table, [[0, 1], [0, 0]]), index)
+            pieces.append(tf.cast(tf.reshape(selected, [-1]), source.dtype))
+        return tf.concat(pieces, 0)

@@ -1,0 +1,48 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fused import _arguments
+from tf_fused._conversion import TensorLike, to_flag
+from tf_fused.reference._shared import as_shape, check, sizes_of, widened, with_sizes
+
+
+def qkv_projection(
+    x: TensorLike,
+    kernels: TensorLike | Sequence[TensorLike],
+    biases: TensorLike | Sequence[TensorLike | None] | None = None,
+    *,
+    num_heads: int | None = None,
+    heads_first: bool = False,
+    with_residual: bool = False,
+    name: str | None = None,
+) -> tuple[tf.Tensor, ...]:
+    """`tf_fused.qkv_projection` in stock ops."""
+    with tf.name_scope(name or "qkv_projection"):
+        arguments = _arguments.qkv_projection(x, kernels, biases, num_heads, heads_first)
+        check("QkvProjection", arguments)
+        x = arguments["x"]
+        *tokens, channels = sizes_of(x)
+        matrix = tf.reshape(widened(x), as_shape([math.prod(tokens), channels]))
+        bias_of = dict(zip(arguments["bias_owners"], arguments["biases"], strict=True))
+        parts = 3 if len(arguments["kernels"]) == 1 else 1
+        results = []
+        for i, kernel in enumerate(arguments["kernels"]):
+            features = sizes_of(kernel)[1:]
+            kernel = with_sizes(f"kernels[{i}]", kernel, [channels, *features])
+            y = matrix @ tf.reshape(widened(kernel), as_shape([channels, math.prod(features)]))
+            if i in bias_of:
+                y += tf.reshape(widened(with_sizes(f"biases[{i}]", bias_of[i], features)), [-1])
+            count = arguments["num_heads"]
+            heads = features if len(features) == 2 else [count, features[0] // (parts * count)]
+            y = tf.reshape(tf.cast(y, x.dtype), as_shape([*tokens, parts, *heads]))
+            results += tf.unstack(y, parts, axis=-3)
+        if heads_first:
+            last = len(tokens)
+            results = [
+                tf.transpose(y, [*range(last - 1), last, last - 1, last + 1]) for y in results
+            ]
+        return (*results, x) if to_flag("with_residual", with_residual) else tuple(results)

@@ -1,0 +1,60 @@
+"""What the reference ops have in common."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_fused import _core
+from tf_fused._arguments import Arguments
+from tf_fused._conversion import accumulator_of
+
+# A Python int if it is known while tracing, and otherwise an int64 scalar.
+Size: TypeAlias = Any
+
+
+@contextlib.contextmanager
+def failing_like_a_kernel() -> Iterator[None]:
+    """In eager mode, a shape that the core refuses is an InvalidArgumentError on both backends."""
+    try:
+        yield
+    except ValueError as error:
+        if tf.executing_eagerly():
+            raise tf.errors.InvalidArgumentError(None, None, str(error)) from None
+        raise
+
+
+def check(op: str, arguments: Arguments) -> None:
+    """Applies the native op's shape rules to the sizes that are known."""
+    with failing_like_a_kernel():
+        _core.check(op, arguments)
+
+
+def sizes_of(tensor: tf.Tensor) -> list[Size]:
+    if tensor.shape.is_fully_defined():
+        return tensor.shape.as_list()
+    dynamic = tf.shape(tensor, tf.int64)
+    return [dynamic[i] if size is None else size for i, size in enumerate(tensor.shape)]
+
+
+def as_shape(sizes: Sequence[Size]) -> tf.Tensor:
+    return tf.convert_to_tensor(list(sizes), tf.int64)
+
+
+def with_sizes(name: str, tensor: tf.Tensor, expected: Sequence[Size]) -> tf.Tensor:
+    """Checks at run time what `check` could not, where stock ops would silently broadcast."""
+    sizes = sizes_of(tensor)
+    if all(isinstance(size, int) for size in (*sizes, *expected)):
+        return tensor
+    actual, wanted = as_shape(sizes), as_shape(expected)
+    message = [f"{name} has shape", actual, "but must have shape", wanted]
+    matches = tf.Assert(tf.reduce_all(actual == wanted), message, summarize=len(sizes))
+    with tf.control_dependencies([matches]):
+        return tf.identity(tensor)
+
+
+def widened(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, accumulator_of(tensor.dtype))
