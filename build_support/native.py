@@ -108,19 +108,22 @@ class Build:
             # A new TensorFlow in the same place must cause a rebuild.
             f"-DTF_FUSED_BUILT_FOR={tensorflow.distribution}-{tensorflow.version}",
         ]
-        libraries = [f"-L{tensorflow.root}", "-l:libtensorflow_framework.so.2"]
-        return self._link(
-            "ops.so", self._compile(_sources("cc/tf"), flags), ["-shared", *libraries]
-        )
+        # The linker takes half a minute to read the real library, only to record its name. An
+        # empty one of that name does the same, and the symbols are found when TensorFlow loads us.
+        framework = "libtensorflow_framework.so.2"
+        self._link(framework, [], ["-shared", f"-Wl,-soname,{framework}", "-xc", "/dev/null"])
+        objects = [*self._compile(_sources("cc/tf"), flags), *self._core, Path(framework)]
+        return self._link("ops.so", objects, ["-shared"])
 
     def python_module(self) -> Path:
         import pybind11
 
         flags = ["-O1", f"-isystem{pybind11.get_include()}", f"-isystem{_python_headers()}"]
-        return self._link("core.so", self._compile(_sources("cc/python"), flags), ["-shared"])
+        objects = self._compile(_sources("cc/python"), flags)
+        return self._link("core.so", objects + self._core, ["-shared"])
 
     def core_tests(self) -> Path:
-        return self._link("core_test", self._compile(_sources("cc/tests"), ["-O1"]), [])
+        return self._link("core_test", self._compile(_sources("cc/tests"), []) + self._core, [])
 
     def run(self) -> None:
         import ninja
@@ -166,8 +169,8 @@ class Build:
 
     def _link(self, name: str, objects: list[Path], libraries: list[str]) -> Path:
         self._statements += [
-            f"build {name}: link {' '.join(map(_escape, [*objects, *self._core]))}",
-            f"  compiler = {self._command(['-pthread'])}",
+            f"build {name}: link {' '.join(map(_escape, objects))}",
+            f"  compiler = {self._command(['-pthread', '-Wl,--no-as-needed'])}",
             f"  libraries = {shlex.join(libraries).replace('$', '$$')}",
         ]
         return self._folder / name

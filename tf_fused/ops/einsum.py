@@ -29,7 +29,7 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
         return reference.einsum(equation, *operands, name=name)
     tensors = _arguments.einsum_operands(equation, operands)
     if len(tensors) == 2:
-        return raw_ops.tf_fused_einsum(*tensors, equation=equation, name=name)
+        return raw_ops.tf_fused_einsum(a=tensors[0], b=tensors[1], equation=equation, name=name)
     terms, output = spell_out(equation, [tensor.shape for tensor in tensors])
     if len(tensors) == 1:
         terms.append("")

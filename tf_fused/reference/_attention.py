@@ -43,6 +43,8 @@ def _attend(arguments: Arguments) -> tf.Tensor:
     key = with_sizes("key", key, [*leading, keys, key_heads, key_size])
     value = with_sizes("value", value, [*leading, keys, key_heads, value_size])
 
+    seeds = [with_sizes("seed", seed, [2]) for seed in arguments["seed"]]
+
     # Stock ops limit the rank, so the leading dimensions become one.
     batch = math.prod(leading)
     logits_shape = [*leading, heads, queries, keys]
@@ -71,7 +73,7 @@ def _attend(arguments: Arguments) -> tf.Tensor:
 
     weights, sees_nothing = _softmax(logits)
     if rate := float(arguments["dropout_rate"]):
-        kept = kept_weights(arguments["seed"][0], [batch, heads, queries, keys], rate)
+        kept = kept_weights(seeds[0], [batch, heads, queries, keys], rate)
         weights = tf.where(kept, weights / (1 - rate), tf.zeros([], q.dtype))
     output = tf.where(sees_nothing, tf.zeros([], q.dtype), weights @ v)
     output = tf.cast(tf.transpose(output, [0, 2, 1, 3]), query.dtype)

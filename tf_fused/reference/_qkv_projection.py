@@ -32,11 +32,13 @@ def qkv_projection(
         results = []
         for i, kernel in enumerate(arguments["kernels"]):
             features = sizes_of(kernel)[1:]
+            count = arguments["num_heads"]
+            if i == 0 and count and len(features) == 2:
+                features[0] = count
             kernel = with_sizes(f"kernels[{i}]", kernel, [channels, *features])
             y = matrix @ tf.reshape(widened(kernel), as_shape([channels, math.prod(features)]))
             if i in bias_of:
                 y += tf.reshape(widened(with_sizes(f"biases[{i}]", bias_of[i], features)), [-1])
-            count = arguments["num_heads"]
             heads = features if len(features) == 2 else [count, features[0] // (parts * count)]
             y = tf.reshape(tf.cast(y, x.dtype), as_shape([*tokens, parts, *heads]))
             results += tf.unstack(y, parts, axis=-3)

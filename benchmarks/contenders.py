@@ -1,0 +1,86 @@
+"""The versions of a workload that are timed against each other."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from workload import Workload
+
+BASELINES = ("stock", "xla")
+NAMES = ("fused", *BASELINES, "torch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """Each function returns a flat list of finished tensors: results, then any gradients."""
+
+    forward: Callable[[], list[Any]]
+    both: Callable[[], list[Any]]
+
+
+def with_gradients(function: Callable[..., Any], trained: Sequence[int]) -> Callable[..., Any]:
+    def both(inputs: list[tf.Tensor], upstreams: list[tf.Tensor]) -> list[tf.Tensor]:
+        sources = [inputs[i] for i in trained]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            results = tf.nest.flatten(function(*inputs))
+        gradients = tape.gradient(results, sources, upstreams)
+        return results + [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+    return both
+
+
+def finished(tensors: Any) -> list[tf.Tensor]:
+    """XLA returns before it is done. Looking at a tensor's memory waits, and copies nothing."""
+    tensors = tf.nest.flatten(tensors)
+    for tensor in tensors:
+        tensor._numpy()
+    return tensors
+
+
+def make(
+    name: str,
+    workload: Workload,
+    inputs: list[tf.Tensor],
+    upstreams: list[tf.Tensor],
+    trained: Sequence[int],
+) -> Contender:
+    if name == "torch":
+        return _make_torch(workload, inputs, upstreams, trained)
+    function = workload.fused if name == "fused" else workload.stock
+    options = {"jit_compile": name == "xla", "autograph": False}
+    forward = tf.function(function, **options)
+    both = tf.function(with_gradients(function, trained), **options)
+    return Contender(lambda: finished(forward(*inputs)), lambda: finished(both(inputs, upstreams)))
+
+
+def _make_torch(
+    workload: Workload, inputs: list[tf.Tensor], upstreams: list[tf.Tensor], trained: Sequence[int]
+) -> Contender:
+    import torch
+
+    function = workload.torch
+    assert function is not None
+    torch.set_num_threads(tf.config.threading.get_intra_op_parallelism_threads())
+
+    def convert(tensor: tf.Tensor) -> Any:
+        if tensor.dtype != tf.bfloat16:
+            return torch.from_numpy(np.array(tensor))
+        return torch.from_numpy(np.array(tensor, np.float32)).bfloat16()
+
+    tensors = [convert(x).requires_grad_(i in trained) for i, x in enumerate(inputs)]
+    seeds = [convert(upstream) for upstream in upstreams]
+
+    def forward() -> list[Any]:
+        with torch.no_grad():
+            return [function(*tensors)]
+
+    def both() -> list[Any]:
+        result = function(*tensors)
+        return [result.detach(), *torch.autograd.grad(result, [tensors[i] for i in trained], seeds)]
+
+    return Contender(forward, both)

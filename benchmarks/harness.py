@@ -1,0 +1,116 @@
+"""The flags and the main loop that every benchmark program shares."""
+
+from __future__ import annotations
+
+import fnmatch
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+import accuracy
+import ceilings
+import contenders
+import report
+import tensorflow as tf
+from absl import app, flags
+from measure import Measurement
+from workload import Workload
+
+import tf_fused
+
+_DTYPES = flags.DEFINE_list("dtype", "float32,bfloat16,float16", "The types to measure.")
+_WORKLOADS = flags.DEFINE_list("workloads", "*", "Names, or shell patterns, of workloads to run.")
+_SHAPE = flags.DEFINE_list("shape", None, "Run this one shape; see the program's description.")
+_THREADS = flags.DEFINE_integer(
+    "threads", len(os.sched_getaffinity(0)), "Threads for every contender.", lower_bound=1
+)
+_CONTENDERS = flags.DEFINE_list(
+    "contenders", "fused,stock,xla", f"Any of {', '.join(contenders.NAMES)}."
+)
+_ROUNDS = flags.DEFINE_integer("rounds", 7, "Timed turns for each contender.", lower_bound=1)
+_CSV = flags.DEFINE_string("csv", None, "Also write the table to this file.")
+_LIST = flags.DEFINE_bool("list", False, "Print the names of the workloads and stop.")
+
+for _flag, _allowed in ((_DTYPES, tuple(accuracy.LIMITS)), (_CONTENDERS, contenders.NAMES)):
+    flags.register_validator(
+        _flag,
+        lambda names, allowed=_allowed: names and set(names) <= set(allowed),
+        f"must be among {', '.join(_allowed)}",
+    )
+
+
+def custom_shape(names: str) -> list[int] | None:
+    """The sizes in --shape, one for each of the comma-separated `names`."""
+    sizes = _SHAPE.value
+    if sizes is None:
+        return None
+    if len(sizes) != len(names.split(",")) or not all(s.isdigit() and int(s) for s in sizes):
+        raise app.UsageError(f"--shape must be the positive sizes {names}")
+    return [int(size) for size in sizes]
+
+
+def _select(workloads: Sequence[Workload]) -> list[Workload]:
+    names = [workload.name for workload in workloads]
+    for pattern in _WORKLOADS.value:
+        if not fnmatch.filter(names, pattern):
+            raise app.UsageError(f"no workload matches '{pattern}'; there are {', '.join(names)}")
+    return [w for w in workloads if any(fnmatch.fnmatch(w.name, p) for p in _WORKLOADS.value)]
+
+
+def _describe_machine(threads: int) -> str:
+    info = tf_fused.build_info()
+    rates = ", ".join(
+        f"{ceilings.flops_per_second(dtype, threads) / 1e9:.0f} GFLOP/s in {dtype}"
+        for dtype in ("float32", "bfloat16")
+    )
+    return (
+        f"TensorFlow {tf.__version__}, {info['isa']}, {threads} threads. Ceilings: {rates}, "
+        f"{ceilings.bytes_per_second(threads) / 1e9:.1f} GB/s.\n"
+        "Pairs are forward / both. The ratio is the faster baseline's time over the row's own."
+    )
+
+
+def _run(workloads: Sequence[Workload]) -> None:
+    jobs = [(workload, dtype) for workload in workloads for dtype in _DTYPES.value]
+    print(_describe_machine(_THREADS.value), end="\n\n", flush=True)
+    rows: list[report.Row] = []
+    try:
+        for number, (workload, dtype) in enumerate(jobs, 1):
+            print(f"[{number}/{len(jobs)}] {workload.name} {dtype}", file=sys.stderr, flush=True)
+            with tf.device("CPU"), tf_fused.backend("native"):
+                job = Measurement(workload, tf.as_dtype(dtype), _THREADS.value, _ROUNDS.value)
+                rows += job.rows(_CONTENDERS.value)
+            del job
+            if _CSV.value:
+                report.write_csv(rows, _CSV.value)
+    finally:
+        # An interrupted run keeps what it has measured.
+        print(report.table(rows))
+
+
+def main(make_workloads: Callable[[], Sequence[Workload]]) -> None:
+    def program(arguments: list[str]) -> None:
+        if len(arguments) > 1:
+            raise app.UsageError(f"unexpected argument '{arguments[1]}'")
+        if "torch" in _CONTENDERS.value and not importlib.util.find_spec("torch"):
+            raise app.UsageError("the torch contender needs: pip install torch")
+        tf.config.threading.set_intra_op_parallelism_threads(_THREADS.value)
+        tf.config.threading.set_inter_op_parallelism_threads(_THREADS.value)
+        # XLA sizes its own pool by the processors that it may use.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: _THREADS.value])
+        # Every workload has functions of its own, which TensorFlow takes for retracing.
+        tf.get_logger().setLevel("ERROR")
+        workloads = _select(make_workloads())
+        if _LIST.value:
+            print("\n".join(workload.name for workload in workloads))
+            return
+        if _CSV.value:
+            try:
+                report.write_csv([], _CSV.value)
+            except OSError as error:
+                raise app.UsageError(f"cannot write --csv: {error}") from error
+        _run(workloads)
+
+    flags.adopt_module_key_flags(sys.modules[__name__])
+    app.run(program)

@@ -1,0 +1,182 @@
+"""Measures one workload in one type: checks every contender, then times them in turns."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import accuracy
+import ceilings
+import contenders
+import tensorflow as tf
+from report import Row
+from workload import Cost, Workload
+
+# A contender, and "forward", "both" or the name of one gradient.
+_Key = tuple[str, str]
+
+# Short calls are repeated within one sample, up to about this many seconds.
+_SAMPLE_SECONDS = 0.005
+# How many copies of its largest temporary a baseline holds at worst. Half types count as float32,
+# which XLA widens them to.
+_TEMPORARIES = 5
+
+
+def median_seconds(calls: Mapping[_Key, Callable[[], Any]], rounds: int) -> dict[_Key, float]:
+    """Interleaved, so that a slow spell of the machine falls on all alike."""
+
+    def sample(call: Callable[[], Any], repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - start) / repeats
+
+    first = {}
+    for key, call in calls.items():
+        call()
+        first[key] = sample(call, 1)
+
+    def is_hopeless(name: str, mode: str) -> bool:
+        """A baseline this far behind the other decides no ratio, so one sample will do."""
+        best = min((first.get((b, mode), math.inf) for b in contenders.BASELINES))
+        return name in contenders.BASELINES and first[name, mode] > max(1, 2 * best)
+
+    samples: dict[_Key, list[float]] = {key: [] for key in calls if not is_hopeless(*key)}
+    for _ in range(rounds):
+        for key, times in samples.items():
+            times.append(sample(calls[key], max(1, int(_SAMPLE_SECONDS / first[key]))))
+    return first | {key: statistics.median(times) for key, times in samples.items()}
+
+
+def _with_peak_megabytes(call: Callable[[], list[Any]]) -> tuple[list[Any], float | None]:
+    """Also the most that TensorFlow's allocator held beyond the inputs, if it keeps count."""
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    results = call()
+    peak = tf.config.experimental.get_memory_info("CPU:0")["peak"]
+    return results, (peak - before) / 1e6 if peak > before else None
+
+
+def _usable_bytes() -> int:
+    """What is free, plus what this process holds and its allocators will reuse."""
+
+    def kilobytes(path: str, field: str) -> int:
+        return int(Path(path).read_text().split(field)[1].split()[0])
+
+    free = kilobytes("/proc/meminfo", "MemAvailable:")
+    usable = 1024 * (free + kilobytes("/proc/self/status", "VmRSS:"))
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    return min(usable, int(text)) if text.isdigit() else usable
+
+
+class Measurement:
+    def __init__(self, workload: Workload, dtype: tf.DType, threads: int, rounds: int) -> None:
+        self._workload, self._dtype, self._threads, self._rounds = workload, dtype, threads, rounds
+        random = tf.random.Generator.from_seed(0)
+        self._inputs = [spec.make(dtype, random) for spec in workload.inputs]
+        self._upstreams = [
+            tf.cast(random.normal(result.shape), dtype)
+            for result in tf.nest.flatten(workload.fused(*self._inputs))
+        ]
+        self._trained = [i for i, spec in enumerate(workload.inputs) if spec.trained]
+
+    def rows(self, names: Sequence[str]) -> list[Row]:
+        workload = self._workload
+        rows = {
+            name: Row(workload.name, self._dtype.name, name, note=self._reason_to_skip(name))
+            for name in names
+            if name != "torch" or workload.torch
+        }
+        entered = {name: self._make(name, self._trained) for name in rows if not rows[name].note}
+        errors = self._check(entered, rows)
+        calls = {
+            (name, mode): getattr(contender, mode)
+            for name, contender in entered.items()
+            for mode in ("forward", "both")
+        }
+        separate = workload.separate_gradients if "fused" in entered else ()
+        for label, position in zip(separate, self._trained, strict=False):
+            calls["fused", label] = self._make("fused", [position]).both
+        seconds = median_seconds(calls, self._rounds)
+
+        for name in entered:
+            self._fill(rows[name], seconds)
+        extra = [
+            self._gradient_row(label, seconds, errors["fused"][len(self._upstreams) + i])
+            for i, label in enumerate(separate)
+        ]
+        return [*rows.values(), *extra]
+
+    def _make(self, name: str, trained: Sequence[int]) -> contenders.Contender:
+        return contenders.make(name, self._workload, self._inputs, self._upstreams, trained)
+
+    def _reason_to_skip(self, name: str) -> str | None:
+        needed = _TEMPORARIES * self._workload.stock_temporary * max(4, self._dtype.size)
+        # The allocator keeps what it has once held, so only part of the memory is a safe bet.
+        if name != "fused" and needed > 0.6 * _usable_bytes():
+            return f"skipped: needs about {needed / 1e9:.0f} GB"
+        return None
+
+    def _check(
+        self, entered: Mapping[str, contenders.Contender], rows: Mapping[str, Row]
+    ) -> dict[str, list[float]]:
+        """Fills in memory and error, and returns the error of each result and gradient."""
+        workload = self._workload
+        exact = accuracy.exact_results(workload, self._inputs, self._upstreams, self._trained)
+        errors = {}
+        for name, contender in entered.items():
+            results, rows[name].peak_mb = _with_peak_megabytes(contender.both)
+            if name == "fused" or not workload.exact:
+                errors[name] = accuracy.relative_errors(results, exact)
+                rows[name].error = max(errors[name])
+        limit = accuracy.LIMITS[self._dtype.name]
+        if not all(error <= limit for error in errors.get("fused", ())):
+            raise ArithmeticError(
+                f"{workload.name} in {self._dtype.name} has errors {errors['fused']}, over {limit}"
+            )
+        return errors
+
+    def _least_seconds(self, cost: Cost) -> float:
+        plain = "float64" if self._dtype == tf.float64 else "float32"
+        dtype = self._dtype.name if self._workload.has_products else plain
+        return max(
+            cost.flops / ceilings.flops_per_second(dtype, self._threads),
+            cost.elements_moved * self._dtype.size / ceilings.bytes_per_second(self._threads),
+        )
+
+    def _fill(self, row: Row, seconds: Mapping[_Key, float]) -> None:
+        workload = self._workload
+        for mode, count in (("forward", 1), ("both", 2)):
+            own = seconds[row.contender, mode]
+            cost = sum((workload.forward, workload.backward)[:count], Cost())
+            figures = {"ms": 1e3 * own, "share": self._least_seconds(cost) / own}
+            baselines = [seconds[b, mode] for b in contenders.BASELINES if (b, mode) in seconds]
+            if baselines:
+                figures["ratio"] = min(baselines) / own
+            if workload.has_products:
+                figures["gflops"] = cost.flops / own / 1e9
+            else:
+                figures["gbs"] = cost.elements_moved * self._dtype.size / own / 1e9
+            if workload.unfused:
+                moved = sum(workload.unfused[:count], Cost()).elements_moved
+                figures["unfused_gbs"] = moved * self._dtype.size / own / 1e9
+            for figure, value in figures.items():
+                setattr(row, f"{mode}_{figure}", value)
+        row.backward_ms = 1e3 * (seconds[row.contender, "both"] - seconds[row.contender, "forward"])
+
+    def _gradient_row(self, label: str, seconds: Mapping[_Key, float], error: float) -> Row:
+        own = seconds["fused", label] - seconds["fused", "forward"]
+        flops = self._workload.backward.flops / len(self._trained)
+        return Row(
+            self._workload.name,
+            self._dtype.name,
+            f"fused, d{label} alone",
+            backward_ms=1e3 * own,
+            both_gflops=flops / own / 1e9 if own > 0 else None,
+            error=error,
+        )

@@ -1,0 +1,163 @@
+// Runs every op, forward and backward, at drawn sizes, in every type and instruction set. Each must
+// agree with the baseline float64 kernel, which the Python tests hold against NumPy.
+//
+// Its purpose is what Python cannot see: accesses out of bounds, undefined behaviour, outputs left
+// unwritten, and results that depend on old scratch. Usage: core_test [rounds]
+#include <cmath>
+#include <cstdlib>
+#include <iostream>
+#include <random>
+
+#include "cc/core/ops/registry.h"
+#include "cc/tests/harness.h"
+
+namespace tf_fused::testing {
+namespace {
+
+std::minstd_rand random_numbers;
+
+template <class T>
+T OneOf(std::initializer_list<T> choices) {
+  return choices.begin()[random_numbers() % choices.size()];
+}
+bool Coin() { return random_numbers() % 2; }
+int64_t Few() { return random_numbers() % 30 ? OneOf({1, 2, 3}) : 0; }
+int64_t Edge() { return random_numbers() % 30 ? OneOf({1, 3, 7, 8, 13, 16, 17, 33, 49, 65}) : 0; }
+int64_t EdgeOrLong() { return Coin() ? Edge() : OneOf({129, 257, 530, 2100}); }
+host::OwnedAttribute Text(const char* text) { return {0, {}, text}; }
+
+Shape Broadcasting(Shape shape) {
+  for (int64_t& size : shape) size = Coin() ? size : 1;
+  return shape;
+}
+
+Example DrawAttention() {
+  const bool long_keys = Coin();
+  const int64_t queries = long_keys ? Edge() : EdgeOrLong() % 600;
+  const int64_t keys = long_keys ? EdgeOrLong() : Edge();
+  const int64_t batch = Few(), key_heads = OneOf({1, 2}), heads = key_heads * OneOf({1, 2});
+  const int64_t size = Edge();
+  const Shape logits = {batch, heads, queries, keys};
+  Example example = {&kAttention,
+                     &kAttentionGrad,
+                     {{"query", {{{batch, queries, heads, size}}}},
+                      {"key", {{{batch, keys, key_heads, size}}}},
+                      {"value", {{{batch, keys, key_heads, Edge()}}}},
+                      {"biases", {{Broadcasting(logits)}, {Broadcasting(logits)}}},
+                      {"query_offset", {{{batch}, keys + 1}}},
+                      {"seed", {{{2}, 1000}}}},
+                     {{"causal", {Coin()}}, {"dropout_rate", Text(OneOf({"", "0.2"}))}}};
+  if (Coin()) example.inputs["mask"] = {{Broadcasting(logits)}};
+  return example;
+}
+
+Example DrawQkvProjection() {
+  const bool deep = Coin();
+  const int64_t channels = deep ? EdgeOrLong() : Edge();
+  Example example = {&kQkvProjection,
+                     &kQkvProjectionGrad,
+                     {{"x", {{{Few(), deep ? Edge() : EdgeOrLong(), channels}}}}},
+                     {{"heads_first", {Coin()}}}};
+  for (int i = 0; i < 3; ++i) {
+    const Shape heads = {Few(), Edge()};
+    example.inputs["kernels"].push_back({Shape{channels}.Append(heads)});
+    if (Coin()) continue;
+    example.inputs["biases"].push_back({heads});
+    example.attributes["bias_owners"].integers.push_back(i);
+  }
+  return example;
+}
+
+Example DrawEinsum() {
+  std::map<char, int64_t> sizes = {{'i', Edge()}, {'j', Edge()}, {'k', Edge()}, {'b', Few()}};
+  sizes[OneOf({'i', 'j', 'k'})] = EdgeOrLong();
+  if (Coin()) std::swap(sizes['b'], sizes[OneOf({'i', 'j', 'k'})]);
+  std::string terms[] = {"ikb", "kjb", "ijb"};
+  Example example = {&kEinsum, &kEinsumGrad, {}};
+  for (int i = 0; i < 3; ++i) {
+    std::shuffle(terms[i].begin(), terms[i].end(), random_numbers);
+    if (i == 2) break;
+    Shape shape;
+    for (char label : terms[i]) shape.push_back(sizes[label]);
+    example.inputs[i ? "b" : "a"] = {{shape}};
+  }
+  example.attributes["equation"].text = terms[0] + "," + terms[1] + "->" + terms[2];
+  return example;
+}
+
+Example DrawScaledIndexAdd() {
+  const int64_t rows = 1 + Edge(), kept = Edge(), middle = Few(), size = EdgeOrLong();
+  Example example = {&kScaledIndexAdd,
+                     &kScaledIndexAddGrad,
+                     {{"input", {{{rows, middle, size}}}},
+                      {"index", {{{kept}, rows}}},
+                      {"source", {{{kept, middle, size}}}},
+                      {"alpha", {Operand{}}}}};
+  if (Coin()) example.inputs["scaling"] = {{{size}}};
+  return example;
+}
+
+Example DrawIndexSelectCat() {
+  Example example = {&kIndexSelectCat, &kIndexSelectCatGrad, {}};
+  for (int i = 0; i < 3; ++i) {
+    const int64_t rows = 1 + Edge();
+    example.inputs["sources"].push_back({{rows, EdgeOrLong()}});
+    example.inputs["indices"].push_back({{Edge()}, rows});
+  }
+  return example;
+}
+
+Example DrawAdditiveScores() {
+  const int64_t batch = Few(), channels = EdgeOrLong();
+  Example example = {&kAdditiveScores,
+                     &kAdditiveScoresGrad,
+                     {{"query", {{{batch, Edge() % 40, channels}}}},
+                      {"keys", {{{batch, Edge() % 40, channels}}}},
+                      {"weight", {{{channels}}}}}};
+  if (Coin()) example.inputs["bias"] = {{{channels}}};
+  return example;
+}
+
+bool Agree(const std::vector<double>& actual, const std::vector<double>& exact, DType dtype) {
+  constexpr double kTolerances[] = {4e-3, 3e-2, 1e-5, 1e-13};
+  double largest = 1;
+  for (double value : exact) largest = std::max(largest, std::abs(value));
+  return std::equal(actual.begin(), actual.end(), exact.begin(), exact.end(),
+                    [bound = largest * kTolerances[static_cast<int>(dtype)]](double a, double b) {
+                      return std::abs(a - b) <= bound;
+                    });
+}
+
+bool Passes(const Example& example, int round) {
+  const auto instruction_sets = cpu::AvailableInstructionSets();
+  const auto exact = Evaluate(example, DType::kFloat64, *instruction_sets[0], 1);
+  for (const cpu::InstructionSet* isa : instruction_sets) {
+    for (DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+      const auto actual = Evaluate(example, dtype, *isa, 1 + round % 3);
+      for (size_t i = 0; i < exact.size(); ++i) {
+        if (Agree(actual[i], exact[i], dtype)) continue;
+        std::cerr << example.forward->name << ", round " << round << ": tensor " << i
+                  << " is wrong in " << NameOf(dtype) << " on " << isa->name << "\n";
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+}  // namespace
+}  // namespace tf_fused::testing
+
+int main(int count, char** arguments) {
+  using namespace tf_fused::testing;
+  const int rounds = count > 1 ? std::atoi(arguments[1]) : 40;
+  int passed = 0, failed = 0;
+  for (int round = 0; round < rounds; ++round) {
+    for (auto* draw : {DrawAttention, DrawQkvProjection, DrawEinsum, DrawScaledIndexAdd,
+                       DrawIndexSelectCat, DrawAdditiveScores}) {
+      ++(Passes(draw(), round) ? passed : failed);
+    }
+  }
+  std::cout << "core: " << passed << " passed, " << failed << " failed\n";
+  return failed > 0 || passed == 0;
+}

@@ -1,0 +1,183 @@
+#include "cc/tests/harness.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <iostream>
+#include <memory>
+#include <random>
+
+#include "cc/host/worker_pool.h"
+
+namespace tf_fused::testing {
+namespace {
+
+void Check(bool condition, std::string_view message) {
+  if (condition) return;
+  std::cerr << message << "\n";
+  std::exit(1);
+}
+
+// Ends at a page that cannot be touched, since sanitizers do not see masked vector accesses. It
+// starts out as all ones, which is NaN in every float type.
+class GuardedBuffer {
+ public:
+  explicit GuardedBuffer(int64_t bytes) {
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    size_ = RoundUp(bytes, page) + 2 * page;
+    base_ = static_cast<char*>(mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    Check(base_ != MAP_FAILED, "out of memory");
+    Check(mprotect(base_ + page, size_ - 2 * page, PROT_READ | PROT_WRITE) == 0, "out of memory");
+    data = base_ + size_ - page - bytes;
+    std::memset(data, 0xFF, bytes);
+  }
+  GuardedBuffer(const GuardedBuffer&) = delete;
+  ~GuardedBuffer() { munmap(base_, size_); }
+
+  char* data;
+
+ private:
+  char* base_;
+  int64_t size_;
+};
+
+// `value` is exact in every float type, and not subnormal.
+void Write(const Tensor& tensor, int64_t i, double value) {
+  const float narrow = static_cast<float>(value);
+  uint32_t bits;
+  std::memcpy(&bits, &narrow, sizeof bits);
+  switch (tensor.dtype) {
+    case DType::kFloat16:
+      tensor.as<uint16_t>()[i] =
+          value == 0 ? 0 : (bits >> 16 & 0x8000) | ((bits & 0x7FFFFFFF) - (112 << 23)) >> 13;
+      break;
+    case DType::kBFloat16:
+      tensor.as<uint16_t>()[i] = bits >> 16;
+      break;
+    case DType::kFloat32:
+      tensor.as<float>()[i] = narrow;
+      break;
+    default:
+      tensor.as<double>()[i] = value;
+  }
+}
+
+double Read(const Tensor& tensor, int64_t i) {
+  if (tensor.dtype == DType::kFloat64) return tensor.as<double>()[i];
+  if (tensor.dtype == DType::kFloat32) return tensor.as<float>()[i];
+  const int bits = tensor.as<uint16_t>()[i];
+  const int mantissa_bits = tensor.dtype == DType::kFloat16 ? 10 : 7;
+  const int top_exponent = 0x7FFF >> mantissa_bits;
+  const int exponent = (bits & 0x7FFF) >> mantissa_bits;
+  if (exponent == top_exponent) return NAN;
+  const int mantissa = (bits & ((1 << mantissa_bits) - 1)) + ((exponent > 0) << mantissa_bits);
+  return std::ldexp(bits >> 15 ? -mantissa : mantissa,
+                    std::max(exponent, 1) - top_exponent / 2 - mantissa_bits);
+}
+
+class Session {
+ public:
+  Session(const Example& example, DType dtype, const cpu::InstructionSet& isa, int threads)
+      : example_(example), dtype_(dtype), isa_(isa), threads_(threads) {}
+
+  std::vector<std::vector<double>> Evaluate() {
+    for (const Input& input : example_.forward->inputs) {
+      const auto given = example_.inputs.find(input.name);
+      if (given == example_.inputs.end()) continue;
+      for (const Operand& operand : given->second) Add(input.name, input.type, operand);
+    }
+    Run(*example_.forward);
+    // What the gradient ops take, beyond the forward op's inputs and outputs.
+    Add("upstream", TypeRule::kShared, {named_[example_.forward->outputs[0].name][0].shape});
+    for (const Output& output : example_.forward->outputs) {
+      for (const Tensor& tensor : named_[output.name]) {
+        Add(std::string("d") + output.name, TypeRule::kShared, {tensor.shape});
+      }
+    }
+    for (const Tensor& source : named_["sources"]) {
+      Add("source_shapes", TypeRule::kShared, {Shape{0}.Append(source.shape)});
+    }
+    Run(*example_.backward);
+    return results_;
+  }
+
+ private:
+  void Allocate(Tensor& tensor) {
+    buffers_.push_back(
+        std::make_unique<GuardedBuffer>(tensor.shape.elements() * SizeOf(tensor.dtype)));
+    tensor.data = buffers_.back()->data;
+  }
+
+  void Add(const std::string& name, TypeRule rule, const Operand& operand) {
+    Tensor tensor = {rule == TypeRule::kIndex  ? DType::kInt64
+                     : rule == TypeRule::kBool ? DType::kBool
+                                               : dtype_,
+                     operand.shape};
+    Allocate(tensor);
+    for (int64_t i = 0, count = tensor.shape.elements(); i < count; ++i) {
+      const int64_t draw = random_();
+      if (rule == TypeRule::kIndex) {
+        tensor.as<int64_t>()[i] = draw % operand.limit;
+      } else if (rule == TypeRule::kBool) {
+        tensor.as<bool>()[i] = draw % 4 != 0;
+      } else {
+        Write(tensor, i, (draw % 129 - 64) / 64.0);
+      }
+    }
+    named_[name].push_back(tensor);
+  }
+
+  void Run(const Op& op) {
+    host::Node node;
+    node.op = &op;
+    for (const Input& input : op.inputs) node.input_counts.push_back(named_[input.name].size());
+    for (const Attribute& attribute : op.attributes) {
+      node.attributes.push_back(example_.attributes[attribute.name]);
+    }
+    host::CallStorage storage(node);
+    for (int i = 0; i < op.inputs.size(); ++i) {
+      const std::vector<Tensor>& tensors = named_[op.inputs[i].name];
+      std::copy(tensors.begin(), tensors.end(), storage.call.inputs[i].begin());
+    }
+    const Status inferred = Infer(op, storage.call);
+    Check(inferred.ok(), inferred.message());
+
+    // Counted before the outputs exist, as a compiler would have to.
+    const cpu::Kernel kernel = isa_.KernelFor(op);
+    const GuardedBuffer scratch(cpu::ScratchBytes(kernel, storage.call, threads_));
+    for (Tensor& tensor : storage.outputs) Allocate(tensor);
+    host::WorkerPool pool = host::WorkerPool::OnNewThreads();
+    cpu::Context context(threads_, pool, scratch.data);
+    const Status ran = kernel(storage.call, context);
+    Check(ran.ok(), ran.message());
+
+    for (int i = 0; i < op.outputs.size(); ++i) {
+      for (const Tensor& tensor : storage.call.outputs[i]) {
+        named_[op.outputs[i].name].push_back(tensor);
+        std::vector<double>& values = results_.emplace_back(tensor.shape.elements());
+        for (size_t j = 0; j < values.size(); ++j) values[j] = Read(tensor, j);
+      }
+    }
+  }
+
+  Example example_;
+  DType dtype_;
+  const cpu::InstructionSet& isa_;
+  int threads_;
+  std::minstd_rand random_;
+  std::map<std::string, std::vector<Tensor>> named_;
+  std::vector<std::unique_ptr<GuardedBuffer>> buffers_;
+  std::vector<std::vector<double>> results_;
+};
+
+}  // namespace
+
+std::vector<std::vector<double>> Evaluate(const Example& example, DType dtype,
+                                          const cpu::InstructionSet& isa, int threads) {
+  return Session(example, dtype, isa, threads).Evaluate();
+}
+
+}  // namespace tf_fused::testing

@@ -1,0 +1,177 @@
+"""Every op and its gradients in float64 NumPy, written from the formulas alone.
+
+Each returns its results, and a function from their upstream gradients to the inputs' gradients.
+"""
+
+import math
+
+import numpy as np
+
+
+def sum_to_shape(x, shape):
+    x = x.sum(tuple(range(x.ndim - len(shape))))
+    return x.sum(tuple(i for i, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+def dropout_keeps(seed, shape, rate):
+    """The hash as docs/numerics.md states it."""
+    low = np.uint64(0xFFFFFFFF)
+    golden = np.uint64(0x9E3779B9)
+
+    def mix(x):
+        x = (x ^ x >> np.uint64(16)) * np.uint64(0x85EBCA6B) & low
+        x = (x ^ x >> np.uint64(13)) * np.uint64(0xC2B2AE35) & low
+        return x ^ x >> np.uint64(16)
+
+    def absorb(state, word):
+        word = np.asarray(word, np.int64).astype(np.uint64)
+        state = mix((state + golden ^ word) & low)
+        return mix((state + golden ^ word >> np.uint64(32)) & low)
+
+    state = absorb(absorb(np.uint64(0), seed[0]), seed[1])
+    rows = absorb(state, np.arange(np.prod(shape[:-1], dtype=int)).reshape(*shape[:-1], 1))
+    return mix(np.arange(shape[-1], dtype=np.uint64) * golden & low ^ rows) >= int(rate * 2**32)
+
+
+def attention_patterns(
+    shape, mask=None, causal=False, query_offset=0, dropout_rate=0.0, seed=None, scale=None
+):
+    """For logits of `shape`: which are visible, and the factor that dropout gives each weight."""
+    visible = np.broadcast_to(True if mask is None else mask, shape)
+    if causal:
+        offset = np.asarray(query_offset)[..., None, None, None]
+        visible = visible & (np.arange(shape[-1]) - np.arange(shape[-2])[:, None] <= offset)
+    if not dropout_rate:
+        return visible, np.ones(())
+    return visible, dropout_keeps(seed, shape, dropout_rate) / (1 - dropout_rate)
+
+
+def attention(q, k, v, *biases, **options):
+    scale = options.get("scale", max(q.shape[-1], 1) ** -0.5)
+    key_heads = k.shape[-2]
+    group = q.shape[-2] // max(key_heads, 1)
+    k, v = (np.repeat(x, group, -2) for x in (k, v))
+    logits = scale * np.einsum("...qhd,...khd->...hqk", q, k, optimize=True) + sum(biases)
+    visible, dropout = attention_patterns(logits.shape, **options)
+    logits = np.where(visible, logits, -np.inf)
+    largest = logits.max(-1, keepdims=True, initial=-np.inf)
+    powers = np.exp(logits - np.where(np.isinf(largest), 0, largest))
+    weights = powers / np.maximum(powers.sum(-1, keepdims=True), 1)
+
+    def per_key_head(x):
+        return x.reshape(*x.shape[:-2], key_heads, group, x.shape[-1]).sum(-2)
+
+    def backward(upstream):
+        dweights = dropout * np.einsum("...qhd,...khd->...hqk", upstream, v, optimize=True)
+        dlogits = weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
+        dq = scale * np.einsum("...hqk,...khd->...qhd", dlogits, k, optimize=True)
+        dk = scale * np.einsum("...hqk,...qhd->...khd", dlogits, q, optimize=True)
+        dv = np.einsum("...hqk,...qhd->...khd", weights * dropout, upstream, optimize=True)
+        dbiases = [sum_to_shape(dlogits, bias.shape) for bias in biases]
+        return [dq, per_key_head(dk), per_key_head(dv), *dbiases]
+
+    return [np.einsum("...hqk,...khd->...qhd", weights * dropout, v, optimize=True)], backward
+
+
+def qkv_projection(x, kernels, biases, heads, heads_first, with_residual):
+    """`heads` holds (H, D) for each projection. Kernels and biases are one packed, or three."""
+    channels = x.shape[-1]
+    widths = [int(np.prod(kernel.shape[1:])) for kernel in kernels]
+    matrix = np.hstack([k.reshape(channels, n) for k, n in zip(kernels, widths, strict=True)])
+    shift = [np.zeros(n) if b is None else b.ravel() for b, n in zip(biases, widths, strict=True)]
+    y = np.einsum("...c,cn->...n", x, matrix, optimize=True) + np.concatenate(shift)
+    parts = np.split(y, np.cumsum([count * size for count, size in heads])[:-1], -1)
+    results = [part.reshape(*x.shape[:-1], *head) for part, head in zip(parts, heads, strict=True)]
+
+    def arrange(y):
+        return np.swapaxes(y, -2, -3) if heads_first else y
+
+    def backward(*upstreams):
+        dy = [arrange(u).reshape(part.shape) for u, part in zip(upstreams, parts, strict=False)]
+        dy = np.concatenate(dy, -1)
+        tokens = list(range(x.ndim - 1))
+        dx = dy @ matrix.T + (upstreams[3] if with_residual else 0)
+        dkernels = np.split(np.tensordot(x, dy, (tokens, tokens)), np.cumsum(widths)[:-1], -1)
+        dbiases = np.split(dy.sum(tuple(tokens)), np.cumsum(widths)[:-1])
+        pairs = zip([*dkernels, *dbiases], [*kernels, *biases], strict=True)
+        return [dx, *(d.reshape(like.shape) for d, like in pairs if like is not None)]
+
+    return [*map(arrange, results), *[x] * with_residual], backward
+
+
+def explicit_terms(equation, shapes):
+    """The operands' and the output's letters, with ellipses and an implied output written out."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    terms = inputs.split(",")
+    ranks = [len(s) - len(t.replace("...", "")) for t, s in zip(terms, shapes, strict=True)]
+    spare = "".join(c for c in "ZYXWVUTSRQPON" if c not in equation)[: max(ranks)]
+    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, ranks, strict=True)]
+    return terms, output.replace("...", spare)
+
+
+def einsum(equation, *operands):
+    terms, output = explicit_terms(equation, [x.shape for x in operands])
+    sizes = {}
+    for term, x in zip(terms, operands, strict=True):
+        sizes.update({c: n for c, n in zip(term, x.shape, strict=True) if sizes.get(c, 1) == 1})
+    full = [np.broadcast_to(x, [sizes[c] for c in t]) for t, x in zip(terms, operands, strict=True)]
+    # NumPy's plain loop is the definition, but too slow for the larger cases.
+    optimize = math.prod(sizes.values()) > 1e6
+
+    def gradient(i, upstream):
+        distinct = "".join(dict.fromkeys(terms[i]))
+        others = [*terms[:i], *terms[i + 1 :], output, *distinct]
+        factors = [*full[:i], *full[i + 1 :], upstream, *(np.ones(sizes[c]) for c in distinct)]
+        values = np.einsum(",".join(others) + "->" + distinct, *factors, optimize=optimize)
+        if distinct != terms[i]:
+            diagonal, values = values, np.zeros(full[i].shape)
+            np.einsum(f"{terms[i]}->{distinct}", values)[...] = diagonal
+        return sum_to_shape(np.asarray(values), operands[i].shape)
+
+    def backward(upstream):
+        return [gradient(i, upstream) for i in range(len(operands))]
+
+    return [np.asarray(np.einsum(equation, *operands, optimize=optimize))], backward
+
+
+def scaled_index_add(x, index, source, scaling, alpha):
+    factor = alpha * (1 if scaling is None else scaling)
+    result = x.copy()
+    np.add.at(result, index, factor * source)
+
+    def backward(upstream):
+        gradients = [upstream, factor * upstream[index]]
+        if scaling is not None:
+            # NumPy adds along outer axes one by one, which in float64 errs more than the kernel.
+            total = (upstream[index] * source).sum(tuple(range(x.ndim - 1)), dtype=np.longdouble)
+            gradients.append(alpha * total.astype(np.float64))
+        return gradients
+
+    return [result], backward
+
+
+def index_select_cat(sources, indices):
+    selected = [source[index] for source, index in zip(sources, indices, strict=True)]
+
+    def backward(upstream):
+        pieces = np.split(upstream, np.cumsum([rows.size for rows in selected])[:-1])
+        gradients = [np.zeros(source.shape) for source in sources]
+        for gradient, index, piece, rows in zip(gradients, indices, pieces, selected, strict=True):
+            np.add.at(gradient, index, piece.reshape(rows.shape))
+        return gradients
+
+    return [np.concatenate([rows.ravel() for rows in selected])], backward
+
+
+def additive_scores(query, keys, weight, *bias):
+    hidden = np.tanh(query[..., :, None, :] + keys[..., None, :, :] + sum(bias))
+    every = tuple(range(hidden.ndim - 1))
+
+    def backward(upstream):
+        dsum = upstream[..., None] * weight * (1 - hidden**2)
+        dweight = (upstream[..., None] * hidden).sum(every)
+        return [dsum.sum(-2), dsum.sum(-3), dweight, *[dsum.sum(every)] * len(bias)]
+
+    return [np.einsum("...n,n->...", hidden, weight)], backward

@@ -1,0 +1,125 @@
+"""Which code runs."""
+
+import inspect
+import threading
+
+import checks
+import pytest
+import tensorflow as tf
+
+import tf_fused
+from tf_fused import _backend, _library
+
+
+@pytest.fixture
+def native_kernels():
+    """These tests choose for themselves."""
+
+
+def uses_kernels(device=None):
+    def call(x):
+        with tf.device(device) if device else tf.name_scope("anywhere"):
+            return tf_fused.einsum("i,i", x, x)
+
+    graph = tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec([2])).graph
+    return any(op.type.startswith("TfFused") for op in graph.get_operations())
+
+
+@pytest.fixture
+def without_gpu(monkeypatch):
+    monkeypatch.delenv("TF_FUSED_BACKEND", raising=False)
+    monkeypatch.setattr(_backend, "_default_device_type", lambda: "CPU")
+
+
+def test_blocks_nest_and_restore(without_gpu):
+    assert uses_kernels()
+    with pytest.raises(KeyError), tf_fused.backend("reference"):
+        assert not uses_kernels()
+        with tf_fused.backend("native"):
+            assert uses_kernels()
+        assert not uses_kernels()
+        raise KeyError
+    assert uses_kernels()
+
+
+def test_a_block_holds_for_every_thread():
+    seen = []
+    with tf_fused.backend("reference"):
+        thread = threading.Thread(target=lambda: seen.append(uses_kernels()))
+        thread.start()
+        thread.join()
+    assert seen == [False]
+
+
+def test_the_environment_decides_outside_a_block(monkeypatch):
+    monkeypatch.setenv("TF_FUSED_BACKEND", "reference")
+    assert not uses_kernels()
+    with tf_fused.backend("native"):
+        assert uses_kernels()
+    monkeypatch.setenv("TF_FUSED_BACKEND", "fast")
+    with pytest.raises(ValueError, match="TF_FUSED_BACKEND is 'fast', but must be one of"):
+        uses_kernels()
+
+
+def test_an_unknown_name_is_refused():
+    with pytest.raises(ValueError, match="'cuda', but must be one of"), tf_fused.backend("cuda"):
+        pass
+
+
+def test_a_gradient_follows_its_forward_op():
+    @tf.function(autograph=False)
+    def gradient(x):
+        with tf.GradientTape() as tape, tf_fused.backend("native"):
+            tape.watch(x)
+            y = tf_fused.einsum("i,i", x, x)
+        with tf_fused.backend("reference"):
+            return tape.gradient(y, x)
+
+    graph = gradient.get_concrete_function(tf.TensorSpec([2])).graph
+    assert "TfFusedEinsumGrad" in {op.type for op in graph.get_operations()}
+
+
+def test_auto_leaves_a_gpu_graph_on_the_gpu_and_warns_once(without_gpu, monkeypatch):
+    _backend._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="no GPU kernels") as caught:
+        assert not uses_kernels("/GPU:0")
+        monkeypatch.setattr(_backend, "_default_device_type", lambda: "GPU")
+        assert not uses_kernels()
+    assert len([w for w in caught if "GPU kernels" in str(w.message)]) == 1
+    assert uses_kernels("/CPU:0")
+    with tf.device("CPU"):
+        assert uses_kernels()
+
+
+def test_native_raises_on_a_device_without_kernels():
+    with tf_fused.backend("native"), pytest.raises(ValueError, match="no GPU kernels"):
+        uses_kernels("/GPU:0")
+
+
+@pytest.mark.parametrize("name", tf_fused.reference.__all__)
+def test_the_reference_has_the_same_signature(name):
+    native, reference = (
+        inspect.signature(getattr(m, name)) for m in (tf_fused, tf_fused.reference)
+    )
+    assert native.parameters == reference.parameters
+    assert "name" in native.parameters
+
+
+def test_build_info():
+    info = tf_fused.build_info()
+    assert info["tensorflow"].split(".")[:2] == tf.__version__.split(".")[:2]
+    assert info["isa"] in info["available_isas"]
+    assert info["cuda"] == []
+
+
+def test_another_tensorflow_minor_is_explained():
+    _library._check_tensorflow("2.21.0", "2.21.3")
+    with pytest.raises(ImportError, match=r"2\.21\.0, but TensorFlow 2\.22\.1 .* pip install"):
+        _library._check_tensorflow("2.21.0", "2.22.1")
+
+
+def test_the_self_check_passes_outside_the_clone(tmp_path):
+    output = checks.output_of("-m", "tf_fused", cwd=tmp_path)
+    assert f"isa: {tf_fused.build_info()['isa']}" in output
+    assert all(name in output for name in tf_fused.reference.__all__)
+    assert output.endswith("All checks passed.\n")

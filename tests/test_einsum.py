@@ -1,0 +1,126 @@
+"""Einsum against numpy.einsum, on drawn equations and across tile edges."""
+
+import checks
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import op_table
+import pytest
+import tensorflow as tf
+
+import tf_fused
+
+pytestmark = pytest.mark.kernels
+
+EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 129]
+
+
+def assert_exact(case, dtype):
+    """On small integers every sum is exact, so a result is the true one rounded once."""
+
+    def integers(like, seed):
+        values = np.random.default_rng(seed).integers(-3, 4, like.shape)
+        return np.asarray(values, np.float64)
+
+    def rounded(x):
+        return np.asarray(x).astype(dtype.as_numpy_dtype)
+
+    inputs = [integers(np.empty(shape), i) for i, shape in enumerate(case.shapes)]
+    results, backward = case.oracle(*inputs)
+    upstreams = [integers(result, 100 + i) for i, result in enumerate(results)]
+    tensors = [[tf.constant(rounded(x)) for x in group] for group in (inputs, upstreams)]
+    exact = results + backward(*upstreams)
+    for actual, expected in zip(checks.run(case.fused, *tensors), exact, strict=True):
+        assert actual.shape == expected.shape
+        np.testing.assert_array_equal(checks.as_float64(actual), rounded(expected).astype(float))
+
+
+@st.composite
+def einsum_cases(draw, operands, sizes):
+    label_sizes = {letter: draw(st.sampled_from(sizes)) for letter in "abcDE"}
+    unnamed = draw(st.lists(st.sampled_from([1, 2, 3]), max_size=2))
+    terms, shapes = [], []
+    for _ in range(draw(operands)):
+        letters = draw(st.lists(st.sampled_from("abcDE"), max_size=3))
+        broadcast = draw(st.sets(st.sampled_from("abcDE"), max_size=1))
+        shape = [1 if letter in broadcast else label_sizes[letter] for letter in letters]
+        if draw(st.integers(0, 3)) == 0:
+            at = draw(st.integers(0, len(letters)))
+            own = unnamed[draw(st.integers(0, len(unnamed))) :]
+            shape[at:at] = [draw(st.sampled_from([size, 1])) for size in own]
+            letters.insert(at, "...")
+        terms.append(draw(st.sampled_from(["", " "])).join(letters))
+        shapes.append(tuple(shape))
+    equation = ",".join(terms)
+    if draw(st.integers(0, 4)):
+        used = sorted(set(filter(str.isalpha, equation)))
+        output = [letter for letter in used if draw(st.booleans())] + ["..."] * ("..." in equation)
+        equation += "->" + "".join(draw(st.permutations(output)))
+    return op_table.einsum(equation, *shapes)
+
+
+@hypothesis.settings(max_examples=300)
+@hypothesis.given(einsum_cases(st.integers(1, 4), [0, 1, 2, 2, 3, 3, 4, 5]))
+def test_any_equation(case):
+    assert_exact(case, tf.float64)
+
+
+@hypothesis.settings(max_examples=100)
+@hypothesis.given(einsum_cases(st.integers(1, 3), [0, 1, 2, 2, 3, 3, 4, 5]))
+def test_any_equation_in_the_reference(case):
+    with tf_fused.backend("reference"):
+        assert_exact(case, tf.float64)
+
+
+@hypothesis.settings(max_examples=300)
+@hypothesis.given(
+    einsum_cases(st.integers(1, 2), [2, 5, 8, 17, 35]), st.sampled_from(checks.FLOAT_TYPES)
+)
+def test_any_equation_at_vector_sizes(case, dtype):
+    with np.errstate(over="ignore"):
+        assert_exact(case, dtype)
+
+
+@checks.every_type
+@pytest.mark.parametrize(
+    "equation", ["ik,kj->ij", "ki,jk->ij", "ik,jk->ji", "ikc,kjc->ijc", "cki,jck->icj"]
+)
+def test_sizes_across_tile_edges(equation, dtype):
+    # Every edge meets every label, beside changing neighbours.
+    for n in range(len(EDGES)):
+        sizes = {
+            c: EDGES[(n * step + step) % len(EDGES)]
+            for c, step in zip("ijk", (1, 2, 7), strict=True)
+        }
+        sizes["c"] = (3, 16, 21)[n % 3]
+        terms = equation.split("->")[0].split(",")
+        assert_exact(op_table.einsum(equation, *([sizes[c] for c in t] for t in terms)), dtype)
+
+
+@checks.every_type
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("size", [1, 3, 8, 16, 20, 33, 64, 65])
+def test_qkv_head_sizes_across_tile_edges(size, heads_first, dtype):
+    heads = [(3, size), (1, size), (2, size + 1)]
+    options = {"heads_first": heads_first, "with_residual": True}
+    assert_exact(op_table.qkv_projection((2, 7, size + 4), heads, "keras", **options), dtype)
+
+
+@checks.every_type
+@pytest.mark.parametrize("channels", [11, 12, 47, 48, 1036, 1056])
+def test_the_qkv_bias_gradient_wherever_its_row_falls(channels, dtype):
+    assert_exact(op_table.qkv_projection((9, channels), (2, 5), biased=(True, False, True)), dtype)
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("columns", [2048, 2051])
+def test_a_result_larger_than_the_cache(columns, dtype):
+    assert_exact(op_table.einsum("ik,kj->ij", (4200, 3), (3, columns)), dtype)
+
+
+def test_nan_and_infinity_stay_in_their_row_and_column():
+    a, b = np.ones((2, 13, 17), np.float32)
+    a[3, 16], b[12, 0] = np.nan, np.inf
+    for dtype in checks.FLOAT_TYPES:
+        result = tf_fused.einsum("ik,jk->ij", tf.cast(a, dtype), tf.cast(b, dtype))
+        np.testing.assert_array_equal(checks.as_float64(result), np.einsum("ik,jk->ij", a, b))

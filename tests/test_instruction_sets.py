@@ -1,0 +1,39 @@
+"""The kernels of every instruction set that this machine has."""
+
+import os
+from pathlib import Path
+
+import checks
+import pytest
+
+import tf_fused
+
+INFO = tf_fused.build_info()
+
+
+@pytest.mark.kernels
+def test_the_cap_decides_the_instruction_set():
+    cap = os.environ.get("TF_FUSED_MAX_ISA")
+    assert INFO["isa"] == (cap if cap in INFO["available_isas"] else INFO["available_isas"][-1])
+
+
+def test_the_instruction_sets_are_those_that_linux_reports():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "baseline": set(),
+        "avx2": {"avx2", "fma", "f16c"},
+        "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+        "avx512_bf16": {"avx512_bf16"},
+    }
+    assert INFO["available_isas"] == [isa for isa in needs if needs[isa] <= flags]
+
+
+@pytest.mark.parametrize("isa", [isa for isa in INFO["available_isas"] if isa != INFO["isa"]])
+def test_the_kernel_tests_pass_under(isa):
+    arguments = ["-m", "pytest", "-q", "-x", "-m", "kernels", "-p", "no:cacheprovider"]
+    assert " passed" in checks.output_of(*arguments, TF_FUSED_MAX_ISA=isa)
+
+
+def test_an_unknown_cap_is_refused():
+    done = checks.run_python("-c", "import tf_fused", TF_FUSED_MAX_ISA="sse9")
+    assert "TF_FUSED_MAX_ISA is 'sse9', but must be baseline, avx2, avx512" in done.stderr

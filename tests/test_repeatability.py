@@ -1,0 +1,53 @@
+"""The same bits on every run and for every thread count."""
+
+import checks
+import op_table
+import pytest
+import tensorflow as tf
+
+from tf_fused import _core, _library
+
+
+@pytest.fixture
+def recorded_calls(monkeypatch):
+    """Each raw op call as (core op, arguments, outputs)."""
+    calls = []
+
+    def record(name, raw_op):
+        def recording(**arguments):
+            outputs = raw_op(**arguments)
+            core_name = name.removeprefix("tf_fused_").title().replace("_", "")
+            calls.append((core_name, arguments, tf.nest.flatten(outputs)))
+            return outputs
+
+        return recording
+
+    for name, raw_op in vars(_library.raw_ops).copy().items():
+        if name.startswith("tf_fused_") and not name.endswith("_eager_fallback"):
+            monkeypatch.setattr(_library.raw_ops, name, record(name, raw_op))
+    return calls
+
+
+@checks.every_type
+@checks.every_case(op_table.LARGE)
+def test_any_thread_count_gives_the_same_bits(case, dtype, recorded_calls):
+    inputs = checks.inputs_of(case, dtype)
+    upstreams = checks.upstreams_for(tf.nest.flatten(case.fused(*inputs)), dtype)
+    recorded_calls.clear()
+    checks.run(case.fused, inputs, upstreams)
+    assert len(recorded_calls) == 2
+    for op, arguments, outputs in recorded_calls:
+        for isa in _core.available_isas():
+            alone = _core.run(op, arguments, isa=isa, threads=1)
+            for threads in (2, 5):
+                assert checks.same_bits(_core.run(op, arguments, isa=isa, threads=threads), alone)
+            if isa == _core.active_isa():
+                assert checks.same_bits(outputs[: len(alone)], alone)
+
+
+@checks.every_case(op_table.LARGE)
+def test_twenty_runs_give_the_same_bits(case):
+    inputs, upstreams, _ = checks.prepare(case, tf.float32)
+    first = checks.run(case.fused, inputs, upstreams)
+    for _ in range(19):
+        assert checks.same_bits(checks.run(case.fused, inputs, upstreams), first)

@@ -1,0 +1,57 @@
+"""Results and gradients of every row of the op table."""
+
+import checks
+import numpy as np
+import op_table
+import pytest
+import tensorflow as tf
+
+
+@pytest.mark.kernels
+@checks.every_type
+@checks.every_case(op_table.ALL)
+def test_kernels_match_numpy(case, dtype):
+    checks.assert_matches_oracle(case, dtype)
+
+
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+@pytest.mark.parametrize("dtype", [tf.float64, tf.bfloat16], ids=["float64", "bfloat16"])
+@checks.every_case(op_table.ALL)
+def test_reference_matches_numpy(case, dtype, backend):
+    checks.assert_matches_oracle(case, dtype)
+
+
+@checks.every_case(op_table.SMALL)
+def test_gradients_match_finite_differences(case):
+    def flat(*inputs):
+        return tf.concat([tf.reshape(x, [-1]) for x in tf.nest.flatten(case.fused(*inputs))], 0)
+
+    inputs = checks.inputs_of(case, tf.float64)
+    registered, numerical = tf.test.compute_gradient(flat, inputs, delta=1e-5)
+    for ours, expected in zip(registered, numerical, strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-8)
+
+
+@checks.every_case({**op_table.SMALL, **op_table.LARGE})
+def test_each_gradient_is_right_when_it_alone_is_asked_for(case):
+    inputs, upstreams, exact = checks.prepare(case, tf.float64)
+    for source, expected in zip(inputs, exact[len(upstreams) :], strict=True):
+        gradient = checks.run(case.fused, inputs, upstreams, [source])[-1]
+        np.testing.assert_allclose(gradient, expected, atol=1e-10)
+
+
+@checks.every_case(op_table.SMALL)
+def test_inputs_are_left_alone(case):
+    inputs, upstreams, _ = checks.prepare(case, tf.float32)
+    variables = [tf.Variable(x) for x in inputs + upstreams]
+    copies = [x.numpy() for x in variables]
+
+    def step():
+        values = [tf.convert_to_tensor(variable) for variable in variables]
+        return checks.run(case.fused, values[: len(inputs)], values[len(inputs) :])
+
+    step()
+    tf.function(step, autograph=False)()
+    checks.run(case.fused, inputs, upstreams)
+    assert checks.same_bits(variables, copies)
+    assert checks.same_bits(inputs + upstreams, copies)
