@@ -21,8 +21,8 @@ constexpr int kGroup = 4;
 // Fewer queries do not repay the keys' exponentials.
 constexpr int kMinFactoredQueries = 3;
 constexpr float kMaxFactoredArgument = 16;
-// At this mean of |a| + |b|, the factored route's absolute error of 2e-7 is a few roundings of a
-// typical term.
+// At this mean of |a| + |b|, the factored route's absolute error (2e-7 in float32) is a few
+// roundings of a typical term.
 constexpr float kMinFactoredMean = 0.25f;
 
 template <class T>
@@ -112,6 +112,8 @@ class Operands {
   }
 
  private:
+  static constexpr Precision kPrecision = sizeof(S) == 2 ? Precision::kHalf : Precision::kFull;
+
   struct Direct {
     const S* keys[kGroup];
     int64_t next_group;
@@ -120,7 +122,7 @@ class Operands {
     TF_FUSED_INLINE V Key(int j, int64_t channel, int64_t count) const {
       return Load(keys[j] + channel, count);
     }
-    TF_FUSED_INLINE static V Activate(V query, V key) { return Tanh(query + key); }
+    TF_FUSED_INLINE static V Activate(V query, V key) { return Tanh<kPrecision>(query + key); }
     TF_FUSED_INLINE void Prefetch(int64_t, int64_t channel) const {
       TF_FUSED_UNROLL
       for (const S* key : keys) __builtin_prefetch(key + next_group + channel);
@@ -136,7 +138,7 @@ class Operands {
       return Load(keys + channel * kGroup + j * kLanes<T>);
     }
     TF_FUSED_INLINE static V Activate(V query, V key) {
-      return OneMinusReciprocal(Fma(query, key, Splat(T{0.5})));
+      return OneMinusReciprocal<kPrecision>(Fma(query, key, Splat(T{0.5})));
     }
     // The queries take turns, which spreads the next group's loads over the whole of this one.
     TF_FUSED_INLINE void Prefetch(int64_t query, int64_t channel) const {
@@ -144,7 +146,7 @@ class Operands {
     }
   };
 
-  TF_FUSED_INLINE static V ExpOfTwice(V x) { return Exp2(x * (2 * kLog2E<T>)); }
+  TF_FUSED_INLINE static V ExpOfTwice(V x) { return Exp2<kPrecision>(x * (2 * kLog2E<T>)); }
 
   const S* Row(int input, int64_t row) const {
     return call_.input(input).as<S>() + row * problem_.channels + channels_.begin;

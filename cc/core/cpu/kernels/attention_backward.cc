@@ -76,13 +76,26 @@ class Worker {
 
   void Run(int64_t index) {
     task_ = schedule_[index];
-    const Range members = schedule_.Members(task_);
     const Range keys = schedule_.Keys(task_);
-    for (int64_t member = members.begin; member < members.end; ++member) {
-      window_.SelectRows(schedule_.Unit(task_, member), {0, RowsOf(problem_)});
+    const auto block_from = [&](int64_t key) { return Range{key, Min(key + kKeyBlock, keys.end)}; };
+    for (int64_t i = 0, unit = schedule_.Unit(task_, 0), next; unit != kNoUnit; unit = next) {
+      next = schedule_.Unit(task_, ++i);
+      window_.SelectRows(unit, {0, RowsOf(problem_)});
       PrepareRows();
-      for (int64_t first = keys.begin; first < keys.end; first += kKeyBlock) {
-        DifferentiateBlock({first, Min(first + kKeyBlock, keys.end)});
+      for (Range block = block_from(keys.begin); block.size() > 0; block = block_from(block.end)) {
+        const bool last = block.end == keys.end;
+        lookahead_.Clear();
+        for (int input : {kKey, kValue}) {
+          ExpectKeys(problem_, &call_.input(input), last ? next : unit,
+                     block_from(last ? keys.begin : block.end), lookahead_);
+        }
+        for (const Tensor* out : {dkey_, dvalue_}) ExpectKeys(problem_, out, unit, block, lookahead_);
+        if (block.begin == keys.begin) ExpectNextRows({kQuery, kSavedOutput}, next);
+        if (last) {
+          ExpectNextRows({kUpstream}, next);
+          ExpectRows(problem_, dquery_, unit, {0, RowsOf(problem_)}, lookahead_);
+        }
+        DifferentiateBlock(block);
       }
       if (dquery_) WriteDQuery();
     }
@@ -99,7 +112,13 @@ class Worker {
 
   bool needs_dlogits() const { return dquery_ || dkey_ || !schedule_.bias_sums().empty(); }
 
-  void PrepareRows() {
+  void ExpectNextRows(std::initializer_list<int> inputs, int64_t unit) {
+    for (int input : inputs) {
+      ExpectRows(problem_, &call_.input(input), unit, {0, RowsOf(problem_)}, lookahead_);
+    }
+  }
+
+  [[gnu::noinline]] void PrepareRows() {
     const int64_t size = problem_.value_size;
     WithOperandType<Math>(call_.input(kQuery).dtype, [&](auto tag) {
       using S = TF_FUSED_TYPE_OF(tag);
@@ -188,6 +207,7 @@ class Worker {
         TF_FUSED_UNROLL
         for (int r = 0; r < kRowsPerWord; ++r) {
           if (line + r == strip.size()) break;
+          if (i == 0) lookahead_.Step();
           DifferentiateChunk<kDrops>(strip.begin + line + r, run.begin + i,
                                      products_.row(line + r) + i, dweights_.row(line + r) + i,
                                      weights[r], dlogits[r]);
@@ -262,7 +282,7 @@ class Worker {
     });
   }
 
-  void WriteDQuery() const {
+  [[gnu::noinline]] void WriteDQuery() const {
     const auto write = [&](auto* data) {
       const int64_t size = problem_.key_size;
       for (int64_t row = 0; row < window_.rows(); ++row) {
@@ -288,6 +308,7 @@ class Worker {
   Matrix<T> dquery_sums_, dkey_sums_, dvalue_sums_;
   Matrix<T> products_, dweights_;
   Word* paired_along_keys_;
+  Lookahead lookahead_;
   typename Schedule::Task task_ = {};
 };
 

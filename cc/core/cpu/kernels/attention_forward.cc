@@ -1,6 +1,7 @@
 // Attention, forward. A task packs some rows of a unit, then takes the keys a block at a time. For
 // each strip of rows it computes the block's logits, folds them into a running softmax, and adds
 // weights @ values to the rows' sums. Only that strip of logits ever exists.
+#include "cc/core/cpu/caches.h"
 #include "cc/core/cpu/kernels/attention_tiles.h"
 #include "cc/core/cpu/kernels/kernels.h"
 
@@ -17,7 +18,7 @@ constexpr int64_t kMinTaskRows = 96;
 
 // The cut depends on the shapes alone, and so does every result.
 struct Tasks {
-  explicit Tasks(const Problem& p) : units(Partition::Into(UnitsOf(p), 256)) {
+  explicit Tasks(const Problem& p) : units(Partition::Into(UnitsOf(p), 128)) {
     constexpr int64_t kEnough = 32;
     const int64_t height = RowsOf(p);
     rows = Partition::Into(height,
@@ -27,10 +28,20 @@ struct Tasks {
     // A few queries against a long cache: the keys are all there is to share out.
     const int64_t pieces = Min(kEnough / (units.count() * rows.count()), p.keys / (4 * kKeyBlock));
     splits = Partition::Into(Max(p.keys, 1), pieces, kKeyBlock);
+    for (const LogitTerm& bias : p.biases) {
+      head_by_head |= p.heads * bias.head_stride * SizeOf(bias.tensor->dtype) > MachineCaches().level2 / 4;
+    }
   }
   int64_t count() const { return units.count() * rows.count(); }
 
+  // Neighbouring heads share cache lines and pages, so units run in memory order. But if the heads'
+  // biases would not fit L2 together, one head goes through the whole batch first.
+  int64_t UnitAt(const Problem& p, int64_t position) const {
+    return head_by_head ? position % p.batches * p.key_heads + position / p.batches : position;
+  }
+
   Partition units, rows, splits;
+  bool head_by_head = false;
 };
 
 // For each row, the largest logit so far, and the sums of exp(logit - that) and of that * value.
@@ -115,13 +126,15 @@ class Worker {
     const Range units = tasks_.units[task % tasks_.count() / tasks_.rows.count()];
     // Last rows first: under a causal mask they have the most to do.
     const Range rows = tasks_.rows[tasks_.rows.count() - 1 - task % tasks_.rows.count()];
-    for (int64_t unit = units.begin; unit < units.end; ++unit) {
+    for (int64_t position = units.begin; position < units.end; ++position) {
+      const int64_t unit = tasks_.UnitAt(problem_, position);
+      const int64_t next = position + 1 < units.end ? tasks_.UnitAt(problem_, position + 1) : kNoUnit;
       const auto partial = [&](int64_t s) {
         return partials_.From((s * UnitsOf(problem_) + unit) * RowsOf(problem_) + rows.begin);
       };
       window_.SelectRows(unit, rows);
       if (pass_ != Pass::kWhole) softmax_ = partial(split);
-      if (pass_ != Pass::kMerge) Attend(tasks_.splits[split]);
+      if (pass_ != Pass::kMerge) Attend(unit, next, rows, tasks_.splits[split]);
       for (int64_t other = 1; pass_ == Pass::kMerge && other < tasks_.splits.count(); ++other) {
         for (int64_t row = 0; row < rows.size(); ++row) softmax_.Merge(row, partial(other));
       }
@@ -130,16 +143,28 @@ class Worker {
   }
 
  private:
-  void Attend(Range keys) {
-    const int64_t rows = window_.rows();
-    softmax_.Reset(rows);
+  void Attend(int64_t unit, int64_t next_unit, Range rows, Range split) {
+    const Range keys = {split.begin, Min(split.end, problem_.keys)};
+    const auto block_from = [&](int64_t key) { return Range{key, Min(key + kKeyBlock, keys.end)}; };
+    softmax_.Reset(rows.size());
     PackRows<Math>(window_.RowsOf(call_.input(kQuery), false), queries_);
-    for (int64_t first = keys.begin; first < Min(keys.end, problem_.keys); first += kKeyBlock) {
-      if (!window_.SelectKeys({first, Min(first + kKeyBlock, keys.end)})) continue;
+    for (Range block = block_from(keys.begin); block.size() > 0; block = block_from(block.end)) {
+      if (!window_.SelectKeys(block)) continue;
       keys_.Pack(window_.KeysOf(call_.input(kKey), false));
       PackPanels<Math>(window_.KeysOf(call_.input(kValue), true), values_.AsPanels());
-      for (int64_t row = 0; row < rows; row += kStripRows) {
-        const Range strip = {row, Min(row + kStripRows, rows)};
+
+      const bool last = block.end == keys.end;
+      lookahead_.Clear();
+      for (int input : {kKey, kValue}) {
+        ExpectKeys(problem_, &call_.input(input), last ? next_unit : unit,
+                   block_from(last ? keys.begin : block.end), lookahead_);
+      }
+      if (last) {
+        ExpectRows(problem_, &call_.input(kQuery), next_unit, rows, lookahead_);
+        ExpectRows(problem_, &call_.output(kOutput), unit, rows, lookahead_);
+      }
+      for (int64_t row = 0; row < rows.size(); row += kStripRows) {
+        const Range strip = {row, Min(row + kStripRows, rows.size())};
         window_.ForEachVisibleRun(strip, [&](Range run) { AttendStrip(strip, run); });
       }
     }
@@ -150,7 +175,7 @@ class Worker {
     return {reinterpret_cast<Word*>(logits_.data), logits_.row_stride};
   }
 
-  void AttendStrip(Range strip, Range run) const {
+  void AttendStrip(Range strip, Range run) {
     keys_.Multiply(queries_.From(strip.begin), strip.size(), run, logits_);
     FindLargest(strip, run);
     window_.drops() ? Exponentiate<true>(strip, run) : Exponentiate<false>(strip, run);
@@ -174,8 +199,9 @@ class Worker {
   }
 
   template <bool kDrops>
-  [[gnu::noinline]] void Exponentiate(Range strip, Range run) const {
+  [[gnu::noinline]] void Exponentiate(Range strip, Range run) {
     for (int64_t row = strip.begin; row < strip.end; ++row) {
+      lookahead_.Step();
       const T* line = logits_.row(row - strip.begin);
       Word* weights = Weights().row(row - strip.begin);
       const Vec<T> shift = Splat(softmax_.Shift(row));
@@ -197,7 +223,7 @@ class Worker {
     }
   }
 
-  void Finish() const {
+  [[gnu::noinline]] void Finish() const {
     const Tensor& output = call_.output(kOutput);
     const int64_t size = problem_.value_size;
     const T kept = static_cast<T>(1 - problem_.dropout_rate);
@@ -225,6 +251,7 @@ class Worker {
   TransposedKeys<Math> keys_;
   Matrix<Word> values_;
   Matrix<T> logits_;
+  Lookahead lookahead_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ template <class T>
 class BackwardSchedule {
  public:
   struct Task {
-    int64_t own;  // An index into the axes that no trained bias is shared over.
+    Range own;  // Indices into the axes that no trained bias is shared over.
     int64_t chunk;
     int64_t split;
   };
@@ -39,19 +39,24 @@ class BackwardSchedule {
       bias_sums_.push_back({b, problem.biases[b].tensor->shape.elements(), 1, nullptr});
     }
     SortAxes();
+    owns_ = Partition::Into(own_axes_.extent(), 8 * kEnoughTasks);
     CutChunks(arena);
     SplitKeys(key_block, arena);
   }
 
-  int64_t count() const { return own_axes_.extent() * chunks_.count() * splits_.count(); }
+  int64_t count() const { return owns_.count() * chunks_.count() * splits_.count(); }
   Task operator[](int64_t task) const {
-    const int64_t own = own_axes_.extent();
-    return {task % own, task / own % chunks_.count(), task / own / chunks_.count()};
+    const int64_t rest = task / owns_.count();
+    return {owns_[task % owns_.count()], rest % chunks_.count(), rest / chunks_.count()};
   }
 
-  Range Members(const Task& task) const { return chunks_[task.chunk]; }
-  int64_t Unit(const Task& task, int64_t member) const {
-    return own_axes_.OffsetAt(kA, task.own) + shared_axes_.OffsetAt(kA, member);
+  // The task's units, one after another, and then kNoUnit.
+  int64_t Unit(const Task& task, int64_t position) const {
+    const Range members = chunks_[task.chunk];
+    const int64_t own = task.own.begin + position / members.size();
+    if (own == task.own.end) return kNoUnit;
+    return own_axes_.OffsetAt(kA, own) +
+           shared_axes_.OffsetAt(kA, members.begin + position % members.size());
   }
   Range Keys(const Task& task) const {
     return {splits_[task.split].begin, Min(splits_[task.split].end, problem_.keys)};
@@ -152,7 +157,7 @@ class BackwardSchedule {
   const Problem& problem_;
   InlineVector<BiasSums, attention::kMaxBiases> bias_sums_;
   Axes own_axes_, shared_axes_;
-  Partition chunks_, splits_;
+  Partition owns_, chunks_, splits_;
   T* dquery_copies_ = nullptr;
 };
 

@@ -5,6 +5,7 @@
 // head of the group. Rows lie down a tile, and keys along its vectors, as they do in a bias.
 #pragma once
 
+#include "cc/core/cpu/kernels/lookahead.h"
 #include "cc/core/cpu/kernels/pack.h"
 #include "cc/core/dropout.h"
 #include "cc/core/ops/attention.h"
@@ -30,6 +31,27 @@ inline int64_t RowsOf(const Problem& p) { return p.queries * p.group; }
 inline double ForwardCycles(const Problem& p) {
   return static_cast<double>(UnitsOf(p)) * (RowsOf(p) + 8) * (p.keys + 16) *
          (p.key_size + p.value_size + 16) / kLanes<float>;
+}
+
+inline constexpr int64_t kNoUnit = -1;
+
+// The index of a unit's key in the flattened [..., Lk, Hk].
+inline int64_t KeyTokenOf(const Problem& p, int64_t unit, int64_t key) {
+  return (unit / p.key_heads * p.keys + key) * p.key_heads + unit % p.key_heads;
+}
+
+// Adds part of a unit, in a tensor shaped like the key or like the query, to a lookahead.
+inline void ExpectKeys(const Problem& p, const Tensor* tensor, int64_t unit, Range keys,
+                       Lookahead& lookahead) {
+  if (!tensor || unit == kNoUnit) return;
+  lookahead.Add(*tensor, KeyTokenOf(p, unit, keys.begin), p.key_heads, 1, keys.size());
+}
+inline void ExpectRows(const Problem& p, const Tensor* tensor, int64_t unit, Range rows,
+                       Lookahead& lookahead) {
+  if (!tensor || unit == kNoUnit || rows.size() == 0) return;
+  const int64_t query = unit / p.key_heads * p.queries + rows.begin / p.group;
+  lookahead.Add(*tensor, query * p.heads + unit % p.key_heads * p.group, p.heads, p.group,
+                CeilDiv(rows.size(), p.group));
 }
 
 // Bit i says whether flags[i] is set, for the first `count` of 64.
@@ -96,7 +118,7 @@ class Window {
     const int64_t batch = unit / p.key_heads;
     const int64_t first_head = unit % p.key_heads * p.group;
     rows_ = rows.size();
-    first_key_token_ = batch * p.keys * p.key_heads + unit % p.key_heads;
+    first_key_token_ = KeyTokenOf(p, unit, 0);
     const auto for_each_row = [&](const auto& visit) TF_FUSED_LAMBDA {
       if (rows_ == 0) return;
       int64_t query = rows.begin / p.group, member = rows.begin % p.group;

@@ -27,7 +27,7 @@ struct PairMath {
   using Sum = float;
   using Word = uint32_t;
   static constexpr int kDepthPerWord = 2;
-  static constexpr Precision kPrecision = Precision::kBFloat16;
+  static constexpr Precision kPrecision = Precision::kHalf;
 
   TF_FUSED_INLINE static Vec<float> MultiplyAdd(Words a, Words b, Vec<float> sum) {
     return _mm512_dpbf16_ps(sum, BitCast<__m512bh>(a), BitCast<__m512bh>(b));

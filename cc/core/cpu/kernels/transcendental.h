@@ -54,8 +54,8 @@ TF_FUSED_INLINE Vec<double> Exp2MinusOne(Vec<double> fraction) {
 
 enum class Precision {
   kFull,
-  // A relative error of 1e-4, for a result that is about to be rounded to bfloat16.
-  kBFloat16,
+  // An error of about 1e-4, for a result that is about to be rounded to a half type.
+  kHalf,
 };
 
 // 2^x for x up to 127. It is exactly 1 at 0, and exactly 0 at -inf.
@@ -92,21 +92,36 @@ TF_FUSED_INLINE V Exp(V x) {
   return Exp2<kPrecision>(x * kLog2E<LaneOf<V>>);
 }
 
-// A ratio of polynomials. It keeps its relative accuracy near zero, unlike any form built on exp.
-TF_FUSED_INLINE Vec<float> Tanh(Vec<float> x) {
-  constexpr float kNumerator[] = {1.0f, 0.133839804f, 0.00349899621f, 2.06612649e-5f,
-                                  1.34198253e-8f};
-  constexpr float kDenominator[] = {1.0f, 0.467173019f, 0.0258902069f, 3.2910386e-4f,
-                                    7.80473072e-7f};
-  // The ratio is exactly 1 here, with and without fused multiply-adds.
-  constexpr float kSaturation = 9.0f;
-  x = Smaller(Splat(kSaturation), Larger(Splat(-kSaturation), x));
-  const Vec<float> square = x * x;
-  return x * Polynomial(square, kNumerator) / Polynomial(square, kDenominator);
+template <class T>
+TF_FUSED_INLINE Vec<T> WithinPlusMinus(T limit, Vec<T> x) {
+  return Smaller(Splat(limit), Larger(Splat(-limit), x));
 }
 
+// A ratio of polynomials. It keeps its relative accuracy near zero, unlike any form built on exp.
+// Arguments are clamped at a point where the computed ratio is exactly 1.
+template <Precision kPrecision>
+TF_FUSED_INLINE Vec<float> Tanh(Vec<float> x) {
+  if constexpr (kPrecision == Precision::kFull) {
+    constexpr float kAbove[] = {1.0f, 0.133839804f, 0.00349899621f, 2.06612649e-5f, 1.34198253e-8f};
+    constexpr float kBelow[] = {1.0f, 0.467173019f, 0.0258902069f, 3.2910386e-4f, 7.80473072e-7f};
+    x = WithinPlusMinus(9.0f, x);
+    return x * Polynomial(x * x, kAbove) / Polynomial(x * x, kBelow);
+  } else {
+    constexpr float kAbove[] = {1.0f, 0.103887368f, 7.16341735e-4f};
+    constexpr float kBelow[] = {1.0f, 0.437073953f, 0.0132700348f};
+#if defined(__AVX512F__)
+    x = WithinPlusMinus(4.77141762f, x);
+    return x * Polynomial(x * x, kAbove) * _mm512_rcp14_ps(Polynomial(x * x, kBelow));
+#else
+    x = WithinPlusMinus(4.80556059f, x);
+    return x * Polynomial(x * x, kAbove) / Polynomial(x * x, kBelow);
+#endif
+  }
+}
+
+template <Precision>
 TF_FUSED_INLINE Vec<double> Tanh(Vec<double> x) {
-  x = Smaller(Splat(20.0), Larger(Splat(-20.0), x));
+  x = WithinPlusMinus(20.0, x);
   Vec<double> power;
   const Vec<double> fraction = SplitExponent(x * (2 * kLog2E<double>), power);
   const Vec<double> exp_minus_one = Fma(Exp2MinusOne(fraction), power, power - 1);
@@ -114,12 +129,13 @@ TF_FUSED_INLINE Vec<double> Tanh(Vec<double> x) {
 }
 
 // 1 - 1 / x for a normal, finite x.
-template <class V>
+template <Precision kPrecision, class V>
 TF_FUSED_INLINE V OneMinusReciprocal(V x) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<LaneOf<V>, float>) {
-    // One Newton step on a 14-bit estimate takes half the time of a division.
     const V estimate = _mm512_rcp14_ps(x);
+    if constexpr (kPrecision == Precision::kHalf) return 1 - estimate;
+    // One Newton step on the 14-bit estimate takes half the time of a division.
     return _mm512_fnmadd_ps(estimate, _mm512_fnmadd_ps(x, estimate, Splat(2.0f)), Splat(1.0f));
   }
 #endif
