@@ -55,7 +55,7 @@ host::OwnedAttribute ReadAttribute(const Attribute& attribute, const py::dict& a
     owned.integers = value.cast<std::vector<int64_t>>();
   } else if (attribute.kind == AttributeKind::kText || attribute.kind == AttributeKind::kReal) {
     const bool is_bytes = py::isinstance<py::bytes>(value);
- owned.text = is_bytes ? value.cast<std::string>() : std::string(py::str(value));
+    owned.text = is_bytes ? value.cast<std::string>() : std::string(py::str(value));
   } else {
     owned.integer = value.cast<int64_t>();
   }

@@ -8,6 +8,7 @@
 //
 // Keeping dkey and dvalue transposed puts the keys along the vectors in four of the five, so that
 // a small or odd head size wastes no lanes there.
+#include "cc/core/cpu/kernels/attention_logits.h"
 #include "cc/core/cpu/kernels/attention_schedule.h"
 #include "cc/core/cpu/kernels/kernels.h"
 
@@ -72,7 +73,8 @@ class Worker {
         dvalue_sums_(TakeMatrix<T>(arena, p.value_size, kKeyBlock)),
         products_(TakeMatrix<T>(arena, kStrip, kKeyBlock)),
         dweights_(TakeMatrix<T>(arena, kStrip, kKeyBlock)),
-        paired_along_keys_(arena.Take<Word>(kRowsPerWord == 2 ? kStrip : 0, kKeyBlock / 2)) {}
+        paired_along_keys_(arena.Take<Word>(kRowsPerWord == 2 ? kStrip : 0, kKeyBlock / 2)),
+        keep_scale_(static_cast<T>(1 / (1 - p.dropout_rate))) {}
 
   void Run(int64_t index) {
     task_ = schedule_[index];
@@ -89,7 +91,8 @@ class Worker {
           ExpectKeys(problem_, &call_.input(input), last ? next : unit,
                      block_from(last ? keys.begin : block.end), lookahead_);
         }
-        for (const Tensor* out : {dkey_, dvalue_}) ExpectKeys(problem_, out, unit, block, lookahead_);
+        for (const Tensor* out : {dkey_, dvalue_})
+          ExpectKeys(problem_, out, unit, block, lookahead_);
         if (block.begin == keys.begin) ExpectNextRows({kQuery, kSavedOutput}, next);
         if (last) {
           ExpectNextRows({kUpstream}, next);
@@ -155,10 +158,8 @@ class Worker {
       }
     }
     if (dkey_) WriteTransposed(dkey_sums_, static_cast<T>(problem_.scale), *dkey_);
-    if (dvalue_) WriteTransposed(dvalue_sums_, KeepScale(), *dvalue_);
+    if (dvalue_) WriteTransposed(dvalue_sums_, keep_scale_, *dvalue_);
   }
-
-  T KeepScale() const { return static_cast<T>(1 / (1 - problem_.dropout_rate)); }
 
   // Weights and dlogits take the place of what they come from. A word that pairs two rows goes to
   // the first of them.
@@ -179,8 +180,8 @@ class Worker {
     if (needs_dlogits()) {
       transposed_values_.Multiply(upstream_.From(strip.begin), rows, run, dweights_);
     }
-    window_.drops() ? DifferentiateSoftmax<true>(strip, run)
-                    : DifferentiateSoftmax<false>(strip, run);
+    WithRowLogits<Math>(problem_,
+                        [&](auto tag) { DifferentiateSoftmax<TF_FUSED_TYPE_OF(tag)>(strip, run); });
     if (dvalue_) {
       MultiplyPacked<Math>(upstream_.TransposedFrom(strip.begin),
                            PairedAcrossRows(products_).AsPanels(), dvalue_sums_.From(0, run.begin),
@@ -199,63 +200,81 @@ class Worker {
     }
   }
 
-  template <bool kDrops>
+  template <class Logits>
   [[gnu::noinline]] void DifferentiateSoftmax(Range strip, Range run) {
-    for (int64_t line = 0; line < strip.size(); line += kRowsPerWord) {
-      for (int64_t i = 0; i < run.size(); i += kChunkKeys<T>) {
-        Chunk<T> weights[kRowsPerWord] = {}, dlogits[kRowsPerWord] = {};
-        TF_FUSED_UNROLL
-        for (int r = 0; r < kRowsPerWord; ++r) {
-          if (line + r == strip.size()) break;
-          if (i == 0) lookahead_.Step();
-          DifferentiateChunk<kDrops>(strip.begin + line + r, run.begin + i,
-                                     products_.row(line + r) + i, dweights_.row(line + r) + i,
-                                     weights[r], dlogits[r]);
-          StoreAlongKeys<Math>(DLogitsAlongKeys().row(line + r), i, dlogits[r]);
-        }
-        if constexpr (kRowsPerWord == 1) {
-          StoreAlongKeys<Math>(products_.row(line), i, weights[0]);
-        } else {
-          TF_FUSED_UNROLL
-          for (int v = 0; v < kChunkVectors; ++v) {
-            const int64_t at = i + v * kLanes<T>;
-            StoreBits(products_.row(line) + at, Math::PairAcross(weights[0][v], weights[1][v]));
-            StoreBits(dweights_.row(line) + at, Math::PairAcross(dlogits[0][v], dlogits[1][v]));
-          }
+    for (int64_t line = 0; line < strip.size(); ++line) {
+      lookahead_.Step();
+      DifferentiateRow<Logits>(strip.begin + line, line, run);
+    }
+    if constexpr (kRowsPerWord == 2) {
+      // A last row without a partner is paired with zeros.
+      for (T* row : {products_.row(strip.size() - 1), dweights_.row(strip.size() - 1)}) {
+        for (int64_t i = 0; i < run.size() && strip.size() % 2; i += kLanes<T>) {
+          StoreBits(row + i, Math::PairAcross(Load(row + i), Vec<T>{}));
         }
       }
     }
   }
 
-  template <bool kDrops>
-  TF_FUSED_INLINE void DifferentiateChunk(int64_t row, int64_t key, const T* products,
-                                          const T* dweights, Chunk<T>& weights,
-                                          Chunk<T>& dlogits) const {
+  template <class Logits>
+  TF_FUSED_INLINE void DifferentiateRow(int64_t row, int64_t line, Range run) const {
+    const Logits logits(window_, row);
     const RowTerms terms = row_terms_[row];
-    window_.Logits(row, key, products, weights);
-    TF_FUSED_UNROLL
-    for (int v = 0; v < kChunkVectors; ++v) {
-      const Vec<T> weight = Exp<Math::kPrecision>(weights[v] - terms.largest) * terms.inverse_total;
-      Vec<T> dweight = Load(dweights + v * kLanes<T>);
-      weights[v] = weight;
-      if constexpr (kDrops) {
-        const auto kept = window_.Kept(row, key + v * kLanes<T>);
-        weights[v] = kept ? weight : 0;
-        dweight = kept ? dweight * KeepScale() : 0;
-      }
-      dlogits[v] = weight * (dweight - terms.mean_dweight);
-    }
-    const int64_t count = window_.keys().size() - key;
-    for (const auto& sums : schedule_.bias_sums()) {
-      T* to = sums.OfChunk(task_.chunk) + window_.BiasOffset(row, sums.bias) + key;
-      const auto add = [&](int64_t lanes) TF_FUSED_LAMBDA {
+    const bool drops = window_.drops();
+    const Span<const typename Schedule::BiasSums> trained = schedule_.bias_sums();
+    const auto dbias_row = [&](int i) {
+      return trained[i].OfChunk(task_.chunk) + window_.BiasOffset(row, trained[i].bias);
+    };
+    T* const first_dbias = trained.empty() ? nullptr : dbias_row(0);
+    T* const products = products_.row(line);
+    T* const dweights = dweights_.row(line);
+    Word* const along_keys = DLogitsAlongKeys().row(line);
+    const int64_t keys = window_.keys().size();
+
+    for (int64_t i = 0, key = run.begin; key < run.end; i += kChunkKeys<T>, key += kChunkKeys<T>) {
+      Chunk<T> weights, dlogits;
+      logits.Compute(key, products + i, weights);
+      TF_FUSED_UNROLL
+      for (Vec<T>& x : weights) x = Exp<Math::kPrecision>(x - terms.largest) * terms.inverse_total;
+      const auto finish = [&](bool with_dropout) TF_FUSED_LAMBDA {
         TF_FUSED_UNROLL
-        for (int v = 0, i = 0; v < kChunkVectors; ++v, i += kLanes<T>) {
-          Store(to + i, Load(to + i, lanes - i) + dlogits[v], lanes - i);
+        for (int v = 0; v < kChunkVectors; ++v) {
+          const Vec<T> weight = weights[v];
+          Vec<T> dweight = Load(dweights + i + v * kLanes<T>);
+          if (with_dropout) {
+            const auto kept = KeptByDropout(window_, row, key + v * kLanes<T>);
+            weights[v] = kept ? weight : 0;
+            dweight = kept ? dweight * keep_scale_ : 0;
+          }
+          dlogits[v] = weight * (dweight - terms.mean_dweight);
         }
       };
-      count >= kChunkKeys<T> ? add(kChunkKeys<T>) : add(count);
+      drops ? finish(true) : finish(false);
+      for (int t = 0; t < trained.size(); ++t) {
+        T* dbias = (t == 0 ? first_dbias : dbias_row(t)) + key;
+        ForEachVectorOfChunk<T>(keys - key, [&](int v, int64_t lanes) TF_FUSED_LAMBDA {
+          Store(dbias + v * kLanes<T>, Load(dbias + v * kLanes<T>, lanes) + dlogits[v], lanes);
+        });
+      }
+      if constexpr (kRowsPerWord == 2) StoreAlongKeys<Math>(along_keys, i, dlogits);
+      StoreAcrossRows(products + i, line, weights);
+      StoreAcrossRows(dweights + i, line, dlogits);
     }
+  }
+
+  // With pairs, an even line waits in its own place for the odd one below it.
+  TF_FUSED_INLINE static void StoreAcrossRows(T* to, int64_t line, const Chunk<T>& chunk) {
+    if constexpr (kRowsPerWord == 2) {
+      if (line % 2) {
+        T* above = to - PaddedStride<T>(kKeyBlock);
+        TF_FUSED_UNROLL
+        for (int v = 0; v < kChunkVectors; ++v, above += kLanes<T>) {
+          StoreBits(above, Math::PairAcross(Load(above), chunk[v]));
+        }
+        return;
+      }
+    }
+    StoreAlongKeys<PlainMath<T>>(to, 0, chunk);
   }
 
   // target[key, feature] = factor * sums[feature, key]
@@ -308,6 +327,7 @@ class Worker {
   Matrix<T> dquery_sums_, dkey_sums_, dvalue_sums_;
   Matrix<T> products_, dweights_;
   Word* paired_along_keys_;
+  T keep_scale_;
   Lookahead lookahead_;
   typename Schedule::Task task_ = {};
 };

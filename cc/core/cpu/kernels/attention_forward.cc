@@ -2,7 +2,7 @@
 // each strip of rows it computes the block's logits, folds them into a running softmax, and adds
 // weights @ values to the rows' sums. Only that strip of logits ever exists.
 #include "cc/core/cpu/caches.h"
-#include "cc/core/cpu/kernels/attention_tiles.h"
+#include "cc/core/cpu/kernels/attention_logits.h"
 #include "cc/core/cpu/kernels/kernels.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -29,7 +29,8 @@ struct Tasks {
     const int64_t pieces = Min(kEnough / (units.count() * rows.count()), p.keys / (4 * kKeyBlock));
     splits = Partition::Into(Max(p.keys, 1), pieces, kKeyBlock);
     for (const LogitTerm& bias : p.biases) {
-      head_by_head |= p.heads * bias.head_stride * SizeOf(bias.tensor->dtype) > MachineCaches().level2 / 4;
+      head_by_head |=
+          p.heads * bias.head_stride * SizeOf(bias.tensor->dtype) > MachineCaches().level2 / 4;
     }
   }
   int64_t count() const { return units.count() * rows.count(); }
@@ -128,7 +129,8 @@ class Worker {
     const Range rows = tasks_.rows[tasks_.rows.count() - 1 - task % tasks_.rows.count()];
     for (int64_t position = units.begin; position < units.end; ++position) {
       const int64_t unit = tasks_.UnitAt(problem_, position);
-      const int64_t next = position + 1 < units.end ? tasks_.UnitAt(problem_, position + 1) : kNoUnit;
+      const int64_t next =
+          position + 1 < units.end ? tasks_.UnitAt(problem_, position + 1) : kNoUnit;
       const auto partial = [&](int64_t s) {
         return partials_.From((s * UnitsOf(problem_) + unit) * RowsOf(problem_) + rows.begin);
       };
@@ -177,20 +179,23 @@ class Worker {
 
   void AttendStrip(Range strip, Range run) {
     keys_.Multiply(queries_.From(strip.begin), strip.size(), run, logits_);
-    FindLargest(strip, run);
+    WithRowLogits<Math>(problem_,
+                        [&](auto tag) { FindLargest<TF_FUSED_TYPE_OF(tag)>(strip, run); });
     window_.drops() ? Exponentiate<true>(strip, run) : Exponentiate<false>(strip, run);
     MultiplyPacked<Math>(Weights().AsLeft(), values_.From(WordsFor<Math>(run.begin)).AsPanels(),
                          softmax_.sums.From(strip.begin), strip.size(), problem_.value_size,
                          WordsFor<Math>(run.size()), Into::kAdd);
   }
 
+  template <class Logits>
   [[gnu::noinline]] void FindLargest(Range strip, Range run) const {
     for (int64_t row = strip.begin; row < strip.end; ++row) {
       T* line = logits_.row(row - strip.begin);
+      const Logits logits(window_, row);
       Vec<T> largest = Splat(-kInfinity<T>);
       for (int64_t i = 0; i < run.size(); i += kChunkKeys<T>) {
         Chunk<T> x;
-        window_.Logits(row, run.begin + i, line + i, x);
+        logits.Compute(run.begin + i, line + i, x);
         StoreAlongKeys<PlainMath<T>>(line, i, x);
         largest = Larger(Larger(Larger(x[0], x[1]), Larger(x[2], x[3])), largest);
       }
@@ -215,7 +220,7 @@ class Worker {
         total += (x[0] + x[1]) + (x[2] + x[3]);
         TF_FUSED_UNROLL
         for (int v = 0; v < kChunkVectors && kDrops; ++v) {
-          x[v] = window_.Kept(row, run.begin + i + v * kLanes<T>) ? x[v] : 0;
+          x[v] = KeptByDropout(window_, row, run.begin + i + v * kLanes<T>) ? x[v] : 0;
         }
         StoreAlongKeys<Math>(weights, i, x);
       }

@@ -6,7 +6,7 @@
 // depend on the shapes alone and the copies are added in order, so threads change no bit.
 #pragma once
 
-#include "cc/core/cpu/kernels/attention_tiles.h"
+#include "cc/core/cpu/kernels/attention_window.h"
 #include "cc/core/cpu/kernels/streaming.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {

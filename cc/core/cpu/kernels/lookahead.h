@@ -17,7 +17,8 @@ class Lookahead {
   void Add(const Tensor& tensor, int64_t first, int64_t stride, int64_t width, int64_t count) {
     const int64_t bytes = tensor.shape.dim(-1) * SizeOf(tensor.dtype);
     const uintptr_t start = reinterpret_cast<uintptr_t>(tensor.data) + first * bytes;
-    streams_.push_back({start, start + count * stride * bytes, static_cast<uintptr_t>(stride * bytes),
+    streams_.push_back({start, start + count * stride * bytes,
+                        static_cast<uintptr_t>(stride * bytes),
                         static_cast<uintptr_t>(Min(width * bytes, kMaxStretch))});
   }
 

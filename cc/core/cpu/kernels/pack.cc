@@ -3,6 +3,9 @@
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
+// How far ahead of the row being packed memory is asked for.
+constexpr int kRowsAhead = 8;
+
 // Reads a block as vectors of words. `inner` runs along the vectors and `outer` across them.
 template <class Math, class S, Along kAlong>
 class Reader {
@@ -38,6 +41,65 @@ class Reader {
     }
   }
 
+  bool inner_is_contiguous() const { return !inner_.offsets || inner_.Adjacent(0, inner_.count); }
+
+  // For a contiguous inner direction: calls use(vector) along one whole row of words.
+  template <class Use>
+  TF_FUSED_INLINE void ForEachInRow(int64_t outer, const Use& use) const {
+    const S* rows[kOuterPerWord];
+    const S* ahead[kOuterPerWord];
+    int64_t counts[kOuterPerWord];
+    bool all_present = true;
+    TF_FUSED_UNROLL
+    for (int i = 0; i < kOuterPerWord; ++i) {
+      const int64_t offset = OuterOffset(outer * kOuterPerWord + i);
+      all_present &= offset != kAbsent;
+      rows[i] = data_ + (offset == kAbsent ? 0 : offset + inner_.offset(0));
+      ahead[i] = data_ + inner_.offset(0) +
+                 outer_.offset(Min((outer + kRowsAhead) * kOuterPerWord + i, outer_.count - 1));
+      counts[i] = offset == kAbsent ? 0 : inner_.count;
+    }
+    int64_t at = 0;
+    for (; all_present && at + kLanesOf<Bits> <= inner_.count; at += kLanesOf<Bits>) {
+      use(Assemble([&](int i) TF_FUSED_LAMBDA {
+        __builtin_prefetch(ahead[i] + at);
+        return LoadBits<Bits>(rows[i] + at);
+      }));
+    }
+    for (; at < inner_.count; at += kLanesOf<Bits>) {
+      use(Assemble([&](int i)
+                       TF_FUSED_LAMBDA { return LoadBits<Bits>(rows[i] + at, counts[i] - at); }));
+    }
+  }
+
+  bool IsWhole(int64_t inner) const {
+    const int64_t i = inner * kInnerPerWord;
+    return i + kLanesOf<Bits> <= inner_.count && inner_.Adjacent(i, kLanesOf<Bits>);
+  }
+  bool HasSquareOfRows(int64_t outer) const {
+    const int64_t first = outer * kOuterPerWord;
+    if (!outer_.offsets || first + kCount * kOuterPerWord > outer_.count) return false;
+    int64_t any = 0;
+    for (int i = 0; i < kCount * kOuterPerWord; ++i) any |= outer_.offsets[first + i];
+    return any >= 0;
+  }
+
+  // The common case of a transposition, for which both of the above hold.
+  TF_FUSED_INLINE void ReadSquare(int64_t outer, int64_t inner, V (&square)[kCount]) const {
+    constexpr int kRows = kCount * kOuterPerWord;
+    const S* start = data_ + inner_.offset(inner * kInnerPerWord);
+    const int64_t* rows = outer_.offsets + outer * kOuterPerWord;
+    const int64_t* ahead =
+        outer_.offsets + Min(outer * kOuterPerWord + kRows, outer_.count - kRows);
+    TF_FUSED_UNROLL
+    for (int row = 0; row < kRows; row += kOuterPerWord) {
+      square[row / kOuterPerWord] = Assemble([&](int i) TF_FUSED_LAMBDA {
+        __builtin_prefetch(start + ahead[row + i]);
+        return LoadBits<Bits>(start + rows[row + i]);
+      });
+    }
+  }
+
   // Rows are short and far apart, which the hardware prefetchers do not follow.
   TF_FUSED_INLINE void Prefetch(int64_t outer, int64_t inner) const {
     TF_FUSED_UNROLL
@@ -53,19 +115,26 @@ class Reader {
   static constexpr int kOuterPerWord = Math::kDepthPerWord / kInnerPerWord;
   using Bits = std::conditional_t<kInnerPerWord == 2, Vec<uint16_t>, Stored<typename Math::Sum, S>>;
 
+  int64_t OuterOffset(int64_t o) const { return o < outer_.count ? outer_.offset(o) : kAbsent; }
+
+  // load(i) gives the bits of the i-th row that goes into these words.
+  template <class LoadRow>
+  TF_FUSED_INLINE static V Assemble(const LoadRow& load) {
+    if constexpr (kOuterPerWord == 2) {
+      return ZeroExtend(load(0)) | ZeroExtend(load(1)) << 16;
+    } else if constexpr (kInnerPerWord == 2) {
+      return BitCast<V>(load(0));
+    } else {
+      return Widen<typename Math::Sum, S>(load(0));
+    }
+  }
+
   template <class LoadAt>
   TF_FUSED_INLINE V Read(int64_t outer, const LoadAt& load_at) const {
-    const auto load = [&](int64_t o) TF_FUSED_LAMBDA {
-      const int64_t offset = o < outer_.count ? outer_.offset(o) : kAbsent;
+    return Assemble([&](int i) TF_FUSED_LAMBDA {
+      const int64_t offset = OuterOffset(outer * kOuterPerWord + i);
       return offset == kAbsent ? Bits{} : load_at(offset);
-    };
-    if constexpr (kOuterPerWord == 2) {
-      return ZeroExtend(load(2 * outer)) | ZeroExtend(load(2 * outer + 1)) << 16;
-    } else if constexpr (kInnerPerWord == 2) {
-      return BitCast<V>(load(outer));
-    } else {
-      return Widen<typename Math::Sum, S>(load(outer));
-    }
+    });
   }
 
   const S* data_;
@@ -82,15 +151,24 @@ TF_FUSED_INLINE Word* Address(const Panels<Word>& to, int64_t row, int64_t colum
 
 template <class Reader, class Word>
 void Copy(const Reader reader, const Panels<Word> to) {
-  // A few rows at a time: few enough for the cache's ways if they are a power of two apart.
-  constexpr int kRows = 4;
   const int64_t rows = reader.outer_words();
-  for (int64_t first = 0; first < rows; first += kRows) {
-    const int64_t end = Min(rows, first + kRows);
+  if (reader.inner_words() == 0) return;
+  if (reader.inner_is_contiguous()) {
+    for (int64_t outer = 0; outer < rows; ++outer) {
+      Word* panel = to.data + outer * to.depth_stride;
+      int vector = 0;
+      reader.ForEachInRow(outer, [&](typename Reader::V words) TF_FUSED_LAMBDA {
+        StoreBits(panel + vector * Reader::kCount, words);
+        if (++vector == kTileVectors) vector = 0, panel += to.panel_stride;
+      });
+    }
+    return;
+  }
+  for (int64_t first = 0; first < rows; first += kRowsAhead) {
     for (int64_t inner = 0; inner < reader.inner_words(); inner += Reader::kCount) {
       reader.WithColumn(inner, [&](const auto& read) TF_FUSED_LAMBDA {
-        for (int64_t outer = first; outer < end; ++outer) {
-          reader.Prefetch(outer + 2 * kRows, inner);
+        for (int64_t outer = first; outer < Min(rows, first + kRowsAhead); ++outer) {
+          reader.Prefetch(outer + kRowsAhead, inner);
           StoreBits(Address(to, outer, inner), read(outer));
         }
       });
@@ -102,14 +180,23 @@ template <class Reader, class Word>
 void CopyTransposed(const Reader reader, const Panels<Word> to) {
   constexpr int kCount = Reader::kCount;
   for (int64_t outer = 0; outer < reader.outer_words(); outer += kCount) {
+    const bool rows_are_whole = reader.HasSquareOfRows(outer);
     for (int64_t inner = 0; inner < reader.inner_words(); inner += kCount) {
       typename Reader::V square[kCount];
-      reader.WithColumn(inner, [&](const auto& read) TF_FUSED_LAMBDA {
-        for (int i = 0; i < kCount; ++i) {
-          reader.Prefetch(outer + kCount + i, inner);
-          square[i] = read(outer + i);
-        }
-      });
+      if (rows_are_whole && reader.IsWhole(inner)) {
+        reader.ReadSquare(outer, inner, square);
+      } else {
+        // An array that a loop indexes lives in memory, so this one is kept apart.
+        typename Reader::V staged[kCount];
+        reader.WithColumn(inner, [&](const auto& read) TF_FUSED_LAMBDA {
+          for (int i = 0; i < kCount; ++i) {
+            reader.Prefetch(outer + kCount + i, inner);
+            staged[i] = read(outer + i);
+          }
+        });
+        TF_FUSED_UNROLL
+        for (int i = 0; i < kCount; ++i) square[i] = staged[i];
+      }
       Transpose(square);
       Word* corner = Address(to, inner, outer);
       const int64_t rows = reader.inner_words() - inner;

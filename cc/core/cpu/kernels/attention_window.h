@@ -1,5 +1,5 @@
-// What attention's two directions share: which keys a row sees, and how a product becomes a logit.
-// Both use this same code, so the backward pass recomputes the forward's logits bit for bit.
+// The part of an attention problem that a task is working on: where its rows and keys lie in the
+// tensors, and which keys each row sees.
 //
 // A *unit* is one key head of one batch entry. Its *rows* are its queries, each with every query
 // head of the group. Rows lie down a tile, and keys along its vectors, as they do in a bias.
@@ -16,13 +16,6 @@ using attention::Problem;
 
 // Hidden keys are skipped in tiles of this many: one bit of a word each.
 inline constexpr int kKeyTile = 64;
-
-// The logits that are worked on at a time, in registers.
-inline constexpr int kChunkVectors = 4;
-template <class T>
-inline constexpr int kChunkKeys = kChunkVectors * kLanes<T>;
-template <class T>
-using Chunk = Vec<T>[kChunkVectors];
 
 inline int64_t UnitsOf(const Problem& p) { return p.batches * p.key_heads; }
 inline int64_t RowsOf(const Problem& p) { return p.queries * p.group; }
@@ -62,12 +55,12 @@ TF_FUSED_INLINE uint64_t BitsOfFlags(const uint8_t* flags, int64_t count) {
 #else
   uint64_t bits = 0;
   for (int i = 0; i < Min(count, 64); i += 16) {
-    const auto set = LoadBits<Vec<uint8_t, 16>>(flags + i, count - i) != 0;
+    const auto set = LoadBits<Vec<uint8_t, 16> >(flags + i, count - i) != 0;
 #if defined(__x86_64__)
     bits |= static_cast<uint64_t>(_mm_movemask_epi8(BitCast<__m128i>(set))) << i;
 #else
     // The product gathers one bit of each byte in its top byte.
-    const auto halves = BitCast<Vec<uint64_t, 2>>(set) & 0x8040201008040201;
+    const auto halves = BitCast<Vec<uint64_t, 2> >(set) & 0x8040201008040201;
     bits |= (halves[0] * 0x0101010101010101 >> 56 | halves[1] * 0x0101010101010101 >> 56 << 8) << i;
 #endif
   }
@@ -92,13 +85,14 @@ class Window {
         dropout_states_(arena.Take<uint32_t>(max_rows)),
         visible_(arena.Take<uint64_t>(max_rows, max_tiles_)),
         seen_(arena.Take<uint64_t>(max_tiles_)),
-        offsets_(arena.Take<int64_t>(Max(max_rows, max_keys))) {
-    for (int b = 0; b < bias_count_; ++b) {
-      const attention::LogitTerm& bias = problem.biases[b];
-      biases_[b] = {bias.tensor->data, bias.tensor->dtype, bias.key_stride != 0};
-    }
-  }
+        offsets_(arena.Take<int64_t>(Max(max_rows, max_keys))) {}
 
+  const Problem& problem() const { return problem_; }
+  T scale() const { return scale_; }
+  uint32_t dropout_threshold() const { return drop_below_; }
+  uint32_t DropoutState(int64_t row) const { return dropout_states_[row]; }
+  // For each tile of the block, a bit for each key that the row sees.
+  const uint64_t* VisibleTiles(int64_t row) const { return visible_ + row * max_tiles_; }
   int64_t rows() const { return rows_; }
   Range keys() const { return keys_; }
   bool drops() const { return problem_.dropout_rate > 0; }
@@ -129,14 +123,16 @@ class Window {
     };
     const auto locate = [&](const attention::LogitTerm& term, int64_t* offsets, int stride) {
       const int64_t start = p.BatchOffset(term, batch);
-      for_each_row([&](int64_t row, int64_t query, int64_t head) {
-        offsets[row * stride] = start + head * term.head_stride + query * term.query_stride;
+      for_each_row([=, down = term.query_stride, across = term.head_stride](
+                       int64_t row, int64_t query, int64_t head) {
+        offsets[row * stride] = start + head * across + query * down;
       });
     };
     const int64_t causal_offset = p.CausalOffset(batch);
+    const int64_t first_query = batch * p.queries, heads = p.heads, keys = p.keys;
     for_each_row([&](int64_t row, int64_t query, int64_t head) {
-      tokens_[row] = (batch * p.queries + query) * p.heads + head;
-      key_limits_[row] = Clamp(query + causal_offset + 1, 0, p.keys);
+      tokens_[row] = (first_query + query) * heads + head;
+      key_limits_[row] = Clamp(query + causal_offset + 1, 0, keys);
     });
     if (p.mask.tensor) locate(p.mask, mask_offsets_, 1);
     for (int b = 0; b < bias_count_; ++b) locate(p.biases[b], bias_offsets_ + b, bias_count_);
@@ -153,19 +149,21 @@ class Window {
   // Moves to a block of keys, and returns whether any row sees any of them.
   bool SelectKeys(Range keys) {
     keys_ = keys;
+    const bool masked = problem_.mask.tensor;
+    const int64_t rows = rows_, stride = max_tiles_;
     uint64_t any = 0;
     for (int64_t tile = 0; tile * kKeyTile < keys.size(); ++tile) {
       const int64_t first = keys.begin + tile * kKeyTile;
       uint64_t seen = 0, allowed = ~uint64_t{0};
       int64_t mask_row = -1;
-      for (int64_t row = 0, count = rows_; row < count; ++row) {
+      uint64_t* visible = visible_ + tile;
+      for (int64_t row = 0; row < rows; ++row, visible += stride) {
         uint64_t bits = LowBits(key_limits_[row] - first);
-        if (problem_.mask.tensor && bits && mask_offsets_[row] != mask_row) {
+        if (masked && bits && mask_offsets_[row] != mask_row) {
           mask_row = mask_offsets_[row];
           allowed = MaskBits(mask_row, first);
         }
-        bits &= allowed;
-        seen |= visible_[row * max_tiles_ + tile] = bits;
+        seen |= * visible = bits & allowed;
       }
       any |= seen_[tile] = seen;
     }
@@ -201,45 +199,21 @@ class Window {
   Block KeysOf(const Tensor& tensor, bool keys_are_depth) const {
     const int64_t size = tensor.shape.dim(-1);
     const int64_t step = problem_.key_heads * size;
-    for (int64_t key = 0, offset = KeyToken(0) * size; key < keys_.size(); ++key, offset += step) {
-      offsets_[key] = seen_[key / kKeyTile] >> key % kKeyTile & 1 ? offset : kAbsent;
+    int64_t* const offsets = offsets_;
+    for (int64_t first = 0, offset = KeyToken(0) * size; first < keys_.size(); first += kKeyTile) {
+      uint64_t seen = seen_[first / kKeyTile];
+      for (int64_t key = first, end = Min(first + kKeyTile, keys_.size()); key < end; ++key) {
+        offsets[key] = seen & 1 ? offset : kAbsent;
+        offset += step;
+        seen >>= 1;
+      }
     }
     return BlockOf(tensor, keys_.size(), keys_are_depth);
   }
 
-  // The logits of one row from `key` of the block on, given its products with those keys. Hidden
-  // ones, and those past the last key, are -inf.
-  TF_FUSED_INLINE void Logits(int64_t row, int64_t key, const T* products, Chunk<T>& logits) const {
-    const Vec<T> scale = Splat(scale_);
-    TF_FUSED_UNROLL
-    for (int v = 0; v < kChunkVectors; ++v) logits[v] = Load(products + v * kLanes<T>) * scale;
-    const int64_t* offsets = bias_offsets_ + row * bias_count_;
-    for (int b = 0; b < bias_count_; ++b) AddBias(biases_[b], offsets[b], key, logits);
-    const uint64_t bits = Visible(row, key) >> static_cast<uint64_t>(key) % kKeyTile;
-    if (__builtin_expect((~bits & LowBits(kChunkKeys<T>)) == 0, 1)) return;
-    TF_FUSED_UNROLL
-    for (int v = 0; v < kChunkVectors; ++v) {
-      logits[v] = SelectByBits(bits >> v * kLanes<T>, logits[v], Splat(-kInfinity<T>));
-    }
-  }
-
-  // All ones in the lanes, from `key` of the block on, that dropout keeps.
-  TF_FUSED_INLINE MaskOf<Vec<T>> Kept(int64_t row, int64_t key) const {
-    using Bits = Vec<uint32_t, kLanes<T>>;
-    const Bits keys = LaneIndices<Bits>() + static_cast<uint32_t>(keys_.begin + key);
-    return __builtin_convertvector(dropout::Draw(dropout_states_[row], keys) >= drop_below_,
-                                   MaskOf<Vec<T>>);
-  }
-
  private:
-  struct Bias {
-    const void* data;
-    DType dtype;
-    bool varies_along_keys;
-  };
-
   uint64_t Visible(int64_t row, int64_t key) const {
-    return visible_[row * max_tiles_ + static_cast<uint64_t>(key) / kKeyTile];
+    return VisibleTiles(row)[static_cast<uint64_t>(key) / kKeyTile];
   }
 
   uint64_t MaskBits(int64_t offset, int64_t first_key) const {
@@ -255,33 +229,11 @@ class Window {
                     : Block{tensor.data, tensor.dtype, tokens, features, Along::kDepth};
   }
 
-  TF_FUSED_INLINE void AddBias(const Bias& bias, int64_t offset, int64_t key,
-                               Chunk<T>& logits) const {
-    WithStorageTypeOf<T>(bias.dtype, [&](auto tag) TF_FUSED_LAMBDA {
-      const auto* from = static_cast<const TF_FUSED_TYPE_OF(tag)*>(bias.data) + offset;
-      const auto add = [&](const auto& term) TF_FUSED_LAMBDA {
-        TF_FUSED_UNROLL
-        for (int v = 0; v < kChunkVectors; ++v) logits[v] += term(v * kLanes<T>);
-      };
-      const int64_t first = keys_.begin + key;
-      const int64_t count = keys_.end - first;
-      if (__builtin_expect(!bias.varies_along_keys, 0)) {
-        const Vec<T> value = Splat(LoadScalar<T>(from));
-        add([&](int) TF_FUSED_LAMBDA { return value; });
-      } else if (__builtin_expect(count >= kChunkKeys<T>, 1)) {
-        add([&](int i) TF_FUSED_LAMBDA { return LoadAs<T>(from + first + i); });
-      } else {
-        add([&](int i) TF_FUSED_LAMBDA { return LoadAs<T>(from + first + i, count - i); });
-      }
-    });
-  }
-
   const Problem& problem_;
   T scale_;
   int bias_count_;
   int64_t max_tiles_;
   uint32_t drop_below_;
-  Bias biases_[attention::kMaxBiases];
 
   int64_t* tokens_;
   int64_t* key_limits_;  // A row sees no key from here on.
@@ -335,22 +287,6 @@ class TransposedKeys {
   int64_t words_;
   typename Math::Word* data_;
 };
-
-// Stores a chunk as part of a row of a left operand, whose depth is the keys.
-template <class Math>
-TF_FUSED_INLINE void StoreAlongKeys(typename Math::Word* row, int64_t key,
-                                    const Chunk<typename Math::Sum>& chunk) {
-  constexpr int kStep = Math::kDepthPerWord;
-  TF_FUSED_UNROLL
-  for (int v = 0; v < kChunkVectors; v += kStep) {
-    auto* to = row + static_cast<uint64_t>(key) / kStep + v / kStep * kLanes<typename Math::Sum>;
-    if constexpr (kStep == 2) {
-      StoreBits(to, Math::PairNeighbours(chunk[v], chunk[v + 1]));
-    } else {
-      StoreBits(to, chunk[v]);
-    }
-  }
-}
 
 // to[0, size) = factor * from[0, size), or exact zeros if `from` is null.
 template <class S, class T>
