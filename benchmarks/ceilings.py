@@ -1,47 +1,53 @@
-"""What this machine can do at best: multiply-adds in registers, and bytes to and from memory."""
+"""Loops that run at the machine's best: multiply-adds in registers, and plain moves of memory.
+
+They are timed in turn with the contenders, so that a share of the ceiling compares like with like
+on a machine whose speed drifts.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
 from tf_fused import _core
 
-_TRIALS = 7
+_STEPS = 4_000_000
+# Far beyond any cache, and enough for the C library to copy with streaming stores.
+_BYTES = 1 << 29
 
 
-def _best_rate(work: Callable[[int], float], threads: int) -> float:
-    """`work(thread)` releases the GIL and returns how much it did."""
-    best = 0.0
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_TRIALS):
-            start = time.perf_counter()
-            amount = sum(pool.map(work, range(threads)))
-            best = max(best, amount / (time.perf_counter() - start))
-    return best
-
-
-@functools.cache
-def flops_per_second(dtype: str, threads: int) -> float:
-    return _best_rate(lambda _: _core.multiply_add_loop(dtype, 10_000_000), threads)
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    run: Callable[[], Any]
+    # The floating-point operations, or the bytes read plus written, of one run.
+    amount: float
 
 
 @functools.cache
-def bytes_per_second(threads: int) -> float:
-    """The best of copying and of reading, counting reads plus writes, far outside the cache."""
-    sources = [np.ones((1 << 30) // threads, np.uint8) for _ in range(threads)]
-    targets = [source.copy() for source in sources]
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads)
 
-    def copy(thread: int) -> float:
-        np.copyto(targets[thread], sources[thread])
-        return 2 * sources[thread].nbytes
 
-    def read(thread: int) -> float:
-        sources[thread].max()
-        return sources[thread].nbytes
+def _on_threads(work: Callable[[int], Any], threads: int) -> Callable[[], Any]:
+    """`work(thread)` releases the GIL."""
+    return lambda: list(_pool(threads).map(work, range(threads)))
 
-    return max(_best_rate(copy, threads), _best_rate(read, threads))
+
+def multiply_adds(dtype: str, threads: int) -> Loop:
+    run = _on_threads(lambda _: _core.multiply_add_loop(dtype, _STEPS), threads)
+    return Loop(run, _core.multiply_add_loop(dtype, 1) * _STEPS * threads)
+
+
+@functools.cache
+def memory_copy(threads: int) -> Loop:
+    # TensorFlow's tensors lie on small pages; NumPy would ask for huge ones.
+    def buffer() -> np.ndarray:
+        return np.frombuffer(bytearray(b"1" * (_BYTES // threads)), np.uint8)
+
+    pairs = [(buffer(), buffer()) for _ in range(threads)]
+    return Loop(_on_threads(lambda thread: np.copyto(*pairs[thread]), threads), 2 * _BYTES)

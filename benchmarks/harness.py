@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Sequence
 
 import accuracy
-import ceilings
 import contenders
 import report
 import tensorflow as tf
@@ -59,14 +58,8 @@ def _select(workloads: Sequence[Workload]) -> list[Workload]:
 
 
 def _describe_machine(threads: int) -> str:
-    info = tf_fused.build_info()
-    rates = ", ".join(
-        f"{ceilings.flops_per_second(dtype, threads) / 1e9:.0f} GFLOP/s in {dtype}"
-        for dtype in ("float32", "bfloat16")
-    )
     return (
-        f"TensorFlow {tf.__version__}, {info['isa']}, {threads} threads. Ceilings: {rates}, "
-        f"{ceilings.bytes_per_second(threads) / 1e9:.1f} GB/s.\n"
+        f"TensorFlow {tf.__version__}, {tf_fused.build_info()['isa']}, {threads} threads.\n"
         "Pairs are forward / both. The ratio is the faster baseline's time over the row's own."
     )
 

@@ -102,7 +102,10 @@ class Measurement:
         separate = workload.separate_gradients if "fused" in entered else ()
         for label, position in zip(separate, self._trained, strict=False):
             calls["fused", label] = self._make("fused", [position]).both
+        loops = self._ceiling_loops()
+        calls.update({("ceiling", name): loop.run for name, loop in loops.items()})
         seconds = median_seconds(calls, self._rounds)
+        self._ceilings = {name: loop.amount / seconds["ceiling", name] for name, loop in loops.items()}
 
         for name in entered:
             self._fill(rows[name], seconds)
@@ -110,7 +113,10 @@ class Measurement:
             self._gradient_row(label, seconds, errors["fused"][len(self._upstreams) + i])
             for i, label in enumerate(separate)
         ]
-        return [*rows.values(), *extra]
+        ceiling = Row(workload.name, self._dtype.name, "ceiling")
+        ceiling.forward_gflops = self._ceilings["flops"] / 1e9 if workload.forward.flops else None
+        ceiling.forward_gbs = self._ceilings["bytes"] / 1e9
+        return [*rows.values(), *extra, ceiling]
 
     def _make(self, name: str, trained: Sequence[int]) -> contenders.Contender:
         return contenders.make(name, self._workload, self._inputs, self._upstreams, trained)
@@ -141,13 +147,17 @@ class Measurement:
             )
         return errors
 
-    def _least_seconds(self, cost: Cost) -> float:
+    def _ceiling_loops(self) -> dict[str, ceilings.Loop]:
         plain = "float64" if self._dtype == tf.float64 else "float32"
         dtype = self._dtype.name if self._workload.has_products else plain
-        return max(
-            cost.flops / ceilings.flops_per_second(dtype, self._threads),
-            cost.elements_moved * self._dtype.size / ceilings.bytes_per_second(self._threads),
-        )
+        return {
+            "flops": ceilings.multiply_adds(dtype, self._threads),
+            "bytes": ceilings.memory_copy(self._threads),
+        }
+
+    def _least_seconds(self, cost: Cost) -> float:
+        moved = cost.elements_moved * self._dtype.size
+        return max(cost.flops / self._ceilings["flops"], moved / self._ceilings["bytes"])
 
     def _fill(self, row: Row, seconds: Mapping[_Key, float]) -> None:
         workload = self._workload

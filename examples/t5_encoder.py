@@ -170,7 +170,9 @@ def _median_times(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
 
 
 def main(_: list[str]) -> int:
-    logging.set_verbosity(logging.WARNING)
+    # Keeps download chatter, and notes on tracing five versions, out of the report.
+    logging.set_verbosity(logging.ERROR)
+    tf.get_logger().setLevel("ERROR")
     try:
         lines = Path(_TEXT.value).read_text("utf-8-sig").splitlines() if _TEXT.value else None
         texts = _default_inputs() if lines is None else [line for line in lines if line.strip()]

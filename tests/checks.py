@@ -83,8 +83,10 @@ def assert_matches_oracle(case, dtype, inputs=None, runner=run):
     for i, (tensor, expected) in enumerate(zip(actual, exact, strict=True)):
         if tensor.dtype.size < dtype.size:
             expected = expected.astype(tensor.dtype.as_numpy_dtype)
-        # What cancels to exactly zero keeps the noise of its terms, which are as large as the rest.
-        step = rounding * (max(sizes) if sizes[i] <= 1e-12 * max(sizes) else sizes[i])
+        # A sum that cancels keeps the noise of its terms, which are as large as the other tensors.
+        # That is so for a tensor that is zero throughout, and may be for a lone gradient.
+        cancels = sizes[i] <= 1e-12 * max(sizes) or (expected.size == 1 and i >= len(upstreams))
+        step = rounding * (max(sizes) if cancels else sizes[i])
         error = largest_error(tensor, expected)
         if not error <= (1 if dtype.size == 2 else 32) * step:
             bound = 2 * largest_error(stock()[i], expected) + step
@@ -96,9 +98,9 @@ def same_bits(first, second):
     return all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs)
 
 
-def run_python(*arguments, cwd=ROOT, **environment):
+def run_python(*arguments, cwd=ROOT, python=sys.executable, **environment):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [python, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, **environment},
         capture_output=True,

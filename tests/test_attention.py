@@ -61,7 +61,7 @@ def test_head_sizes_across_tile_edges(size, dtype):
     checks.assert_matches_oracle(op_table.attention((2, 21, 2, 6), value_size=size), dtype)
 
 
-@pytest.mark.parametrize("kept", itertools.product((0, 1), repeat=5), ids=str)
+@pytest.mark.parametrize("kept", list(itertools.product((0, 1), repeat=5)), ids=str)
 def test_every_pattern_of_bias_broadcast(kept):
     logits = (2, 9, 4, 7, 19)
     bias = tuple(size if keep else 1 for size, keep in zip(logits, kept, strict=True))

@@ -99,11 +99,34 @@ void Describe(py::handle item, Tensor& tensor) {
   tensor.shape = ReadShape(item.attr("shape"));
 }
 
+// Infers from types and shapes alone.
+void InferCall(const Arguments& arguments, host::CallStorage& storage) {
+  for (int i = 0; i < storage.inputs.size(); ++i) Describe(arguments.items[i], storage.inputs[i]);
+  Check(Infer(*arguments.node.op, storage.call));
+}
+
 void CheckCall(const std::string& name, const py::dict& named) {
   const Arguments arguments(name, named);
   host::CallStorage storage(arguments.node);
-  for (int i = 0; i < storage.inputs.size(); ++i) Describe(arguments.items[i], storage.inputs[i]);
-  Check(Infer(*arguments.node.op, storage.call));
+  InferCall(arguments, storage);
+}
+
+void CheckThreads(int threads) {
+  if (threads < 1 || threads > 1024) throw py::value_error("threads must be from 1 to 1024");
+}
+
+int64_t ScratchBytes(const std::string& name, const py::dict& named, int threads) {
+  CheckThreads(threads);
+  const Arguments arguments(name, named);
+  host::CallStorage storage(arguments.node);
+  InferCall(arguments, storage);
+  for (const Tensor& tensor : storage.inputs) {
+    if (std::count(tensor.shape.begin(), tensor.shape.end(), kUnknown)) {
+      throw py::value_error("every size must be known");
+    }
+  }
+  const cpu::Kernel kernel = FindInstructionSet(std::nullopt).KernelFor(*arguments.node.op);
+  return cpu::ScratchBytes(kernel, storage.call, threads);
 }
 
 py::tuple ParseEinsum(const std::string& text, const py::sequence& operand_shapes) {
@@ -132,7 +155,7 @@ void Execute(cpu::Kernel kernel, const Call& call, int threads) {
 
 py::list Run(const std::string& name, const py::dict& named, const std::optional<std::string>& isa,
              int threads) {
-  if (threads < 1 || threads > 1024) throw py::value_error("threads must be from 1 to 1024");
+  CheckThreads(threads);
   const Arguments arguments(name, named);
   const Op& op = *arguments.node.op;
   host::CallStorage storage(arguments.node);
@@ -172,6 +195,9 @@ PYBIND11_MODULE(_core, module) {
       "The instruction sets that this machine can run, oldest first.");
   module.def("check", &CheckCall, py::arg("op"), py::arg("arguments"),
              "Raises ValueError unless the op accepts these types, shapes and attributes.");
+  module.def("scratch_bytes", &ScratchBytes, py::arg("op"), py::arg("arguments"), py::kw_only(),
+             py::arg("threads") = 1,
+             "The memory that the op needs beyond its inputs and outputs. Reads only shapes.");
   module.def("parse_einsum", &ParseEinsum, py::arg("equation"), py::arg("shapes"),
              "The labels of each operand and of the output, as numbers, with ellipses expanded.");
   module.def("run", &Run, py::arg("op"), py::arg("arguments"), py::kw_only(),

@@ -9,6 +9,7 @@
 // Keeping dkey and dvalue transposed puts the keys along the vectors in four of the five, so that
 // a small or odd head size wastes no lanes there.
 #include "cc/core/cpu/kernels/attention_logits.h"
+#include "cc/core/cpu/kernels/attention_operands.h"
 #include "cc/core/cpu/kernels/attention_schedule.h"
 #include "cc/core/cpu/kernels/kernels.h"
 
@@ -67,8 +68,8 @@ class Worker {
         upstream_(arena, RowsOf(p), p.value_size),
         transposed_keys_(arena, kKeyBlock, p.key_size),
         transposed_values_(arena, kKeyBlock, p.value_size),
-        keys_(TakeMatrix<Word>(arena, WordsFor<Math>(kKeyBlock), p.key_size)),
-        dquery_sums_(TakeMatrix<T>(arena, RowsOf(p), p.key_size)),
+        keys_(arena, kKeyBlock, p.key_size),
+        dquery_sums_(TakeMatrix<T>(arena, RowsOf(p), KeysAsDepth<Math>::SumColumns(p.key_size))),
         dkey_sums_(TakeMatrix<T>(arena, p.key_size, kKeyBlock)),
         dvalue_sums_(TakeMatrix<T>(arena, p.value_size, kKeyBlock)),
         products_(TakeMatrix<T>(arena, kStrip, kKeyBlock)),
@@ -149,15 +150,15 @@ class Worker {
     Zero(dkey_sums_, problem_.key_size);
     Zero(dvalue_sums_, problem_.value_size);
     if (window_.SelectKeys(keys)) {
-      transposed_keys_.Pack(window_.KeysOf(call_.input(kKey), false));
-      transposed_values_.Pack(window_.KeysOf(call_.input(kValue), false));
-      if (dquery_) PackPanels<Math>(window_.KeysOf(call_.input(kKey), true), keys_.AsPanels());
+      transposed_keys_.Pack(window_, call_.input(kKey));
+      transposed_values_.Pack(window_, call_.input(kValue));
+      if (dquery_) keys_.Pack(window_, call_.input(kKey));
       for (int64_t row = 0; row < window_.rows(); row += kStrip) {
         const Range strip = {row, Min(row + kStrip, window_.rows())};
         window_.ForEachVisibleRun(strip, [&](Range run) { DifferentiateStrip(strip, run); });
       }
     }
-    if (dkey_) WriteTransposed(dkey_sums_, static_cast<T>(problem_.scale), *dkey_);
+    if (dkey_) WriteTransposed(dkey_sums_, window_.scale(), *dkey_);
     if (dvalue_) WriteTransposed(dvalue_sums_, keep_scale_, *dvalue_);
   }
 
@@ -192,12 +193,7 @@ class Worker {
                            PairedAcrossRows(dweights_).AsPanels(), dkey_sums_.From(0, run.begin),
                            problem_.key_size, run.size(), WordsFor<Math>(rows), Into::kAdd);
     }
-    if (dquery_) {
-      MultiplyPacked<Math>(DLogitsAlongKeys().AsLeft(),
-                           keys_.From(WordsFor<Math>(run.begin)).AsPanels(),
-                           dquery_sums_.From(strip.begin), rows, problem_.key_size,
-                           WordsFor<Math>(run.size()), Into::kAdd);
-    }
+    if (dquery_) keys_.MultiplyAdd(DLogitsAlongKeys(), rows, run, dquery_sums_.From(strip.begin));
   }
 
   template <class Logits>
@@ -305,9 +301,8 @@ class Worker {
     const auto write = [&](auto* data) {
       const int64_t size = problem_.key_size;
       for (int64_t row = 0; row < window_.rows(); ++row) {
-        StoreScaled(data + window_.Token(row) * size,
-                    row_terms_[row].inverse_total == 0 ? nullptr : dquery_sums_.row(row), size,
-                    static_cast<T>(problem_.scale));
+        keys_.StoreSums(row_terms_[row].inverse_total == 0 ? nullptr : dquery_sums_.row(row),
+                        window_.scale(), data + window_.Token(row) * size);
       }
     };
     if (T* copy = schedule_.DQueryCopy(task_)) return write(copy);
@@ -322,8 +317,8 @@ class Worker {
   Window<T> window_;
   RowTerms* row_terms_;
   PackedRows<Math> queries_, upstream_;
-  TransposedKeys<Math> transposed_keys_, transposed_values_;
-  Matrix<Word> keys_;
+  KeysAsColumns<Math> transposed_keys_, transposed_values_;
+  KeysAsDepth<Math> keys_;
   Matrix<T> dquery_sums_, dkey_sums_, dvalue_sums_;
   Matrix<T> products_, dweights_;
   Word* paired_along_keys_;

@@ -3,6 +3,7 @@
 // weights @ values to the rows' sums. Only that strip of logits ever exists.
 #include "cc/core/cpu/caches.h"
 #include "cc/core/cpu/kernels/attention_logits.h"
+#include "cc/core/cpu/kernels/attention_operands.h"
 #include "cc/core/cpu/kernels/kernels.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -10,15 +11,17 @@ namespace {
 
 using namespace attention;
 
-// A strip of float32 logits is then 12 KB, and stays in L1 between its three uses.
-constexpr int64_t kKeyBlock = 256;
+// A strip of float32 logits is then at most 18 KB, and stays in L1 between its three uses.
+constexpr int64_t kMaxKeyBlock = 384;
 // Enough rows to repay packing a block of keys, and few enough to stay in L2.
 constexpr int64_t kMaxTaskRows = 512;
 constexpr int64_t kMinTaskRows = 96;
 
 // The cut depends on the shapes alone, and so does every result.
 struct Tasks {
-  explicit Tasks(const Problem& p) : units(Partition::Into(UnitsOf(p), 128)) {
+  explicit Tasks(const Problem& p)
+      : units(Partition::Into(UnitsOf(p), 128)),
+        key_block(Partition::AtMost(p.keys, kMaxKeyBlock, kKeyTile).step) {
     constexpr int64_t kEnough = 32;
     const int64_t height = RowsOf(p);
     rows = Partition::Into(height,
@@ -26,8 +29,8 @@ struct Tasks {
                                  CeilDiv(height, kMinTaskRows)),
                            kStripRows);
     // A few queries against a long cache: the keys are all there is to share out.
-    const int64_t pieces = Min(kEnough / (units.count() * rows.count()), p.keys / (4 * kKeyBlock));
-    splits = Partition::Into(Max(p.keys, 1), pieces, kKeyBlock);
+    const int64_t pieces = Min(kEnough / (units.count() * rows.count()), p.keys / 1024);
+    splits = Partition::Into(Max(p.keys, 1), pieces, key_block);
     for (const LogitTerm& bias : p.biases) {
       head_by_head |=
           p.heads * bias.head_stride * SizeOf(bias.tensor->dtype) > MachineCaches().level2 / 4;
@@ -42,16 +45,17 @@ struct Tasks {
   }
 
   Partition units, rows, splits;
+  int64_t key_block;
   bool head_by_head = false;
 };
 
 // For each row, the largest logit so far, and the sums of exp(logit - that) and of that * value.
 template <class T>
 struct RunningSoftmax {
-  RunningSoftmax(Arena& arena, int64_t rows, int64_t value_size)
+  RunningSoftmax(Arena& arena, int64_t rows, int64_t columns)
       : largest(arena.Take<T>(rows)),
         totals(arena.Take<T>(rows, kLanes<T>)),
-        sums(TakeMatrix<T>(arena, rows, value_size)) {}
+        sums(TakeMatrix<T>(arena, rows, columns)) {}
 
   RunningSoftmax From(int64_t row) const {
     RunningSoftmax rest = *this;
@@ -115,12 +119,12 @@ class Worker {
         tasks_(tasks),
         pass_(pass),
         partials_(partials),
-        window_(p, tasks.rows.step, Min(p.keys, kKeyBlock), arena),
-        softmax_(arena, tasks.rows.step, p.value_size),
+        window_(p, tasks.rows.step, tasks.key_block, arena),
+        softmax_(arena, tasks.rows.step, KeysAsDepth<Math>::SumColumns(p.value_size)),
         queries_(TakeMatrix<Word>(arena, tasks.rows.step, WordsFor<Math>(p.key_size))),
-        keys_(arena, Min(p.keys, kKeyBlock), p.key_size),
-        values_(TakeMatrix<Word>(arena, WordsFor<Math>(Min(p.keys, kKeyBlock)), p.value_size)),
-        logits_(TakeMatrix<T>(arena, kStripRows, RoundUp(Min(p.keys, kKeyBlock), kKeyTile))) {}
+        keys_(arena, tasks.key_block, p.key_size),
+        values_(arena, tasks.key_block, p.value_size),
+        logits_(TakeMatrix<T>(arena, kStripRows, tasks.key_block)) {}
 
   void Run(int64_t task) {
     const int64_t split = task / tasks_.count();
@@ -147,13 +151,15 @@ class Worker {
  private:
   void Attend(int64_t unit, int64_t next_unit, Range rows, Range split) {
     const Range keys = {split.begin, Min(split.end, problem_.keys)};
-    const auto block_from = [&](int64_t key) { return Range{key, Min(key + kKeyBlock, keys.end)}; };
+    const auto block_from = [&](int64_t key) {
+      return Range{key, Min(key + tasks_.key_block, keys.end)};
+    };
     softmax_.Reset(rows.size());
     PackRows<Math>(window_.RowsOf(call_.input(kQuery), false), queries_);
     for (Range block = block_from(keys.begin); block.size() > 0; block = block_from(block.end)) {
       if (!window_.SelectKeys(block)) continue;
-      keys_.Pack(window_.KeysOf(call_.input(kKey), false));
-      PackPanels<Math>(window_.KeysOf(call_.input(kValue), true), values_.AsPanels());
+      keys_.Pack(window_, call_.input(kKey));
+      values_.Pack(window_, call_.input(kValue));
 
       const bool last = block.end == keys.end;
       lookahead_.Clear();
@@ -182,9 +188,7 @@ class Worker {
     WithRowLogits<Math>(problem_,
                         [&](auto tag) { FindLargest<TF_FUSED_TYPE_OF(tag)>(strip, run); });
     window_.drops() ? Exponentiate<true>(strip, run) : Exponentiate<false>(strip, run);
-    MultiplyPacked<Math>(Weights().AsLeft(), values_.From(WordsFor<Math>(run.begin)).AsPanels(),
-                         softmax_.sums.From(strip.begin), strip.size(), problem_.value_size,
-                         WordsFor<Math>(run.size()), Into::kAdd);
+    values_.MultiplyAdd(Weights(), strip.size(), run, softmax_.sums.From(strip.begin));
   }
 
   template <class Logits>
@@ -239,8 +243,8 @@ class Worker {
         T* statistics = call_.output(kStatistics).template as<T>() + 2 * token;
         statistics[0] = softmax_.Shift(row);
         statistics[1] = total;
-        StoreScaled(output.as<TF_FUSED_TYPE_OF(tag)>() + token * size,
-                    total == 0 ? nullptr : softmax_.sums.row(row), size, 1 / (total * kept));
+        values_.StoreSums(total == 0 ? nullptr : softmax_.sums.row(row), 1 / (total * kept),
+                          output.as<TF_FUSED_TYPE_OF(tag)>() + token * size);
       }
     });
   }
@@ -253,8 +257,8 @@ class Worker {
   Window<T> window_;
   RunningSoftmax<T> softmax_;
   Matrix<Word> queries_;
-  TransposedKeys<Math> keys_;
-  Matrix<Word> values_;
+  KeysAsColumns<Math> keys_;
+  KeysAsDepth<Math> values_;
   Matrix<T> logits_;
   Lookahead lookahead_;
 };
@@ -270,7 +274,7 @@ Status RunAttention(const Call& call, Context& context) {
     using Math = decltype(math);
     const RunningSoftmax<typename Math::Sum> partials(
         context.arena, splits > 1 ? splits * UnitsOf(problem) * RowsOf(problem) : 0,
-        problem.value_size);
+        KeysAsDepth<Math>::SumColumns(problem.value_size));
     const auto run = [&](Pass pass, int64_t count, int workers) {
       context.ParallelForWithScratch(count, workers, [&](Arena& arena) {
         return Worker<Math>(call, problem, tasks, pass, partials, arena);

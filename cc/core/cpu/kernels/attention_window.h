@@ -262,38 +262,4 @@ void Zero(Matrix<T> matrix, int64_t rows) {
   }
 }
 
-// A block of keys or values with the keys as columns, for products over the features.
-template <class Math>
-class TransposedKeys {
- public:
-  TransposedKeys(Arena& arena, int64_t max_keys, int64_t features)
-      : words_(WordsFor<Math>(features)),
-        data_(arena.Take<typename Math::Word>(RoundUp(max_keys, kKeyTile), words_)) {}
-
-  void Pack(const Block& block) const { PackPanels<Math>(block, From(0)); }
-
-  // products[rows, keys] = left @ these
-  void Multiply(Matrix<typename Math::Word> left, int64_t rows, Range keys,
-                Matrix<typename Math::Sum> products) const {
-    MultiplyPacked<Math>(left.AsLeft(), From(keys.begin), products, rows, keys.size(), words_,
-                         Into::kOverwrite);
-  }
-
- private:
-  Panels<typename Math::Word> From(int64_t key) const {
-    return {data_ + key * words_, words_ * kPanelWidth<Math>, kPanelWidth<Math>};
-  }
-
-  int64_t words_;
-  typename Math::Word* data_;
-};
-
-// to[0, size) = factor * from[0, size), or exact zeros if `from` is null.
-template <class S, class T>
-TF_FUSED_INLINE void StoreScaled(S* to, const T* from, int64_t size, T factor) {
-  for (int64_t i = 0; i < size; i += kLanes<T>) {
-    Store(to + i, from ? Load(from + i) * factor : Vec<T>{}, size - i);
-  }
-}
-
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

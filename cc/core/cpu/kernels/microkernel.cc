@@ -33,7 +33,7 @@ template <class Math, int kRows, int kVectors>
       for (int v = 0; v < kVectors; ++v) columns[v] = LoadBits<Vec<Word>>(b + v * kLanes<T>);
       TF_FUSED_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Vec<Word> factor = Splat(a[r / 3][r % 3 * row_stride]);
+        const Vec<Word> factor = Math::Broadcast(a[r / 3] + r % 3 * row_stride);
         TF_FUSED_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           sums[r][v] = Math::MultiplyAdd(factor, columns[v], sums[r][v]);
@@ -110,5 +110,9 @@ void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
   template void MultiplyPacked<Math>(Left<Math::Word>, Panels<Math::Word>, Matrix<Math::Sum>, \
                                      int64_t, int64_t, int64_t, Into);
 TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
+TF_FUSED_INSTANTIATE(TwoWordsAtOnce<PlainMath<float>>)
+#if defined(__AVX512BF16__)
+TF_FUSED_INSTANTIATE(TwoWordsAtOnce<PairMath>)
+#endif
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -16,6 +16,7 @@ struct PlainMath {
   static constexpr int kDepthPerWord = 1;
   static constexpr Precision kPrecision = Precision::kFull;
 
+  TF_FUSED_INLINE static Vec<T> Broadcast(const T* word) { return Splat(*word); }
   TF_FUSED_INLINE static Vec<T> MultiplyAdd(Vec<T> a, Vec<T> b, Vec<T> sum) {
     return Fma(a, b, sum);
   }
@@ -29,6 +30,7 @@ struct PairMath {
   static constexpr int kDepthPerWord = 2;
   static constexpr Precision kPrecision = Precision::kHalf;
 
+  TF_FUSED_INLINE static Words Broadcast(const Word* word) { return Splat(*word); }
   TF_FUSED_INLINE static Vec<float> MultiplyAdd(Words a, Words b, Vec<float> sum) {
     return _mm512_dpbf16_ps(sum, BitCast<__m512bh>(a), BitCast<__m512bh>(b));
   }
@@ -39,18 +41,21 @@ struct PairMath {
   // Word i pairs lane i of each.
   TF_FUSED_INLINE static Words PairAcross(Vec<float> first, Vec<float> second) {
     const auto halves = BitCast<Vec<uint16_t>>(PairNeighbours(first, second));
-    return BitCast<Words>(Shuffle<Zip>(halves, halves));
+    return BitCast<Words>(Shuffle<Zip<kLanes<float>, 0>>(halves, halves));
   }
-
- private:
-  struct Zip {
-    static constexpr int Source(int lane) { return lane / 2 + lane % 2 * kLanes<float>; }
-  };
 };
 #define TF_FUSED_FOR_EACH_MATH(X) X(PlainMath<float>) X(PlainMath<double>) X(PairMath)
 #else
 #define TF_FUSED_FOR_EACH_MATH(X) X(PlainMath<float>) X(PlainMath<double>)
 #endif
+
+// Each step takes two neighbouring 32-bit words of the left operand, into alternate lanes.
+template <class Math>
+struct TwoWordsAtOnce : Math {
+  TF_FUSED_INLINE static auto Broadcast(const typename Math::Word* words) {
+    return BitCast<Vec<typename Math::Word>>(Splat(LoadBits<uint64_t>(words)));
+  }
+};
 
 // Calls function(Math()) with the fastest Math that is exact for inputs of `dtype`.
 template <class Function>

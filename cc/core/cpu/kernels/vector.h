@@ -193,6 +193,17 @@ TF_FUSED_INLINE LaneOf<V> LargestLane(V x) {
   return Reduce(x, [](V a, V b) TF_FUSED_LAMBDA { return Larger(a, b); })[0];
 }
 
+// Alternates the lanes of two vectors of kCount lanes, from lane kFirst of each on.
+template <int kCount, int kFirst>
+struct Zip {
+  static constexpr int Source(int lane) { return kFirst + lane / 2 + lane % 2 * kCount; }
+};
+
+template <int kFirst>
+struct EveryOther {
+  static constexpr int Source(int lane) { return kFirst + 2 * lane; }
+};
+
 // Cuts two vectors into groups of kWidth lanes and interleaves their even (or odd) groups.
 template <int kCount, int kWidth, bool kOdd>
 struct InterleaveGroups {

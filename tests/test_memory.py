@@ -1,0 +1,60 @@
+"""The scratch that kernels ask for, which is all that they use beyond inputs and outputs."""
+
+import re
+
+import checks
+import pytest
+import tensorflow as tf
+
+from tf_fused import _core
+
+MB = 1 << 20
+
+
+def scratch(op, threads=2, **arguments):
+    def spec(value):
+        return tf.TensorSpec(value) if isinstance(value, tuple) else value
+
+    named = {k: list(map(spec, v)) if isinstance(v, list) else spec(v) for k, v in arguments.items()}
+    return _core.scratch_bytes(op, named, threads=threads)
+
+
+def attention_scratch(shape, biases=(), threads=2):
+    inputs = {"query": shape, "key": shape, "value": shape, "biases": list(biases)}
+    saved = {"output": shape, "statistics": (*shape[:-1], 2), "upstream": shape}
+    return max(
+        scratch("Attention", threads, **inputs), scratch("AttentionGrad", threads, **inputs, **saved)
+    )
+
+
+@pytest.mark.parametrize("leading", [(1,), (3,), (64,)])
+@pytest.mark.parametrize("heads", [1, 8])
+@pytest.mark.parametrize("length", [300, 1000, 4096, 20_000])
+def test_attention_scratch_grows_no_faster_than_the_length(leading, heads, length):
+    short, long = (attention_scratch((*leading, n, heads, 64)) for n in (length, 10 * length))
+    assert long <= 10 * short
+
+
+@pytest.mark.parametrize(("rows", "length"), [(5120, 384), (256, 256), (512, 1024), (8, 4096)])
+def test_a_trained_bias_costs_one_copy_or_64_mb(rows, length):
+    shape, bias = (rows, length, 8, 8), (8, length, length)
+    extra = attention_scratch(shape, [bias]) - attention_scratch(shape)
+    assert extra <= max(64 * MB, 4 * 8 * length**2) + MB
+
+
+def test_the_extra_msa_shape_runs_in_under_6_gb():
+    output = checks.output_of("benchmarks/attention_memory.py")
+    assert 4000 < float(re.search(r"process peak: (\d+) MB", output)[1]) < 6000
+
+
+@pytest.mark.parametrize("equation", ["ik,kj->ij", "ki,jk->ji", "ikc,jkc->ijc"])
+def test_einsum_scratch_is_bounded(equation):
+    for size in (2000, 20_000, 200_000):
+        shape = (size, size, 32)[: equation.index(",")]
+        assert scratch("Einsum", a=shape, b=shape, equation=equation) < 24 * MB
+
+
+def test_additive_scores_store_nothing_for_each_pair():
+    inputs = {"query": (8, 500, 256), "keys": (8, 500, 256), "weight": (256,)}
+    assert scratch("AdditiveScores", **inputs) < MB
+    assert scratch("AdditiveScoresGrad", **inputs, upstream=(8, 500, 500)) < MB

@@ -1,0 +1,56 @@
+"""The example, the benchmarks and the code in the docs all run."""
+
+import csv
+import re
+
+import checks
+import pytest
+
+
+def test_the_pretrained_t5_encoder_matches_stock_tensorflow(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("The ferry left at dawn, half empty.\n\nIt rained.\n")
+    example = checks.ROOT / "examples/t5_encoder.py"
+    output = checks.output_of(example, "--text", text, "--rounds=1", cwd=tmp_path)
+    assert "2 inputs" in output
+    assert "hidden states: match" in output
+    assert "bias table's gradient: match" in output
+    assert re.search(r"stock +\d+ ms.*tf_fused +\d+ ms", output, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("program", "shape", "extra_column"),
+    [
+        ("attention", "2,3,20,2,8", "forward_gflops"),
+        ("qkv_projection", "2,9,16,2,8", "forward_gflops"),
+        ("einsum", "2,9,16,24", "forward_gflops"),
+        ("gather_scatter", "3,5,2,40", "forward_gbs"),
+        ("additive_scores", "2,3,5,40", "forward_unfused_gbs"),
+    ],
+)
+def test_a_benchmark_fills_its_table(program, shape, extra_column, tmp_path):
+    flags = [f"--shape={shape}", "--dtype=float32", "--rounds=1", "--threads=1", "--csv=out.csv"]
+    output = checks.output_of(checks.ROOT / f"benchmarks/{program}.py", *flags, cwd=tmp_path)
+    assert re.search(r"\| Forward ms .*\| Of ceiling .*\| +Error", output)
+    with open(tmp_path / "out.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["contender"] for row in rows[:3]] == ["fused", "stock", "xla"]
+    for row in rows[:3]:
+        assert all(float(row[name]) > 0 for name in ("both_ratio", "both_share", extra_column))
+        assert float(row["error"]) < 1e-5
+
+
+def test_one_command_runs_every_family():
+    names = checks.output_of("benchmarks/run_all.py", "--list").split()
+    assert len(names) == len(set(names))
+    families = {"evoformer_b16", "qkv_bert_large", "einsum_dense", "index_select_cat"}
+    assert {*families, "bahdanau_nvidia"} <= set(names)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_code_in_the_docs_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (checks.ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    names = {}
+    for block in blocks:
+        exec(block, names)
