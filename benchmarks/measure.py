@@ -42,7 +42,7 @@ def median_seconds(calls: Mapping[_Key, Callable[[], Any]], rounds: int) -> dict
 
     def is_hopeless(name: str, mode: str) -> bool:
         """A baseline this far behind the other decides no ratio, so one sample will do."""
-        best = min((first.get((b, mode), math.inf) for b in contenders.BASELINES))
+        best = min(first.get((b, mode), math.inf) for b in contenders.BASELINES)
         return name in contenders.BASELINES and first[name, mode] > max(1, 2 * best)
 
     samples: dict[_Key, list[float]] = {key: [] for key in calls if not is_hopeless(*key)}
@@ -105,7 +105,9 @@ class Measurement:
         loops = self._ceiling_loops()
         calls.update({("ceiling", name): loop.run for name, loop in loops.items()})
         seconds = median_seconds(calls, self._rounds)
-        self._ceilings = {name: loop.amount / seconds["ceiling", name] for name, loop in loops.items()}
+        self._ceilings = {
+            name: loop.amount / seconds["ceiling", name] for name, loop in loops.items()
+        }
 
         for name in entered:
             self._fill(rows[name], seconds)

@@ -44,7 +44,9 @@ def test_the_users_own_tensorflow_is_pinned_even_from_an_isolated_build(environm
     python = environment_with("tensorflow-cpu", "2.20.1")
     # As under pip, PYTHONPATH leads to a build environment, here one with another TensorFlow.
     others = os.pathsep.join(path for path in sys.path if path.endswith("-packages"))
-    assert ask_backend("t.find().requirement", python, PYTHONPATH=others) == "tensorflow-cpu==2.20.*"
+    assert (
+        ask_backend("t.find().requirement", python, PYTHONPATH=others) == "tensorflow-cpu==2.20.*"
+    )
 
 
 def test_an_unsupported_tensorflow_is_refused(environment_with):

@@ -15,7 +15,9 @@ def scratch(op, threads=2, **arguments):
     def spec(value):
         return tf.TensorSpec(value) if isinstance(value, tuple) else value
 
-    named = {k: list(map(spec, v)) if isinstance(v, list) else spec(v) for k, v in arguments.items()}
+    named = {
+        k: list(map(spec, v)) if isinstance(v, list) else spec(v) for k, v in arguments.items()
+    }
     return _core.scratch_bytes(op, named, threads=threads)
 
 
@@ -23,7 +25,8 @@ def attention_scratch(shape, biases=(), threads=2):
     inputs = {"query": shape, "key": shape, "value": shape, "biases": list(biases)}
     saved = {"output": shape, "statistics": (*shape[:-1], 2), "upstream": shape}
     return max(
-        scratch("Attention", threads, **inputs), scratch("AttentionGrad", threads, **inputs, **saved)
+        scratch("Attention", threads, **inputs),
+        scratch("AttentionGrad", threads, **inputs, **saved),
     )
 
 

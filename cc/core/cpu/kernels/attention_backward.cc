@@ -226,9 +226,11 @@ class Worker {
     T* const dweights = dweights_.row(line);
     Word* const along_keys = DLogitsAlongKeys().row(line);
     const int64_t keys = window_.keys().size();
+    const BiasAhead<T> ahead(window_, row + kStrip, run.begin);
 
     for (int64_t i = 0, key = run.begin; key < run.end; i += kChunkKeys<T>, key += kChunkKeys<T>) {
       Chunk<T> weights, dlogits;
+      ahead.Prefetch(i);
       logits.Compute(key, products + i, weights);
       TF_FUSED_UNROLL
       for (Vec<T>& x : weights) x = Exp<Math::kPrecision>(x - terms.largest) * terms.inverse_total;

@@ -1,7 +1,6 @@
 // Attention, forward. A task packs some rows of a unit, then takes the keys a block at a time. For
 // each strip of rows it computes the block's logits, folds them into a running softmax, and adds
 // weights @ values to the rows' sums. Only that strip of logits ever exists.
-#include "cc/core/cpu/caches.h"
 #include "cc/core/cpu/kernels/attention_logits.h"
 #include "cc/core/cpu/kernels/attention_operands.h"
 #include "cc/core/cpu/kernels/kernels.h"
@@ -17,36 +16,24 @@ constexpr int64_t kMaxKeyBlock = 384;
 constexpr int64_t kMaxTaskRows = 512;
 constexpr int64_t kMinTaskRows = 96;
 
-// The cut depends on the shapes alone, and so does every result.
+// Rows and keys are cut by the shapes alone, and so no result depends on the thread count.
 struct Tasks {
-  explicit Tasks(const Problem& p)
-      : units(Partition::Into(UnitsOf(p), 128)),
+  Tasks(const Problem& p, int workers)
+      : units(Partition::Into(UnitsOf(p), 16 * workers)),
         key_block(Partition::AtMost(p.keys, kMaxKeyBlock, kKeyTile).step) {
     constexpr int64_t kEnough = 32;
     const int64_t height = RowsOf(p);
-    rows = Partition::Into(height,
-                           Clamp(kEnough / units.count(), CeilDiv(height, kMaxTaskRows),
-                                 CeilDiv(height, kMinTaskRows)),
+    const int64_t most = CeilDiv(height, kMinTaskRows);
+    rows = Partition::Into(height, Clamp(kEnough / UnitsOf(p), CeilDiv(height, kMaxTaskRows), most),
                            kStripRows);
     // A few queries against a long cache: the keys are all there is to share out.
-    const int64_t pieces = Min(kEnough / (units.count() * rows.count()), p.keys / 1024);
+    const int64_t pieces = Min(kEnough / (UnitsOf(p) * rows.count()), p.keys / 1024);
     splits = Partition::Into(Max(p.keys, 1), pieces, key_block);
-    for (const LogitTerm& bias : p.biases) {
-      head_by_head |=
-          p.heads * bias.head_stride * SizeOf(bias.tensor->dtype) > MachineCaches().level2 / 4;
-    }
   }
   int64_t count() const { return units.count() * rows.count(); }
 
-  // Neighbouring heads share cache lines and pages, so units run in memory order. But if the heads'
-  // biases would not fit L2 together, one head goes through the whole batch first.
-  int64_t UnitAt(const Problem& p, int64_t position) const {
-    return head_by_head ? position % p.batches * p.key_heads + position / p.batches : position;
-  }
-
   Partition units, rows, splits;
   int64_t key_block;
-  bool head_by_head = false;
 };
 
 // For each row, the largest logit so far, and the sums of exp(logit - that) and of that * value.
@@ -131,10 +118,8 @@ class Worker {
     const Range units = tasks_.units[task % tasks_.count() / tasks_.rows.count()];
     // Last rows first: under a causal mask they have the most to do.
     const Range rows = tasks_.rows[tasks_.rows.count() - 1 - task % tasks_.rows.count()];
-    for (int64_t position = units.begin; position < units.end; ++position) {
-      const int64_t unit = tasks_.UnitAt(problem_, position);
-      const int64_t next =
-          position + 1 < units.end ? tasks_.UnitAt(problem_, position + 1) : kNoUnit;
+    for (int64_t unit = units.begin; unit < units.end; ++unit) {
+      const int64_t next = unit + 1 < units.end ? unit + 1 : kNoUnit;
       const auto partial = [&](int64_t s) {
         return partials_.From((s * UnitsOf(problem_) + unit) * RowsOf(problem_) + rows.begin);
       };
@@ -214,6 +199,7 @@ class Worker {
       const T* line = logits_.row(row - strip.begin);
       Word* weights = Weights().row(row - strip.begin);
       const Vec<T> shift = Splat(softmax_.Shift(row));
+      const BiasAhead<T> ahead(window_, row + kStripRows, run.begin);
       Vec<T> total = {};
       for (int64_t i = 0; i < run.size(); i += kChunkKeys<T>) {
         Chunk<T> x;
@@ -221,6 +207,7 @@ class Worker {
         for (int v = 0; v < kChunkVectors; ++v) {
           x[v] = Exp<Math::kPrecision>(Load(line + i + v * kLanes<T>) - shift);
         }
+        ahead.Prefetch(i);
         total += (x[0] + x[1]) + (x[2] + x[3]);
         TF_FUSED_UNROLL
         for (int v = 0; v < kChunkVectors && kDrops; ++v) {
@@ -268,20 +255,20 @@ class Worker {
 Status RunAttention(const Call& call, Context& context) {
   const Problem problem(call);
   if (UnitsOf(problem) == 0 || RowsOf(problem) == 0) return {};
-  const Tasks tasks(problem);
+  const int workers = context.WorkersFor(ForwardCycles(problem));
+  const Tasks tasks(problem, workers);
   const int64_t splits = tasks.splits.count();
   WithMath(call.input(kQuery).dtype, [&](auto math) {
     using Math = decltype(math);
     const RunningSoftmax<typename Math::Sum> partials(
         context.arena, splits > 1 ? splits * UnitsOf(problem) * RowsOf(problem) : 0,
         KeysAsDepth<Math>::SumColumns(problem.value_size));
-    const auto run = [&](Pass pass, int64_t count, int workers) {
-      context.ParallelForWithScratch(count, workers, [&](Arena& arena) {
+    const auto run = [&](Pass pass, int64_t count, int threads) {
+      context.ParallelForWithScratch(count, threads, [&](Arena& arena) {
         return Worker<Math>(call, problem, tasks, pass, partials, arena);
       });
     };
-    run(splits > 1 ? Pass::kPartial : Pass::kWhole, splits * tasks.count(),
-        context.WorkersFor(ForwardCycles(problem)));
+    run(splits > 1 ? Pass::kPartial : Pass::kWhole, splits * tasks.count(), workers);
     if (splits > 1) run(Pass::kMerge, tasks.count(), 1);
   });
   return {};

@@ -111,6 +111,33 @@ TF_FUSED_INLINE void WithRowLogits(const Problem& problem, const Use& use) {
   use(TypeTag<RowLogits<T, T, 0>>());
 }
 
+// Prefetches a later row of the last bias that differs from row to row. Such a bias is as large as
+// a unit's logits, and is seldom still in L2 from the unit before.
+template <class T>
+class BiasAhead {
+ public:
+  TF_FUSED_INLINE BiasAhead(const Window<T>& window, int64_t row, int64_t key) {
+    const int b = window.full_bias();
+    if (b < 0 || row >= window.rows()) return;
+    const Tensor& bias = *window.problem().biases[b].tensor;
+    element_size_ = SizeOf(bias.dtype);
+    start_ = bias.as<char>() + (window.BiasOffset(row, b) + key) * element_size_;
+  }
+
+  // The chunk that lies `key` keys on.
+  TF_FUSED_INLINE void Prefetch(int64_t key) const {
+    if (!start_) return;
+    TF_FUSED_UNROLL
+    for (int i = 0; i < kChunkKeys<T>; i += kCacheLine / sizeof(T)) {
+      __builtin_prefetch(start_ + (key + i) * element_size_, 0, 2);
+    }
+  }
+
+ private:
+  const char* start_ = nullptr;
+  int64_t element_size_ = 0;
+};
+
 // All ones in the lanes, from `key` of the block on, that dropout keeps.
 template <class T>
 TF_FUSED_INLINE MaskOf<Vec<T>> KeptByDropout(const Window<T>& window, int64_t row, int64_t key) {

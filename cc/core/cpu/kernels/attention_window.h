@@ -85,9 +85,15 @@ class Window {
         dropout_states_(arena.Take<uint32_t>(max_rows)),
         visible_(arena.Take<uint64_t>(max_rows, max_tiles_)),
         seen_(arena.Take<uint64_t>(max_tiles_)),
-        offsets_(arena.Take<int64_t>(Max(max_rows, max_keys))) {}
+        offsets_(arena.Take<int64_t>(Max(max_rows, max_keys))) {
+    for (int b = 0; b < bias_count_; ++b) {
+      if (problem.biases[b].query_stride && problem.biases[b].key_stride) full_bias_ = b;
+    }
+  }
 
   const Problem& problem() const { return problem_; }
+  // The last bias that varies along both queries and keys, or -1.
+  int full_bias() const { return full_bias_; }
   T scale() const { return scale_; }
   uint32_t dropout_threshold() const { return drop_below_; }
   uint32_t DropoutState(int64_t row) const { return dropout_states_[row]; }
@@ -232,6 +238,7 @@ class Window {
   const Problem& problem_;
   T scale_;
   int bias_count_;
+  int full_bias_ = -1;
   int64_t max_tiles_;
   uint32_t drop_below_;
 
