@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import harness
 import numpy as np
 import tensorflow as tf
@@ -29,7 +31,7 @@ def _scatter(name: str, kept: int, rows: int, m: int, d: int, scaled: bool = Tru
     return Workload(
         name,
         inputs + [Input((d,))] * scaled,
-        lambda *tensors: tf_fused.scaled_index_add(*tensors, alpha=_ALPHA),
+        functools.partial(tf_fused.scaled_index_add, alpha=_ALPHA),
         stock,
         forward=Cost(elements_moved=(2 * rows + kept) * m * d),
         backward=Cost(elements_moved=(2 + scaled) * kept * m * d),

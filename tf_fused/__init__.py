@@ -6,19 +6,25 @@ from tf_fused._library import build_info
 # isort: split
 from tf_fused import reference
 from tf_fused._backend import backend
+from tf_fused._block_layout import BlockLayout
+from tf_fused._explain import explain
 from tf_fused.ops.additive_scores import additive_scores
 from tf_fused.ops.attention import attention
+from tf_fused.ops.block_einsum import block_einsum
 from tf_fused.ops.einsum import einsum
 from tf_fused.ops.index_select_cat import index_select_cat
 from tf_fused.ops.qkv_projection import qkv_projection
 from tf_fused.ops.scaled_index_add import scaled_index_add
 
 __all__ = [
+    "BlockLayout",
     "additive_scores",
     "attention",
     "backend",
+    "block_einsum",
     "build_info",
     "einsum",
+    "explain",
     "index_select_cat",
     "qkv_projection",
     "reference",

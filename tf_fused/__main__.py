@@ -13,6 +13,8 @@ import tf_fused
 
 _Shapes = list[tuple[int, ...]]
 
+_LAYOUT = tf_fused.BlockLayout([[True, False], [True, True], [False, True]], 16)
+
 # How to call each op, given the module that holds it, and the shapes of its float inputs.
 _CHECKS: dict[str, tuple[Callable[..., Any], _Shapes]] = {
     "attention": (
@@ -26,6 +28,10 @@ _CHECKS: dict[str, tuple[Callable[..., Any], _Shapes]] = {
     "einsum": (
         lambda ops, a, b: ops.einsum("bik,kbj->bij", a, b),
         [(3, 20, 33), (33, 3, 70)],
+    ),
+    "block_einsum": (
+        lambda ops, x, blocks: ops.block_einsum("tc,ck->tk", x, blocks, b_layout=_LAYOUT),
+        [(20, 48), (4, 16, 16)],
     ),
     "scaled_index_add": (
         lambda ops, x, source, scaling: ops.scaled_index_add(x, [4, 0, 4], source, scaling, 0.5),

@@ -6,12 +6,15 @@ Both backends start here. Shapes are not checked here: the core has those rules.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import tensorflow as tf
 
 from tf_fused import _conversion as convert
 from tf_fused._conversion import TensorLike
+
+if TYPE_CHECKING:
+    from tf_fused._block_layout import BlockLayout
 
 # By name. An optional input is a list of at most one tensor.
 Arguments: TypeAlias = dict[str, Any]
@@ -103,8 +106,7 @@ def _holds_numbers(row: Sequence[Any]) -> bool:
 
 
 def einsum_operands(equation: str, operands: Sequence[TensorLike]) -> list[tf.Tensor]:
-    if not isinstance(equation, str):
-        raise TypeError(f"equation is a {type(equation).__name__}, but must be a string")
+    convert.to_text("equation", equation)
     if not operands:
         raise ValueError("einsum got no operands, but needs at least one")
     return convert.to_floats({f"operands[{i}]": x for i, x in enumerate(operands)})
@@ -148,3 +150,33 @@ def additive_scores(
         {"query": query, "keys": keys, "weight": weight, **optional}
     )
     return {"query": query, "keys": keys, "weight": weight, "bias": biases}
+
+
+def block_layout(layout: BlockLayout, **tensors: TensorLike) -> Arguments:
+    return {
+        **dict(zip(tensors, convert.to_floats(tensors), strict=True)),
+        "block_mask": tf.constant(layout.block_mask),
+        "block_size": layout.block_size,
+        "num_blocks": layout.num_blocks,
+    }
+
+
+def block_einsum(
+    equation: str, a: TensorLike, b: TensorLike, layouts: Sequence[BlockLayout | None]
+) -> tuple[BlockLayout, Arguments]:
+    """`layouts` are those of a, b and the result."""
+    # Imported here, because that module needs this one.
+    from tf_fused._block_layout import BlockLayout
+
+    given = [(i, layout) for i, layout in enumerate(layouts) if layout is not None]
+    if len(given) != 1:
+        raise ValueError(
+            f"block_einsum got {len(given)} of a_layout, b_layout and out_layout, but needs "
+            "exactly one"
+        )
+    packed, layout = given[0]
+    if not isinstance(layout, BlockLayout):
+        name = ("a_layout", "b_layout", "out_layout")[packed]
+        raise TypeError(f"{name} is a {type(layout).__name__}, but must be a BlockLayout")
+    arguments = block_layout(layout, a=a, b=b)
+    return layout, {**arguments, "equation": convert.to_text("equation", equation), "packed": packed}

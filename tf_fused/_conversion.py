@@ -124,3 +124,9 @@ def to_positive_int(name: str, value: Any) -> int:
     if not 0 < int(value) < 2**63:
         raise ValueError(f"{name} is {value}, but must be a positive 64-bit integer")
     return int(value)
+
+
+def to_text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a string")
+    return value

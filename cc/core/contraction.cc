@@ -17,11 +17,17 @@ int64_t Axes::extent() const {
   return product;
 }
 
-bool Axes::IsUniform(Operand operand) const {
+bool Axes::HasUnitStride(Operand operand) const {
+  return std::any_of(begin(), end(), [&](const Axis& axis) { return axis.stride[operand] == 1; });
+}
+
+void Axes::Order(Operand preferred, Operand other) {
+  const Operand key = !HasUnitStride(preferred) && HasUnitStride(other) ? other : preferred;
+  // Loops that the tensor lacks go outermost.
+  const auto step = [&](int i) { return static_cast<uint64_t>((*this)[i].stride[key] - 1); };
   for (int i = 1; i < size(); ++i) {
-    if (!StepAsOne((*this)[i - 1], (*this)[i], operand)) return false;
+    for (int j = i; j > 0 && step(j - 1) < step(j); --j) std::swap((*this)[j - 1], (*this)[j]);
   }
-  return true;
 }
 
 int64_t Axes::OffsetAt(Operand operand, int64_t index) const {

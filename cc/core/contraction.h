@@ -25,11 +25,13 @@ class Axes : public InlineVector<Axis, 2 * kMaxRank> {
   int64_t extent() const;
   // The stride of the innermost loop; 0 if there is none.
   int64_t InnerStride(Operand operand) const { return empty() ? 0 : back().stride[operand]; }
-  // Whether consecutive indices are one fixed stride apart.
-  bool IsUniform(Operand operand) const;
+  bool HasUnitStride(Operand operand) const;
   int64_t OffsetAt(Operand operand, int64_t index) const;
   // Writes the offset of each index in `range`.
   void FillOffsets(Operand operand, Range range, int64_t* offsets) const;
+  // Orders loops as they lie in memory, for the first of the two tensors that is contiguous along
+  // them: only that one can use whole vectors there.
+  void Order(Operand preferred, Operand other);
   // Drops loops of size 1 and joins neighbours that step as one in every tensor.
   void Simplify();
 };

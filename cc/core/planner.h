@@ -3,6 +3,7 @@
 
 #include "cc/core/contraction.h"
 #include "cc/core/equation.h"
+#include "cc/core/route.h"
 
 namespace tf_fused {
 
@@ -12,14 +13,25 @@ enum EinsumTensor { kFirst, kSecond, kResult };
 
 struct EinsumPlan {
   Contraction loops;
+  Route route;
   EinsumTensor a;
   EinsumTensor b;
   // The product writes only a diagonal of its target, whose other elements must be zeroed.
   bool writes_diagonal;
 };
 
-// `equation` was parsed with these two shapes, which hold no unknown size.
-EinsumPlan PlanEinsum(const Equation& equation, const Shape& first, const Shape& second,
-                      EinsumTensor target);
+// The shapes hold no unknown size. Recent plans are remembered.
+Status PlanEinsum(std::string_view text, const Shape (&shapes)[2], EinsumTensor target,
+                  EinsumPlan& plan);
+
+// How one tensor holds each label. One that it lacks or broadcasts has stride 0 and is absent.
+struct LabelStrides {
+  // `labels` name the first dimensions of `shape`.
+  LabelStrides(const Labels& labels, const Shape& shape);
+
+  int64_t stride[kLabelCount] = {};
+  bool present[kLabelCount] = {};
+  bool has_diagonal = false;
+};
 
 }  // namespace tf_fused

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "cc/core/cpu/dispatch.h"
-#include "cc/core/equation.h"
 #include "cc/core/ops/registry.h"
+#include "cc/core/planner.h"
 #include "cc/host/call_storage.h"
 #include "cc/host/worker_pool.h"
 
@@ -93,6 +93,12 @@ Shape ReadShape(py::handle sizes) {
   return shape;
 }
 
+void RequireKnown(const Shape& shape) {
+  if (std::count(shape.begin(), shape.end(), kUnknown)) {
+    Check(Status::Invalid("the shape ", shape, " must be known in full"));
+  }
+}
+
 // From an array or a tensor.
 void Describe(py::handle item, Tensor& tensor) {
   tensor.dtype = FindType(py::str(item.attr("dtype").attr("name")));
@@ -120,11 +126,7 @@ int64_t ScratchBytes(const std::string& name, const py::dict& named, int threads
   const Arguments arguments(name, named);
   host::CallStorage storage(arguments.node);
   InferCall(arguments, storage);
-  for (const Tensor& tensor : storage.inputs) {
-    if (std::count(tensor.shape.begin(), tensor.shape.end(), kUnknown)) {
-      throw py::value_error("every size must be known");
-    }
-  }
+  for (const Tensor& tensor : storage.inputs) RequireKnown(tensor.shape);
   const cpu::Kernel kernel = FindInstructionSet(std::nullopt).KernelFor(*arguments.node.op);
   return cpu::ScratchBytes(kernel, storage.call, threads);
 }
@@ -140,6 +142,22 @@ py::tuple ParseEinsum(const std::string& text, const py::sequence& operand_shape
   py::list operands;
   for (const Labels& labels : equation.operands) operands.append(as_list(labels));
   return py::make_tuple(operands, as_list(equation.output));
+}
+
+py::dict DescribePlan(const std::string& text, py::handle first, py::handle second) {
+  const Shape shapes[] = {ReadShape(first), ReadShape(second)};
+  for (const Shape& shape : shapes) RequireKnown(shape);
+  EinsumPlan plan;
+  Check(PlanEinsum(text, shapes, kResult, plan));
+  const auto sizes = [](const Axes& axes) {
+    std::vector<int64_t> list;
+    for (const Axis& axis : axes) list.push_back(axis.size);
+    return list;
+  };
+  using namespace py::literals;
+  return py::dict("route"_a = NameOf(plan.route), "batch"_a = sizes(plan.loops.batch),
+                  "rows"_a = sizes(plan.loops.rows), "columns"_a = sizes(plan.loops.columns),
+                  "sum"_a = sizes(plan.loops.depth));
 }
 
 void Execute(cpu::Kernel kernel, const Call& call, int threads) {
@@ -200,6 +218,8 @@ PYBIND11_MODULE(_core, module) {
              "The memory that the op needs beyond its inputs and outputs. Reads only shapes.");
   module.def("parse_einsum", &ParseEinsum, py::arg("equation"), py::arg("shapes"),
              "The labels of each operand and of the output, as numbers, with ellipses expanded.");
+  module.def("plan_einsum", &DescribePlan, py::arg("equation"), py::arg("first"), py::arg("second"),
+             "The route of a two-operand einsum on these shapes, and the sizes of its loops.");
   module.def("run", &Run, py::arg("op"), py::arg("arguments"), py::kw_only(),
              py::arg("isa") = py::none(), py::arg("threads") = 1,
              "Runs an op on inputs and attributes given by name; returns its outputs in order.");

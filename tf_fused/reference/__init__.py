@@ -6,6 +6,7 @@ what the fused ops avoid storing.
 
 from tf_fused.reference._additive_scores import additive_scores
 from tf_fused.reference._attention import attention
+from tf_fused.reference._block_einsum import block_einsum
 from tf_fused.reference._einsum import einsum
 from tf_fused.reference._gather_scatter import index_select_cat, scaled_index_add
 from tf_fused.reference._qkv_projection import qkv_projection
@@ -13,6 +14,7 @@ from tf_fused.reference._qkv_projection import qkv_projection
 __all__ = [
     "additive_scores",
     "attention",
+    "block_einsum",
     "einsum",
     "index_select_cat",
     "qkv_projection",

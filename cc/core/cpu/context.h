@@ -72,6 +72,14 @@ class Arena {
   int64_t peak_ = 0;
 };
 
+// A worker for ParallelForWithScratch that is no more than a lambda.
+template <class Body>
+struct Task {
+  Body Run;
+};
+template <class Body>
+Task(Body) -> Task<Body>;
+
 class Context {
  public:
   // For the counting run.

@@ -4,13 +4,12 @@
 
 namespace tf_fused {
 namespace einsum {
+namespace {
 
 Status Parse(const Call& call, Equation& equation) {
   const Shape shapes[] = {call.input(kFirstOperand).shape, call.input(kSecondOperand).shape};
   return ParseEquation(call.attributes[kEquation].text, shapes, equation);
 }
-
-namespace {
 
 Status InferForward(const Call& call) {
   Equation equation;

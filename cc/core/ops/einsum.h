@@ -11,6 +11,4 @@ enum Inputs { kFirstOperand, kSecondOperand, kUpstream };
 enum Outputs { kOutput };
 enum Attributes { kEquation };
 
-Status Parse(const Call& call, Equation& equation);
-
 }  // namespace tf_fused::einsum

@@ -1,4 +1,4 @@
-// The list of ops. Each is defined by the file of its name in this folder.
+// The list of ops. They are defined in this folder.
 #pragma once
 
 #include "cc/core/op.h"
@@ -11,6 +11,12 @@
   X(QkvProjectionGrad)          \
   X(Einsum)                     \
   X(EinsumGrad)                 \
+  X(BlockEinsum)                \
+  X(BlockEinsumGrad)            \
+  X(BlockPack)                  \
+  X(BlockUnpack)                \
+  X(BlockSoftmax)               \
+  X(BlockSoftmaxGrad)           \
   X(ScaledIndexAdd)             \
   X(ScaledIndexAddGrad)         \
   X(IndexSelectCat)             \

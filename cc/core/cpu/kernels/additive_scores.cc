@@ -178,14 +178,6 @@ class Operands {
   T query_mean_ = 0;
 };
 
-// Calls step(channel, count) for each vector; `count` is a constant for all but a partial last one.
-template <class T, class Step>
-TF_FUSED_INLINE void ForEachVector(int64_t size, const Step& step) {
-  int64_t c = 0;
-  for (; c + kLanes<T> <= size; c += kLanes<T>) step(c, kLanes<T>);
-  if (c < size) step(c, size - c);
-}
-
 double Cycles(const Problem& p) {
   return static_cast<double>(p.batches) * p.queries * p.keys * (1 + p.channels / kLanes<float>)*8;
 }

@@ -256,17 +256,4 @@ class Window {
   Range keys_ = {};
 };
 
-template <class Element>
-Matrix<Element> TakeMatrix(Arena& arena, int64_t rows, int64_t columns) {
-  const int64_t stride = PaddedStride<Element>(columns);
-  return {arena.Take<Element>(rows, stride), stride};
-}
-
-template <class T>
-void Zero(Matrix<T> matrix, int64_t rows) {
-  for (int64_t i = 0; i < rows * matrix.row_stride; i += kLanes<T>) {
-    StoreBits(matrix.data + i, Vec<T>{});
-  }
-}
-
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

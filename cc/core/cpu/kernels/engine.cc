@@ -14,8 +14,6 @@ namespace {
 
 // A task's packed a and its unfinished sums are each at most about this squared (4 MB of floats).
 constexpr int64_t kBlockEdge = 1024;
-// Words that are summed in registers before joining the total. Longer chains lose accuracy.
-constexpr int64_t kChainWords = 512;
 // Packing one vector costs about as much as this many multiply-adds.
 constexpr double kPackCost = 8;
 
@@ -63,15 +61,6 @@ class Concatenation {
   int64_t size_ = 0;
   int64_t multiple_;
 };
-
-// Vectors run along whichever of the two is adjacent in memory for longer.
-Along ChooseDirection(const Axes& lines, const Axes& depth, Operand operand) {
-  const auto run = [operand](const Axes& axes) {
-    return axes.InnerStride(operand) == 1 ? axes.back().size : 0;
-  };
-  if (run(lines) != run(depth)) return run(lines) > run(depth) ? Along::kLines : Along::kDepth;
-  return operand == kA ? Along::kDepth : Along::kLines;
-}
 
 template <class Math>
 struct Blocking {
@@ -251,9 +240,10 @@ class Worker {
             for (int64_t column = 0; column < columns.size(); column += kPanel) {
               if (writes) PrefetchForWrite(TileDestination(row, column));
               const Matrix<T> tile = TileSums(row, start + column);
-              MultiplyTile(PackedA(row), b.data + column * words, tile,
-                           Min(kStripRows, rows_.size() - row),
-                           Min(kPanel, columns.size() - column), words, step.first);
+              MultiplyInChains<Math>(PackedA(row).AsLeft(), {b.data + column * words, 0, kPanel},
+                                     tile, Min(kStripRows, rows_.size() - row),
+                                     Min(kPanel, columns.size() - column), words,
+                                     step.first ? Into::kOverwrite : Into::kAdd);
               if (writes) WriteTile(tile, row, column);
             }
           }
@@ -272,17 +262,6 @@ class Worker {
     if (real == Min(kPackRows, rows_.size() - row)) return;
     constexpr uint32_t kTwoBFloat16Ones = 0x3F803F80;
     std::fill_n(PackedA(row + real).data, words, Math::kDepthPerWord == 2 ? kTwoBFloat16Ones : 1);
-  }
-
-  static void MultiplyTile(Matrix<Word> a, Word* panel, Matrix<T> tile, int64_t rows,
-                           int64_t columns, int64_t words, bool first) {
-    int64_t done = 0;
-    do {
-      MultiplyPacked<Math>(a.From(0, done).AsLeft(), {panel + done * kPanel, 0, kPanel}, tile, rows,
-                           columns, Min(kChainWords, words - done),
-                           first && done == 0 ? Into::kOverwrite : Into::kAdd);
-      done += kChainWords;
-    } while (done < words);
   }
 
   Matrix<T> TileSums(int64_t row, int64_t column) const {

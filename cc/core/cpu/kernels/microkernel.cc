@@ -46,20 +46,9 @@ template <class Math, int kRows, int kVectors>
         asm("" : "+r"(pointer));
       }
     }
-    const Matrix<T> c = operands.c;
-    const auto finish = [&](bool add) TF_FUSED_LAMBDA {
-      TF_FUSED_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        TF_FUSED_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          T* to = c.row(r) + v * kLanes<T>;
-          Store(to, add ? sums[r][v] + Load(to) : sums[r][v]);
-        }
-      }
-    };
-    operands.into == Into::kAdd ? finish(true) : finish(false);
+    StoreTile(sums, operands.c, operands.into);
     operands.a.data += kRows * row_stride;
-    operands.c = c.From(kRows);
+    operands.c = operands.c.From(kRows);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cc/core/arithmetic.h"
+#include "cc/core/cpu/context.h"
 #include "cc/core/cpu/kernels/storage.h"
 #include "cc/core/cpu/kernels/transcendental.h"
 
@@ -132,7 +133,35 @@ constexpr int64_t PaddedStride(int64_t columns) {
                                  : (CeilDiv(columns, kPerLine) | 1) * kPerLine;
 }
 
+template <class Element>
+Matrix<Element> TakeMatrix(Arena& arena, int64_t rows, int64_t columns) {
+  const int64_t stride = PaddedStride<Element>(columns);
+  return {arena.Take<Element>(rows, stride), stride};
+}
+
+template <class T>
+void Zero(Matrix<T> matrix, int64_t rows) {
+  for (int64_t i = 0; i < rows * matrix.row_stride; i += kLanes<T>) {
+    StoreBits(matrix.data + i, Vec<T>{});
+  }
+}
+
 enum class Into { kOverwrite, kAdd };
+
+template <class V, int kRows, int kVectors, class T>
+TF_FUSED_INLINE void StoreTile(const V (&sums)[kRows][kVectors], const Matrix<T> c, Into into) {
+  const auto store = [&](bool add) TF_FUSED_LAMBDA {
+    TF_FUSED_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        T* to = c.row(r) + v * kLanes<T>;
+        Store(to, add ? sums[r][v] + Load(to) : sums[r][v]);
+      }
+    }
+  };
+  into == Into::kAdd ? store(true) : store(false);
+}
 
 // c[rows, columns] = or += a * b. Each sum runs over the depth in order, starting from zero, so its
 // bits do not depend on where it falls in a tile.
@@ -140,5 +169,19 @@ template <class Math>
 void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
                     Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
                     Into into);
+
+// The same for any depth. Long chains of additions lose accuracy, so this one cuts them.
+template <class Math>
+TF_FUSED_INLINE void MultiplyInChains(Left<typename Math::Word> a, Panels<typename Math::Word> b,
+                                      Matrix<typename Math::Sum> c, int64_t rows, int64_t columns,
+                                      int64_t words, Into into) {
+  constexpr int64_t kChainWords = 512;
+  for (; words > kChainWords; words -= kChainWords, into = Into::kAdd) {
+    MultiplyPacked<Math>(a, b, c, rows, columns, kChainWords, into);
+    a.data += kChainWords * a.depth_stride;
+    b.data += kChainWords * b.depth_stride;
+  }
+  MultiplyPacked<Math>(a, b, c, rows, columns, words, into);
+}
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -10,6 +10,15 @@ namespace tf_fused::cpu::TF_FUSED_ISA {
 // The direction in which a block is read with vectors: best the one that is adjacent in memory.
 enum class Along { kLines, kDepth };
 
+// Vectors run along whichever of the two is adjacent in memory for longer.
+inline Along ChooseDirection(const Axes& lines, const Axes& depth, Operand operand) {
+  const auto run = [operand](const Axes& axes) {
+    return axes.InnerStride(operand) == 1 ? axes.back().size : 0;
+  };
+  if (run(lines) != run(depth)) return run(lines) > run(depth) ? Along::kLines : Along::kDepth;
+  return operand == kA ? Along::kDepth : Along::kLines;
+}
+
 // Element (line, k) is at data[lines.offset(line) + depth.offset(k)]. A line is a row of the left
 // operand or a column of the right one.
 struct Block {

@@ -10,15 +10,25 @@ namespace {
 
 Status Contract(const Call& call, EinsumTensor role, const Tensor& target, Context& context) {
   if (!target.wanted) return {};
-  Equation equation;
-  TF_FUSED_TRY(einsum::Parse(call, equation));
-  const EinsumPlan plan =
-      PlanEinsum(equation, call.input(kFirst).shape, call.input(kSecond).shape, role);
+  EinsumPlan plan;
+  TF_FUSED_TRY(PlanEinsum(call.attributes[einsum::kEquation].text,
+                          {call.input(kFirst).shape, call.input(kSecond).shape}, role, plan));
   if (plan.writes_diagonal) FillWithZeros(target, context);
-  Products products;
-  products.parts.push_back(
-      {plan.loops, call.input(plan.a).data, call.input(plan.b).data, target.data});
-  Multiply(products, target.dtype, context);
+  const Product product = {plan.loops, call.input(plan.a).data, call.input(plan.b).data,
+                           target.data};
+  switch (plan.route) {
+    case Route::kPacked:
+      Multiply({Join::kColumns, false, {product}}, target.dtype, context);
+      break;
+    case Route::kBatchLanes:
+      MultiplyAlongBatch(product, target.dtype, context);
+      break;
+    case Route::kDots:
+      MultiplyByDots(product, target, context);
+      break;
+    case Route::kRowUpdates:
+      MultiplyByRowUpdates(product, target, context);
+  }
   return {};
 }
 

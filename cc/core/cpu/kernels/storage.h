@@ -156,6 +156,11 @@ TF_FUSED_INLINE V LoadBits(const void* from, int64_t count) {
 #if defined(__AVX512F__)
   const uint64_t mask = (uint64_t{1} << bytes) - 1;
   if constexpr (sizeof(V) == 64) {
+    // Even masked-off lanes make the processor wait for the cache line that they fall in.
+    if (bytes <= 32) {
+      return BitCast<V>(
+          _mm512_zextsi256_si512(_mm256_maskz_loadu_epi8(static_cast<__mmask32>(mask), from)));
+    }
     return BitCast<V>(_mm512_maskz_loadu_epi8(mask, from));
   } else {
     return BitCast<V>(_mm256_maskz_loadu_epi8(static_cast<__mmask32>(mask), from));
@@ -216,6 +221,15 @@ TF_FUSED_INLINE T LoadScalar(const S* from) {
   } else {
     return static_cast<T>(*from);
   }
+}
+
+// Calls step(position, count) for each vector; `count` is a constant for all but a partial last
+// one.
+template <class T, class Step>
+TF_FUSED_INLINE void ForEachVector(int64_t size, const Step& step) {
+  int64_t c = 0;
+  for (; c + kLanes<T> <= size; c += kLanes<T>) step(c, kLanes<T>);
+  if (c < size) step(c, size - c);
 }
 
 template <class Byte>

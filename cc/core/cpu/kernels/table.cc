@@ -19,12 +19,9 @@ double MultiplyAddLoop(DType dtype, int64_t steps) {
     for (int64_t step = 0; step < steps; ++step) {
       TF_FUSED_UNROLL
       for (Vec<T>& sum : sums) {
-        // Hides the values from the optimiser, which would otherwise merge the chains.
-#if defined(__x86_64__)
-        asm volatile("" : "+v"(sum), "+v"(factor));
-#else
-        asm volatile("" : "+w"(sum), "+w"(factor));
-#endif
+        // The optimiser would otherwise merge the chains.
+        KeepInRegister(sum);
+        KeepInRegister(factor);
         sum = Math::MultiplyAdd(factor, factor, sum);
       }
     }

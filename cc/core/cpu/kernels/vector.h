@@ -74,6 +74,16 @@ TF_FUSED_INLINE To BitCast(From from) {
   return to;
 }
 
+// Hides where a value came from, so that the optimiser neither loads it again nor drops it.
+template <class V>
+TF_FUSED_INLINE void KeepInRegister(V& x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#else
+  asm volatile("" : "+w"(x));
+#endif
+}
+
 // Subtracting zero is exact for every x, -0 included, so only the broadcast remains.
 template <class T>
 TF_FUSED_INLINE Vec<T> Splat(T x) {

@@ -1,0 +1,57 @@
+"""The methods of BlockLayout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import tensorflow as tf
+
+from tf_fused import _arguments
+from tf_fused._conversion import TensorLike
+from tf_fused._library import raw_ops
+from tf_fused.ops._gradients import backpropagate
+
+if TYPE_CHECKING:
+    from tf_fused._block_layout import BlockLayout
+
+LAYOUT_ATTRIBUTES = ("block_size", "num_blocks")
+
+
+def pack(layout: BlockLayout, dense: TensorLike, name: str | None) -> tf.Tensor:
+    return raw_ops.tf_fused_block_pack(**_arguments.block_layout(layout, dense=dense), name=name)
+
+
+def unpack(layout: BlockLayout, blocks: TensorLike, name: str | None) -> tf.Tensor:
+    arguments = _arguments.block_layout(layout, blocks=blocks)
+    return raw_ops.tf_fused_block_unpack(**arguments, name=name)
+
+
+def softmax(layout: BlockLayout, blocks: TensorLike, name: str | None) -> tf.Tensor:
+    arguments = _arguments.block_layout(layout, blocks=blocks)
+    return raw_ops.tf_fused_block_softmax(**arguments, name=name)
+
+
+def _undo(
+    op: tf.Operation, inverse: Callable[..., tf.Tensor], name: str, upstream: tf.Tensor
+) -> list[tf.Tensor | None]:
+    """Packing and unpacking are each other's gradient."""
+    attributes = {attribute: op.get_attr(attribute) for attribute in LAYOUT_ATTRIBUTES}
+    tensors = {name: tf.convert_to_tensor(upstream), "block_mask": op.inputs[1]}
+    return [inverse(**tensors, **attributes), None]
+
+
+@tf.RegisterGradient("TfFusedBlockPack")
+def _pack_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+    return _undo(op, raw_ops.tf_fused_block_unpack, "blocks", upstream)
+
+
+@tf.RegisterGradient("TfFusedBlockUnpack")
+def _unpack_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+    return _undo(op, raw_ops.tf_fused_block_pack, "dense", upstream)
+
+
+@tf.RegisterGradient("TfFusedBlockSoftmax")
+def _softmax_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+    gradient_op = raw_ops.tf_fused_block_softmax_grad
+    return backpropagate(op, gradient_op, LAYOUT_ATTRIBUTES, output=op.outputs[0], upstream=upstream)

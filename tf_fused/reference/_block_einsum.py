@@ -1,0 +1,34 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import tensorflow as tf
+
+from tf_fused import _arguments
+from tf_fused._conversion import TensorLike
+from tf_fused.reference._block_layout import pack, unpack
+from tf_fused.reference._einsum import einsum
+from tf_fused.reference._shared import check
+
+if TYPE_CHECKING:
+    from tf_fused._block_layout import BlockLayout
+
+
+def block_einsum(
+    equation: str,
+    a: TensorLike,
+    b: TensorLike,
+    *,
+    a_layout: BlockLayout | None = None,
+    b_layout: BlockLayout | None = None,
+    out_layout: BlockLayout | None = None,
+    name: str | None = None,
+) -> tf.Tensor:
+    """`tf_fused.block_einsum` in stock ops, on the unpacked tensors."""
+    with tf.name_scope(name or "block_einsum"):
+        _, arguments = _arguments.block_einsum(equation, a, b, (a_layout, b_layout, out_layout))
+        check("BlockEinsum", arguments)
+        a = unpack(a_layout, arguments["a"]) if a_layout else arguments["a"]
+        b = unpack(b_layout, arguments["b"]) if b_layout else arguments["b"]
+        result = einsum(equation, a, b)
+        return pack(out_layout, result) if out_layout else result
