@@ -64,7 +64,7 @@ def _describe_machine(threads: int) -> str:
     )
 
 
-def _run(workloads: Sequence[Workload]) -> None:
+def _run(workloads: Sequence[Workload]) -> list[report.Row]:
     jobs = [(workload, dtype) for workload in workloads for dtype in _DTYPES.value]
     print(_describe_machine(_THREADS.value), end="\n\n", flush=True)
     rows: list[report.Row] = []
@@ -80,9 +80,13 @@ def _run(workloads: Sequence[Workload]) -> None:
     finally:
         # An interrupted run keeps what it has measured.
         print(report.table(rows))
+    return rows
 
 
-def main(make_workloads: Callable[[], Sequence[Workload]]) -> None:
+def main(
+    make_workloads: Callable[[], Sequence[Workload]],
+    summarize: Callable[[Sequence[report.Row]], None] = lambda rows: None,
+) -> None:
     def program(arguments: list[str]) -> None:
         if len(arguments) > 1:
             raise app.UsageError(f"unexpected argument '{arguments[1]}'")
@@ -103,7 +107,7 @@ def main(make_workloads: Callable[[], Sequence[Workload]]) -> None:
                 report.write_csv([], _CSV.value)
             except OSError as error:
                 raise app.UsageError(f"cannot write --csv: {error}") from error
-        _run(workloads)
+        summarize(_run(workloads))
 
     flags.adopt_module_key_flags(sys.modules[__name__])
     app.run(program)

@@ -14,7 +14,7 @@ import ceilings
 import contenders
 import tensorflow as tf
 from report import Row
-from workload import Cost, Workload
+from workload import Cost, Input, Workload
 
 # A contender, and "forward", "both" or the name of one gradient.
 _Key = tuple[str, str]
@@ -74,15 +74,24 @@ def _usable_bytes() -> int:
     return min(usable, int(text)) if text.isdigit() else usable
 
 
+def _operands(
+    specs: Sequence[Input], function: Callable[..., Any], dtype: tf.DType
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Random inputs, and a random upstream gradient for each result."""
+    random = tf.random.Generator.from_seed(0)
+    inputs = [spec.make(dtype, random) for spec in specs]
+    traced = tf.function(function, autograph=False).get_concrete_function(*inputs)
+    results = tf.nest.flatten(traced.structured_outputs)
+    return inputs, [tf.cast(random.normal(result.shape), dtype) for result in results]
+
+
 class Measurement:
     def __init__(self, workload: Workload, dtype: tf.DType, threads: int, rounds: int) -> None:
         self._workload, self._dtype, self._threads, self._rounds = workload, dtype, threads, rounds
-        random = tf.random.Generator.from_seed(0)
-        self._inputs = [spec.make(dtype, random) for spec in workload.inputs]
-        self._upstreams = [
-            tf.cast(random.normal(result.shape), dtype)
-            for result in tf.nest.flatten(workload.fused(*self._inputs))
-        ]
+        self._inputs, self._upstreams = _operands(workload.inputs, workload.fused, dtype)
+        self._stock_operands = (self._inputs, self._upstreams)
+        if workload.stock_inputs:
+            self._stock_operands = _operands(workload.stock_inputs, workload.stock, dtype)
         self._trained = [i for i, spec in enumerate(workload.inputs) if spec.trained]
 
     def rows(self, names: Sequence[str]) -> list[Row]:
@@ -121,7 +130,8 @@ class Measurement:
         return [*rows.values(), *extra, ceiling]
 
     def _make(self, name: str, trained: Sequence[int]) -> contenders.Contender:
-        return contenders.make(name, self._workload, self._inputs, self._upstreams, trained)
+        operands = (self._inputs, self._upstreams) if name == "fused" else self._stock_operands
+        return contenders.make(name, self._workload, *operands, trained)
 
     def _reason_to_skip(self, name: str) -> str | None:
         needed = _TEMPORARIES * self._workload.stock_temporary * max(4, self._dtype.size)
@@ -170,7 +180,10 @@ class Measurement:
             baselines = [seconds[b, mode] for b in contenders.BASELINES if (b, mode) in seconds]
             if baselines:
                 figures["ratio"] = min(baselines) / own
-            if workload.has_products:
+            if workload.stock_inputs and row.contender != "fused":
+                # It does other work than the costs describe.
+                del figures["share"]
+            elif workload.has_products:
                 figures["gflops"] = cost.flops / own / 1e9
             else:
                 figures["gbs"] = cost.elements_moved * self._dtype.size / own / 1e9

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import additive_scores
 import attention
+import block_einsum
 import einsum
 import gather_scatter
 import harness
@@ -15,9 +16,9 @@ from workload import Workload
 def workloads() -> list[Workload]:
     if flags.FLAGS.shape:
         raise app.UsageError("--shape differs by op; pass it to that op's own program")
-    families = (gather_scatter, additive_scores, qkv_projection, einsum, attention)
+    families = (gather_scatter, additive_scores, qkv_projection, einsum, block_einsum, attention)
     return [workload for family in families for workload in family.workloads()]
 
 
 if __name__ == "__main__":
-    harness.main(workloads)
+    harness.main(workloads, einsum.summarize_sweep)

@@ -56,7 +56,9 @@ class Workload:
     stock_temporary: int = 0
     # What an unfused version moves, if the program reports bandwidth.
     unfused: tuple[Cost, Cost] | None = None
-    # If the stock version is random, a float64 one that draws what the fused one does.
+    # The stock version's own inputs, if it works on other tensors. It then needs `exact`.
+    stock_inputs: Sequence[Input] | None = None
+    # What the fused version must equal, where the stock one computes something else.
     exact: Callable[..., Any] | None = None
     # The same job on PyTorch tensors.
     torch: Callable[..., Any] | None = None

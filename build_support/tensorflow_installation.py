@@ -16,7 +16,7 @@ DEFAULT_REQUIREMENT = "tensorflow>=2.20,<2.23"
 _PROBE = """
 import importlib.metadata, importlib.util, json
 spec = importlib.util.find_spec("tensorflow")
-for name in ("tensorflow", "tensorflow-cpu") if spec and spec.origin else ():
+for name in ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu") if spec else ():
     try:
         print(json.dumps([name, importlib.metadata.version(name), spec.origin]))
         break

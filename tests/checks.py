@@ -93,8 +93,31 @@ def assert_matches_oracle(case, dtype, inputs=None, runner=run):
             assert error <= bound < np.inf, f"tensor {i} of the results and gradients"
 
 
+def assert_exact(case, dtype):
+    """On small integers every sum is exact, so a result is the true one rounded once."""
+
+    def integers(like, seed):
+        values = np.random.default_rng(seed).integers(-3, 4, like.shape)
+        return np.asarray(values, np.float64)
+
+    def rounded(x):
+        return np.asarray(x).astype(dtype.as_numpy_dtype)
+
+    inputs = [integers(np.empty(shape), i) for i, shape in enumerate(case.shapes)]
+    results, backward = case.oracle(*inputs)
+    upstreams = [integers(result, 100 + i) for i, result in enumerate(results)]
+    tensors = [[tf.constant(rounded(x)) for x in group] for group in (inputs, upstreams)]
+    exact = results + backward(*upstreams)
+    for actual, expected in zip(run(case.fused, *tensors), exact, strict=True):
+        assert actual.shape == expected.shape
+        np.testing.assert_array_equal(as_float64(actual), rounded(expected).astype(float))
+
+
 def same_bits(first, second):
-    pairs = zip(map(np.asarray, first), map(np.asarray, second), strict=True)
+    def array(x):
+        return np.asarray(x.numpy() if hasattr(x, "numpy") else x)
+
+    pairs = zip(map(array, first), map(array, second), strict=True)
     return all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs)
 
 

@@ -115,6 +115,54 @@ def einsum(equation, *shapes):
     )
 
 
+def random_layout(rows, columns, size, share=0.4):
+    """With an empty row and an empty column, where there is room for them."""
+    mask = random_mask((rows, columns), share)
+    mask[1:2] = mask[:, 2:3] = False
+    return tf_fused.BlockLayout(mask, size)
+
+
+def packed_shape(shape, layout):
+    return (*shape[:-2], layout.num_blocks, layout.block_size, layout.block_size)
+
+
+def block_einsum(equation, a, b, packed, layout):
+    """`a` and `b` are unpacked shapes, and `packed` is "a", "b" or "out"."""
+    mask, size = layout.block_mask, layout.block_size
+
+    def stock(*operands):
+        with tf_fused.backend("reference"):
+            pairs = zip("ab", operands, strict=True)
+            dense = [layout.unpack(x) if name == packed else x for name, x in pairs]
+            result = einsum(equation, a, b).stock(*dense)
+            return layout.pack(result) if packed == "out" else result
+
+    return Case(
+        [packed_shape(x, layout) if name == packed else x for name, x in (("a", a), ("b", b))],
+        functools.partial(tf_fused.block_einsum, equation, **{f"{packed}_layout": layout}),
+        functools.partial(oracles.block_einsum, equation, packed, mask, size),
+        stock,
+    )
+
+
+def block_method(name, leading, layout):
+    dense = (*leading, *layout.shape)
+
+    def stock(x):
+        with tf_fused.backend("reference"):
+            if name != "softmax":
+                return getattr(layout, name)(x)
+            hidden = (1 - layout.unpack(tf.ones_like(x))) * -3e4
+            return layout.pack(tf.nn.softmax(layout.unpack(x) + hidden))
+
+    return Case(
+        [dense if name == "pack" else packed_shape(dense, layout)],
+        getattr(layout, name),
+        functools.partial(getattr(oracles, f"block_{name}"), layout.block_mask, layout.block_size),
+        stock,
+    )
+
+
 def scaled_index_add(shape, index, scaled=True, alpha=0.73):
     index = np.asarray(index, np.int64)
 
@@ -167,6 +215,10 @@ def random_index(count, rows):
     return np.random.default_rng(6).integers(0, rows, count)
 
 
+TINY_LAYOUT = random_layout(3, 4, 2, 0.7)
+WIDE_LAYOUT = random_layout(11, 9, 32)
+NO_BLOCKS = random_layout(2, 3, 2, 0)
+
 # Small enough for numerical gradients.
 SMALL = {
     "attention": attention((2, 3, 2, 4)),
@@ -194,6 +246,12 @@ SMALL = {
     "einsum_broadcast": einsum("...ij,...jk", (2, 1, 3, 1), (3, 4, 2)),
     "einsum_one_operand": einsum("ijki->kj", (2, 3, 4, 2)),
     "einsum_three_operands": einsum("ij, jK, Kl -> li", (2, 3), (3, 4), (4, 2)),
+    "block_weights": block_einsum("tc,ck->tk", (3, 6), (6, 8), "b", TINY_LAYOUT),
+    "block_scores": block_einsum("qhd,khd->hqk", (6, 2, 2), (8, 2, 2), "out", TINY_LAYOUT),
+    "block_mixing": block_einsum("hqk,kd->qhd", (2, 6, 8), (8, 3), "a", TINY_LAYOUT),
+    "block_pack": block_method("pack", (), TINY_LAYOUT),
+    "block_unpack": block_method("unpack", (2,), TINY_LAYOUT),
+    "block_softmax": block_method("softmax", (2,), TINY_LAYOUT),
     "scaled_index_add": scaled_index_add((4, 2, 3), [2, 0, 2]),
     "scaled_index_add_plain": scaled_index_add((3, 5), [1], scaled=False, alpha=1.0),
     "index_select_cat": index_select_cat([(3, 4), (2, 2, 3), (4,)], [[2, 2, 0], [1], [3, 0]]),
@@ -208,6 +266,12 @@ LARGE = {
     ),
     "attention_float32_bias": attention((3, 50, 2, 20), biases=[(2, 50, 50)], float32_biases=True),
     "attention_long_causal": attention((1, 620, 1, 24), biases=[(620, 620)], causal=True),
+    "attention_one_large_bias": attention(
+        (3, 300, 1, 8), biases=[(300, 300)], dropout_rate=0.1, seed=[1, 2]
+    ),
+    "attention_few_keys": attention(
+        (1, 1500, 2, 16), (1, 140, 1, 16), biases=[(140,), (1500, 140)]
+    ),
     "attention_long_cache": attention(
         (2, 1, 6, 16), (2, 2500, 1, 16), causal=True, query_offset=[2400, 700]
     ),
@@ -227,6 +291,19 @@ LARGE = {
     "einsum_split_sum": einsum("abi,abj->ij", (70, 300, 9), (70, 300, 20)),
     "einsum_many_batches": einsum("bij,bjk->bik", (700, 5, 7), (700, 7, 9)),
     "einsum_triangle": einsum("ikc,jkc->ijc", (30, 150, 40), (27, 150, 40)),
+    "einsum_long_triangle": einsum("kic,kjc->ijc", (600, 9, 20), (600, 270, 20)),
+    "einsum_tiny_matrices": einsum("bij,bjk->bik", (3000, 3, 3), (3000, 3, 4)),
+    "einsum_matrix_vector": einsum("ik,jk->ij", (300, 4500), (2, 4500)),
+    "einsum_vector_matrix": einsum("bk,bkj->bj", (2, 3001), (2, 3001, 70)),
+    "einsum_long_dot": einsum("ak,ak->", (3, 100_001), (3, 100_001)),
+    "einsum_elementwise": einsum("abc,ac->abc", (30, 70, 300), (30, 300)),
+    "einsum_transposed_product": einsum("ij,ji->ij", (300, 700), (700, 300)),
+    "einsum_outer": einsum("i,j->ij", (300,), (2500,)),
+    "block_weights_wide": block_einsum("btc,ck->btk", (2, 300, 352), (352, 288), "b", WIDE_LAYOUT),
+    "block_scores_wide": block_einsum(
+        "bqhd,bkhd->bhqk", (2, 352, 3, 40), (2, 288, 3, 40), "out", WIDE_LAYOUT
+    ),
+    "block_softmax_wide": block_method("softmax", (2, 3), WIDE_LAYOUT),
     "scaled_index_add_wide": scaled_index_add((5, 3, 9001), [4, 1, 4, 4]),
     "scaled_index_add_narrow": scaled_index_add((300, 170, 3), random_index(200, 300)),
     "index_select_cat_many_rows": index_select_cat(
@@ -249,6 +326,11 @@ EMPTY = {
     "einsum_nothing_to_sum": einsum("ik,kj->ij", (2, 0), (0, 3)),
     "einsum_no_rows": einsum("ik,kj->ij", (0, 2), (2, 3)),
     "einsum_broadcast_to_nothing": einsum("ij,ij->j", (1, 3), (0, 3)),
+    "block_no_weights": block_einsum("tc,ck->tk", (3, 4), (4, 6), "b", NO_BLOCKS),
+    "block_no_scores": block_einsum("qd,kd->qk", (4, 2), (6, 2), "out", NO_BLOCKS),
+    "block_no_tokens": block_einsum("tc,ck->tk", (0, 6), (6, 8), "b", TINY_LAYOUT),
+    "block_pack_nothing": block_method("pack", (2,), NO_BLOCKS),
+    "block_softmax_of_nothing": block_method("softmax", (2,), NO_BLOCKS),
     "scaled_index_add_no_index": scaled_index_add((3, 4), []),
     "scaled_index_add_no_rows": scaled_index_add((0, 4), []),
     "scaled_index_add_no_columns": scaled_index_add((3, 2, 0), [1]),

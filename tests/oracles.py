@@ -13,6 +13,13 @@ def sum_to_shape(x, shape):
     return x.sum(tuple(i for i, size in enumerate(shape) if size == 1), keepdims=True)
 
 
+def softmax(logits):
+    """Zeros for a row that is -inf throughout."""
+    largest = logits.max(-1, keepdims=True, initial=-np.inf)
+    powers = np.exp(logits - np.where(np.isinf(largest), 0, largest))
+    return powers / np.maximum(powers.sum(-1, keepdims=True), 1)
+
+
 def dropout_keeps(seed, shape, rate):
     """The hash as docs/numerics.md states it."""
     low = np.uint64(0xFFFFFFFF)
@@ -53,10 +60,7 @@ def attention(q, k, v, *biases, **options):
     k, v = (np.repeat(x, group, -2) for x in (k, v))
     logits = scale * np.einsum("...qhd,...khd->...hqk", q, k, optimize=True) + sum(biases)
     visible, dropout = attention_patterns(logits.shape, **options)
-    logits = np.where(visible, logits, -np.inf)
-    largest = logits.max(-1, keepdims=True, initial=-np.inf)
-    powers = np.exp(logits - np.where(np.isinf(largest), 0, largest))
-    weights = powers / np.maximum(powers.sum(-1, keepdims=True), 1)
+    weights = softmax(np.where(visible, logits, -np.inf))
 
     def per_key_head(x):
         return x.reshape(*x.shape[:-2], key_heads, group, x.shape[-1]).sum(-2)
@@ -134,6 +138,57 @@ def einsum(equation, *operands):
         return [gradient(i, upstream) for i in range(len(operands))]
 
     return [np.asarray(np.einsum(equation, *operands, optimize=optimize))], backward
+
+
+def _kept_blocks(mask, size):
+    """For each kept block, in row-major order, its place in the last two dimensions."""
+    starts = size * np.argwhere(mask)
+    return [np.s_[..., row : row + size, column : column + size] for row, column in starts]
+
+
+def pack(mask, size, dense):
+    blocks = np.zeros((*dense.shape[:-2], mask.sum(), size, size))
+    for i, place in enumerate(_kept_blocks(mask, size)):
+        blocks[..., i, :, :] = dense[place]
+    return blocks
+
+
+def unpack(mask, size, blocks, elsewhere=0.0):
+    dense = np.full((*blocks.shape[:-3], *(size * np.array(mask.shape))), elsewhere)
+    for i, place in enumerate(_kept_blocks(mask, size)):
+        dense[place] = blocks[..., i, :, :]
+    return dense
+
+
+def block_pack(mask, size, dense):
+    return [pack(mask, size, dense)], lambda upstream: [unpack(mask, size, upstream)]
+
+
+def block_unpack(mask, size, blocks):
+    return [unpack(mask, size, blocks)], lambda upstream: [pack(mask, size, upstream)]
+
+
+def block_softmax(mask, size, blocks):
+    weights = softmax(unpack(mask, size, blocks, -np.inf))
+
+    def backward(upstream):
+        dense = unpack(mask, size, upstream)
+        return [pack(mask, size, weights * (dense - (weights * dense).sum(-1, keepdims=True)))]
+
+    return [pack(mask, size, weights)], backward
+
+
+def block_einsum(equation, packed, mask, size, a, b):
+    def only(name, convert, x):
+        return convert(mask, size, x) if name == packed else x
+
+    (result,), dense_backward = einsum(equation, only("a", unpack, a), only("b", unpack, b))
+
+    def backward(upstream):
+        da, db = dense_backward(only("out", unpack, upstream))
+        return [only("a", pack, da), only("b", pack, db)]
+
+    return [only("out", pack, result)], backward
 
 
 def scaled_index_add(x, index, source, scaling, alpha):

@@ -1,6 +1,7 @@
 """Additive scores across vector edges, and on both sides of each limit of the factored route."""
 
 import checks
+import ml_dtypes
 import numpy as np
 import op_table
 import pytest
@@ -49,6 +50,25 @@ def test_large_arguments_do_not_overflow(query, key, tanh, queries, dtype, backe
     slope = (1 - tanh**2) * np.array([1, 2, 4])
     assert np.abs(dquery - 2 * slope).max() < 1e-80
     assert np.abs(dkeys - queries * slope).max() < 1e-80
+
+
+@checks.every_type
+def test_small_scores_stay_accurate_beside_large_ones(dtype):
+    case = op_table.additive_scores((), 8, 8, 64, biased=False)
+    query, keys, weight = map(checks.as_float64, checks.inputs_of(case, dtype))
+    rounding = float(ml_dtypes.finfo(dtype.as_numpy_dtype).eps)
+
+    def assert_first_row_is_accurate(*arrays):
+        inputs = [tf.cast(x, dtype) for x in arrays]
+        exact = case.oracle(*map(checks.as_float64, inputs))[0][0][0]
+        error = checks.largest_error(case.fused(*inputs)[0], exact)
+        assert error <= 4 * rounding * np.abs(exact).max()
+
+    first_row = np.arange(8)[:, None] == 0
+    assert_first_row_is_accurate(np.where(first_row, 1e-3, 1) * query, 1e-3 * keys, weight)
+    weighted = np.arange(64) < 32
+    small = np.where(weighted, 1e-3, 1)
+    assert_first_row_is_accurate(small * query, small * keys, weighted * weight)
 
 
 def test_nan_reaches_only_its_own_scores():

@@ -222,6 +222,13 @@ def test_a_padded_query_passes_no_gradient_whatever_it_holds(dtype, backend):
     assert not results[0][0][-1].any()
 
 
+def test_a_hidden_key_gets_no_gradient_beside_a_nan_query(backend):
+    query, key, value = base(random=True)
+    _, _, dkey, dvalue = run([query * np.nan, key, value], mask=[True, True, True, False])
+    assert not dkey[-1].any()
+    assert not dvalue[-1].any()
+
+
 def test_a_visible_nan_is_not_swallowed(backend):
     bias = np.zeros((4, 4), np.float32)
     bias[1, 2] = bias[2] = np.nan

@@ -67,6 +67,7 @@ BAD_SHAPES = [
     (product("ij,jk->iz"), [(2, 3), (3, 5)], "output label 'z' is in no operand"),
     (product("ij,jk->ii"), [(2, 3), (3, 5)], "output label 'i' is repeated"),
     (product("ii,j"), [(2, 3), (3,)], "label 'i' is repeated in operand 0 of shape [2, 3]"),
+    (product("iii->i"), [(2, 1, 4)], "label 'i' is repeated in operand 0"),
     (product("i1,j"), [(2, 3), (3,)], "'1' at position 1 must be a letter"),
     (product("ié,j"), [(2, 3), (3,)], "the character at position 1 must be an ASCII letter"),
     (product("i..,j"), [(2, 3), (3,)], "'.' at position 1"),
@@ -137,6 +138,7 @@ HALF = tf.zeros([3, 4, 8], tf.float16)
         (lambda: attention(X, None, X), TypeError, "key cannot be converted"),
         (lambda: attention(X, X, X, [None, HALF]), TypeError, "biases[1] has type float16"),
         (lambda: attention(X, X, X, [[0.0] * 3] * 3), TypeError, "biases[0] is a list"),
+        (lambda: attention(X, X, X, np.ones(3, bool)), TypeError, "pass a mask as mask="),
         (lambda: attention(X, X, X, mask=tf.ones([3])), TypeError, "float32, but must be bool"),
         (lambda: attention(X, X, X, scale=tf.ones([])), TypeError, "must be a Python number"),
         (lambda: attention(X, X, X, scale=np.nan), ValueError, "scale is nan, but must be finite"),
@@ -234,6 +236,7 @@ def test_arrays_and_lists_take_the_type_of_the_tensors_beside_them(backend):
         assert (scores.dtype, checks.as_float64(scores).tolist()) == (tf.bfloat16, [[2]])
     assert einsum("i,i", [1, 2], [3, 4]).dtype == tf.float32
     assert einsum("i,i", [1, 2], np.ones(2)).dtype == tf.float64
+    assert einsum("ij->i", [tf.ones([2], tf.float64)] * 2).dtype == tf.float64
     packed = qkv_projection([[2.0]], [[1, 2, 3]], [1, 1, 1], num_heads=1)
     assert np.ravel(packed).tolist() == [3, 5, 7]
 

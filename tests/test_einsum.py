@@ -7,32 +7,13 @@ import numpy as np
 import op_table
 import pytest
 import tensorflow as tf
+from checks import assert_exact
 
 import tf_fused
 
 pytestmark = pytest.mark.kernels
 
 EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 129]
-
-
-def assert_exact(case, dtype):
-    """On small integers every sum is exact, so a result is the true one rounded once."""
-
-    def integers(like, seed):
-        values = np.random.default_rng(seed).integers(-3, 4, like.shape)
-        return np.asarray(values, np.float64)
-
-    def rounded(x):
-        return np.asarray(x).astype(dtype.as_numpy_dtype)
-
-    inputs = [integers(np.empty(shape), i) for i, shape in enumerate(case.shapes)]
-    results, backward = case.oracle(*inputs)
-    upstreams = [integers(result, 100 + i) for i, result in enumerate(results)]
-    tensors = [[tf.constant(rounded(x)) for x in group] for group in (inputs, upstreams)]
-    exact = results + backward(*upstreams)
-    for actual, expected in zip(checks.run(case.fused, *tensors), exact, strict=True):
-        assert actual.shape == expected.shape
-        np.testing.assert_array_equal(checks.as_float64(actual), rounded(expected).astype(float))
 
 
 @st.composite
@@ -124,3 +105,40 @@ def test_nan_and_infinity_stay_in_their_row_and_column():
     for dtype in checks.FLOAT_TYPES:
         result = tf_fused.einsum("ik,jk->ij", tf.cast(a, dtype), tf.cast(b, dtype))
         np.testing.assert_array_equal(checks.as_float64(result), np.einsum("ik,jk->ij", a, b))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "route"),
+    [
+        ("btc,ck->btk", [(4, 100, 64), (64, 80)], "packed"),
+        ("ik,k->i", [(500, 300), (300,)], "dots"),
+        ("bi,bi->b", [(500, 300), (500, 300)], "dots"),
+        ("k,kj->j", [(300,), (300, 500)], "row updates"),
+        ("i,j->ij", [(300,), (500,)], "row updates"),
+        ("ij,ij->ij", [(500, 300), (500, 300)], "row updates"),
+        ("ij->ji", [(500, 300)], "row updates"),
+        ("ikc,jkc->ijc", [(50, 50, 32), (50, 50, 32)], "batch lanes"),
+        ("bij,bjk->bik", [(999, 3, 3), (999, 3, 3)], "batch lanes"),
+    ],
+)
+def test_each_form_takes_a_fitting_route(equation, shapes, route):
+    assert tf_fused.explain(equation, *shapes).routes == (route,)
+
+
+def test_explain_shows_merged_loops_and_counts_flops():
+    plan = tf_fused.explain("btc,ck->btk", (4, 100, 64), (64, 80))
+    assert "batch 1, rows 400, columns 80, sum 64; 4,096,000 FLOPs" in plan
+    chain = tf_fused.explain("ij,jk,k->i", (100, 200), (200, 300), (300,))
+    assert (chain.flops, len(chain.routes)) == (2 * 200 * 300 + 2 * 100 * 200, 2)
+    with pytest.raises(ValueError, match="label 'j' has size 4"):
+        tf_fused.explain("ij,jk", (2, 3), (4, 5))
+    with pytest.raises(TypeError, match="sequence of known sizes"):
+        tf_fused.explain("i,i", (None,), (2,))
+
+
+def test_remembered_plans_are_not_mixed_up():
+    # More plans than are remembered, each differing from a neighbour in one thing.
+    for _ in range(2):
+        for size in range(2, 9):
+            for equation in ("ij,jk->ik", "ij,kj->ik"):
+                assert_exact(op_table.einsum(equation, (size, size), (size, size)), tf.float32)

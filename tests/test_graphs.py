@@ -101,6 +101,15 @@ def test_every_size_that_can_be_known_is(call, shapes, expected):
     assert tuple(traced.structured_outputs.shape) == expected
 
 
+@checks.every_case(op_table.SMALL)
+def test_autograph_has_nothing_to_complain_about(case, backend, monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+    inputs, upstreams, exact = checks.prepare(case, tf.float64)
+    results = tf.nest.flatten(tf.function(lambda: case.fused(*inputs))())
+    np.testing.assert_allclose(results[0], exact[0], atol=1e-12)
+    assert len(results) == len(upstreams)
+
+
 def test_an_input_that_nothing_else_holds_is_updated_in_place():
     case = op_table.LARGE["scaled_index_add_narrow"]
 

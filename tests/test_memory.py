@@ -31,8 +31,8 @@ def attention_scratch(shape, biases=(), threads=2):
 
 
 @pytest.mark.parametrize("leading", [(1,), (3,), (64,)])
-@pytest.mark.parametrize("heads", [1, 8])
-@pytest.mark.parametrize("length", [300, 1000, 4096, 20_000])
+@pytest.mark.parametrize("heads", [1, 8, 12])
+@pytest.mark.parametrize("length", [256, 512, 1000, 4096, 20_000])
 def test_attention_scratch_grows_no_faster_than_the_length(leading, heads, length):
     short, long = (attention_scratch((*leading, n, heads, 64)) for n in (length, 10 * length))
     assert long <= 10 * short
@@ -43,6 +43,25 @@ def test_a_trained_bias_costs_one_copy_or_64_mb(rows, length):
     shape, bias = (rows, length, 8, 8), (8, length, length)
     extra = attention_scratch(shape, [bias]) - attention_scratch(shape)
     assert extra <= max(64 * MB, 4 * 8 * length**2) + MB
+
+
+@pytest.mark.parametrize(
+    ("query", "key", "biases"),
+    [
+        ((8, 4096, 8, 64), (8, 4096, 8, 64), [(4096, 4096)]),
+        ((256, 1100, 8, 32), (256, 1100, 8, 32), [(8, 1100, 1100), (256, 1, 1, 1100)]),
+        ((1, 65536, 1, 64), (1, 65536, 1, 64), []),
+        ((1, 65536, 1, 64), (1, 128, 1, 64), []),
+        ((1, 1, 8, 64), (1, 65536, 1, 64), []),
+    ],
+)
+def test_awkward_shapes_still_give_every_thread_work(query, key, biases):
+    # Each worker that gets a task gets scratch, and no other does.
+    inputs = {"query": query, "key": key, "value": key, "biases": biases}
+    saved = {"output": query, "statistics": (*query[:-1], 2), "upstream": query}
+    for op, more in (("Attention", {}), ("AttentionGrad", saved)):
+        sizes = [scratch(op, threads, **inputs, **more) for threads in (6, 7, 8)]
+        assert sizes[0] < sizes[1] < sizes[2]
 
 
 def test_the_extra_msa_shape_runs_in_under_6_gb():

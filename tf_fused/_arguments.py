@@ -29,6 +29,8 @@ def _attention_biases(biases: Any, dtype: tf.DType) -> list[tf.Tensor]:
                 f"{name} is a {type(bias).__name__}, but must be a tensor or an array; to pass "
                 "nested lists as one bias, wrap them in np.array"
             )
+        if str(getattr(bias, "dtype", "")) in ("bool", str(tf.bool)):
+            raise TypeError(f"{name} has type bool, but must be float; pass a mask as mask=")
         # Not a half type, in which -1e9 would become -inf.
         plain_type = convert.accumulator_of(dtype)
         tensors.append(convert.to_typed(name, bias, (dtype, tf.float32), plain_type))
@@ -53,6 +55,8 @@ def attention(
         raise ValueError(f"dropout_rate is {rate}, but must be in [0, 1)")
     if seed is None and rate > 0:
         seed = tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
+    if tf.is_tensor(query_offset) and tf.as_dtype(query_offset.dtype).is_integer:
+        query_offset = tf.cast(query_offset, tf.int64)
     no_offset = isinstance(query_offset, int) and query_offset == 0
     return {
         "query": query,
@@ -179,4 +183,8 @@ def block_einsum(
         name = ("a_layout", "b_layout", "out_layout")[packed]
         raise TypeError(f"{name} is a {type(layout).__name__}, but must be a BlockLayout")
     arguments = block_layout(layout, a=a, b=b)
-    return layout, {**arguments, "equation": convert.to_text("equation", equation), "packed": packed}
+    return layout, {
+        **arguments,
+        "equation": convert.to_text("equation", equation),
+        "packed": packed,
+    }

@@ -24,6 +24,8 @@ def accumulator_of(dtype: tf.DType) -> tf.DType:
 
 def is_plain_data(value: TensorLike) -> bool:
     """Whether `value` takes its type from the tensors beside it."""
+    while isinstance(value, (list, tuple)) and value:
+        value = value[0]
     return isinstance(value, (np.ndarray, np.generic, list, tuple, int, float))
 
 
@@ -32,7 +34,7 @@ def to_tensor(name: str, value: TensorLike, dtype: tf.DType | None = None) -> tf
     if not isinstance(value, tf.Tensor):
         try:
             if dtype is not None and isinstance(value, (np.ndarray, np.generic)):
-                if value.dtype.kind in "cSUO":
+                if value.dtype.kind in "bcSUO":
                     raise TypeError(f"it has type {value.dtype}")
                 value = np.asarray(value, dtype.as_numpy_dtype)
             value = tf.convert_to_tensor(value, dtype if is_plain_data(value) else None)

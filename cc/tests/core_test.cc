@@ -85,6 +85,39 @@ Example DrawEinsum() {
   return example;
 }
 
+// Three of every four blocks are kept; see Operand.
+Example WithLayout(Example example, int64_t rows, int64_t columns, int64_t size) {
+  example.inputs["block_mask"] = {{{rows, columns}}};
+  example.attributes["block_size"] = {size};
+  example.attributes["num_blocks"] = {rows * columns - rows * columns / 4};
+  return example;
+}
+
+Example DrawBlockEinsum() {
+  const int64_t rows = Few(), columns = 1 + Few(), size = Max(1, Edge()), batch = Few();
+  const int64_t other = EdgeOrLong() % 600;
+  Example example = WithLayout({&kBlockEinsum, &kBlockEinsumGrad, {}}, rows, columns, size);
+  const Shape blocks = {batch, example.attributes["num_blocks"].integer, size, size};
+  const bool sparse_result = Coin();
+  example.inputs["a"] = {{sparse_result ? Shape{batch, rows * size, other} : blocks}};
+  example.inputs["b"] = {{{other, columns * size}}};
+  example.attributes["equation"] = Text(sparse_result ? "brt,tc->brc" : "brc,tc->btr");
+  example.attributes["packed"] = {sparse_result ? 2 : 0};
+  return example;
+}
+
+Example DrawBlockMethod() {
+  const int64_t rows = Few(), columns = 1 + Few(), size = Max(1, Edge());
+  const bool packs = Coin();
+  Example example = WithLayout(
+      {packs ? &kBlockPack : &kBlockSoftmax, packs ? &kBlockUnpack : &kBlockSoftmaxGrad, {}}, rows,
+      columns, size);
+  const Shape blocks = {2, example.attributes["num_blocks"].integer, size, size};
+  example.inputs["dense"] = {{{2, rows * size, columns * size}}};
+  example.inputs["blocks"] = {{blocks}};
+  return example;
+}
+
 Example DrawScaledIndexAdd() {
   const int64_t rows = 1 + Edge(), kept = Edge(), middle = Few(), size = EdgeOrLong();
   Example example = {&kScaledIndexAdd,
@@ -153,8 +186,9 @@ int main(int count, char** arguments) {
   const int rounds = count > 1 ? std::atoi(arguments[1]) : 40;
   int passed = 0, failed = 0;
   for (int round = 0; round < rounds; ++round) {
-    for (auto* draw : {DrawAttention, DrawQkvProjection, DrawEinsum, DrawScaledIndexAdd,
-                       DrawIndexSelectCat, DrawAdditiveScores}) {
+    for (auto* draw :
+         {DrawAttention, DrawQkvProjection, DrawEinsum, DrawEinsum, DrawBlockEinsum,
+          DrawBlockMethod, DrawScaledIndexAdd, DrawIndexSelectCat, DrawAdditiveScores}) {
       ++(Passes(draw(), round) ? passed : failed);
     }
   }

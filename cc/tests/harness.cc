@@ -84,10 +84,11 @@ class Session {
       : example_(example), dtype_(dtype), isa_(isa), threads_(threads) {}
 
   std::vector<std::vector<double>> Evaluate() {
-    for (const Input& input : example_.forward->inputs) {
-      const auto given = example_.inputs.find(input.name);
-      if (given == example_.inputs.end()) continue;
-      for (const Operand& operand : given->second) Add(input.name, input.type, operand);
+    for (const Op* op : {example_.forward, example_.backward}) {
+      for (const Input& input : op->inputs) {
+        if (!named_[input.name].empty()) continue;
+        for (const Operand& given : example_.inputs[input.name]) Add(input.name, input.type, given);
+      }
     }
     Run(*example_.forward);
     // What the gradient ops take, beyond the forward op's inputs and outputs.
@@ -122,7 +123,7 @@ class Session {
       if (rule == TypeRule::kIndex) {
         tensor.as<int64_t>()[i] = draw % operand.limit;
       } else if (rule == TypeRule::kBool) {
-        tensor.as<bool>()[i] = draw % 4 != 0;
+        tensor.as<bool>()[i] = i % 4 != 3;
       } else {
         Write(tensor, i, (draw % 129 - 64) / 64.0);
       }

@@ -10,7 +10,7 @@
 
 namespace tf_fused::testing {
 
-// Floats are random. Integers are random in [0, limit), and bools mostly true.
+// Floats are random. Integers are random in [0, limit), and every fourth bool is false.
 struct Operand {
   Shape shape;
   int64_t limit = 1;

@@ -11,6 +11,7 @@ from tf_fused._library import raw_ops
 from tf_fused.ops._gradients import backpropagate
 
 
+@tf.autograph.experimental.do_not_convert
 def additive_scores(
     query: TensorLike,
     keys: TensorLike,

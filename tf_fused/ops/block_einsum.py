@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _RESULT = 2
 
 
+@tf.autograph.experimental.do_not_convert
 def block_einsum(
     equation: str,
     a: TensorLike,

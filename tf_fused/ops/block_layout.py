@@ -18,15 +18,18 @@ if TYPE_CHECKING:
 LAYOUT_ATTRIBUTES = ("block_size", "num_blocks")
 
 
+@tf.autograph.experimental.do_not_convert
 def pack(layout: BlockLayout, dense: TensorLike, name: str | None) -> tf.Tensor:
     return raw_ops.tf_fused_block_pack(**_arguments.block_layout(layout, dense=dense), name=name)
 
 
+@tf.autograph.experimental.do_not_convert
 def unpack(layout: BlockLayout, blocks: TensorLike, name: str | None) -> tf.Tensor:
     arguments = _arguments.block_layout(layout, blocks=blocks)
     return raw_ops.tf_fused_block_unpack(**arguments, name=name)
 
 
+@tf.autograph.experimental.do_not_convert
 def softmax(layout: BlockLayout, blocks: TensorLike, name: str | None) -> tf.Tensor:
     arguments = _arguments.block_layout(layout, blocks=blocks)
     return raw_ops.tf_fused_block_softmax(**arguments, name=name)
@@ -54,4 +57,6 @@ def _unpack_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | 
 @tf.RegisterGradient("TfFusedBlockSoftmax")
 def _softmax_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
     gradient_op = raw_ops.tf_fused_block_softmax_grad
-    return backpropagate(op, gradient_op, LAYOUT_ATTRIBUTES, output=op.outputs[0], upstream=upstream)
+    return backpropagate(
+        op, gradient_op, LAYOUT_ATTRIBUTES, output=op.outputs[0], upstream=upstream
+    )

@@ -13,6 +13,7 @@ from tf_fused.ops._gradients import backpropagate
 from tf_fused.reference._shared import failing_like_a_kernel
 
 
+@tf.autograph.experimental.do_not_convert
 def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.Tensor:
     """Computes what `numpy.einsum` does, without transposing any operand into a copy.
 

@@ -13,6 +13,7 @@ from tf_fused._library import raw_ops
 from tf_fused.ops._gradients import backpropagate, named_inputs
 
 
+@tf.autograph.experimental.do_not_convert
 def index_select_cat(
     sources: Sequence[TensorLike], indices: Sequence[TensorLike], *, name: str | None = None
 ) -> tf.Tensor:

@@ -13,6 +13,7 @@ from tf_fused._library import raw_ops
 from tf_fused.ops._gradients import backpropagate
 
 
+@tf.autograph.experimental.do_not_convert
 def qkv_projection(
     x: TensorLike,
     kernels: TensorLike | Sequence[TensorLike],

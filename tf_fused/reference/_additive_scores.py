@@ -7,6 +7,7 @@ from tf_fused._conversion import TensorLike
 from tf_fused.reference._shared import check, sizes_of, widened, with_sizes
 
 
+@tf.autograph.experimental.do_not_convert
 def additive_scores(
     query: TensorLike,
     keys: TensorLike,

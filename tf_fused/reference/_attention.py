@@ -9,9 +9,10 @@ from tf_fused import _arguments
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike
 from tf_fused.reference._dropout import kept_weights
-from tf_fused.reference._shared import Size, as_shape, check, sizes_of, widened, with_sizes
+from tf_fused.reference._shared import Size, as_shape, check, expand, sizes_of, widened, with_sizes
 
 
+@tf.autograph.experimental.do_not_convert
 def attention(
     query: TensorLike,
     key: TensorLike,
@@ -43,20 +44,23 @@ def _attend(arguments: Arguments) -> tf.Tensor:
     key = with_sizes("key", key, [*leading, keys, key_heads, key_size])
     value = with_sizes("value", value, [*leading, keys, key_heads, value_size])
 
+    if not (isinstance(heads, int) and isinstance(key_heads, int)):
+        groups = heads // tf.maximum(tf.cast(key_heads, tf.int64), 1)
+        query = with_sizes("query", query, [*leading, queries, groups * key_heads, key_size])
     seeds = [with_sizes("seed", seed, [2]) for seed in arguments["seed"]]
 
     # Stock ops limit the rank, so the leading dimensions become one.
     batch = math.prod(leading)
     logits_shape = [*leading, heads, queries, keys]
 
-    def like_logits(term: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(_expand(term, logits_shape), as_shape([batch, heads, queries, keys]))
+    def like_logits(name: str, term: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(expand(name, term, logits_shape), as_shape([batch, heads, queries, keys]))
 
     q, k, v = (_per_query_head(x, batch, heads) for x in (query, key, value))
     visible = _visible(arguments, logits_shape)
     if visible is not None:
         # A weight of zero would not cancel a NaN in a hidden key or query.
-        visible = like_logits(visible)
+        visible = like_logits("mask", visible)
         seen = tf.reduce_any(visible, -2)[..., None]
         k, v = (tf.where(seen, x, tf.zeros([], x.dtype)) for x in (k, v))
         q = tf.where(tf.reduce_any(visible, -1, keepdims=True), q, tf.zeros([], q.dtype))
@@ -66,8 +70,8 @@ def _attend(arguments: Arguments) -> tf.Tensor:
     else:
         scale = tf.cast(1 / tf.sqrt(tf.maximum(tf.cast(key_size, tf.float64), 1.0)), q.dtype)
     logits = tf.matmul(q, k, transpose_b=True) * scale
-    for bias in arguments["biases"]:
-        logits += like_logits(tf.cast(bias, q.dtype))
+    for i, bias in enumerate(arguments["biases"]):
+        logits += like_logits(f"biases[{i}]", tf.cast(bias, q.dtype))
     if visible is not None:
         logits = tf.where(visible, logits, tf.constant(-math.inf, q.dtype))
 
@@ -78,21 +82,6 @@ def _attend(arguments: Arguments) -> tf.Tensor:
     output = tf.where(sees_nothing, tf.zeros([], q.dtype), weights @ v)
     output = tf.cast(tf.transpose(output, [0, 2, 1, 3]), query.dtype)
     return tf.reshape(output, as_shape([*leading, queries, heads, value_size]))
-
-
-def _expand(term: tf.Tensor, shape: list[Size]) -> tf.Tensor:
-    """tf.broadcast_to, which stops at rank 5, for any rank."""
-    most = 5
-    if len(shape) <= most:
-        return tf.broadcast_to(term, as_shape(shape))
-    term = tf.reshape(term, as_shape([1] * (len(shape) - term.shape.rank) + sizes_of(term)))
-    for axis, size in enumerate(shape):
-        sizes = sizes_of(term)
-        before, after = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
-        term = tf.reshape(term, as_shape([before, sizes[axis], after]))
-        term = tf.broadcast_to(term, as_shape([before, size, after]))
-        term = tf.reshape(term, as_shape([*sizes[:axis], size, *sizes[axis + 1 :]]))
-    return term
 
 
 def _per_query_head(x: tf.Tensor, batch: Size, heads: Size) -> tf.Tensor:
@@ -123,7 +112,9 @@ def _visible(arguments: Arguments, logits_shape: list[Size]) -> tf.Tensor | None
     causal = distance <= offset
     if offset.shape.rank:
         causal = tf.reshape(causal, as_shape([*leading, 1, queries, keys]))
-    return causal if mask is None else _expand(causal, logits_shape) & _expand(mask, logits_shape)
+    if mask is None:
+        return causal
+    return expand("query_offset", causal, logits_shape) & expand("mask", mask, logits_shape)
 
 
 def _softmax(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tf_fused._block_layout import BlockLayout
 
 
+@tf.autograph.experimental.do_not_convert
 def block_einsum(
     equation: str,
     a: TensorLike,

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tf_fused._block_layout import BlockLayout
 
 
+@tf.autograph.experimental.do_not_convert
 def pack(layout: BlockLayout, dense: TensorLike, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name or "block_pack"):
         arguments = _arguments.block_layout(layout, dense=dense)
@@ -30,6 +31,7 @@ def pack(layout: BlockLayout, dense: TensorLike, name: str | None = None) -> tf.
         return _restore(tf.gather(every, np.flatnonzero(layout.block_mask)), leading, layout)
 
 
+@tf.autograph.experimental.do_not_convert
 def unpack(layout: BlockLayout, blocks: TensorLike, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name or "block_unpack"):
         blocks, leading = _blocks_first("BlockUnpack", layout, blocks)
@@ -40,6 +42,7 @@ def unpack(layout: BlockLayout, blocks: TensorLike, name: str | None = None) -> 
         return tf.reshape(tf.transpose(grid, [2, 0, 3, 1, 4]), as_shape([*leading, *layout.shape]))
 
 
+@tf.autograph.experimental.do_not_convert
 def softmax(layout: BlockLayout, blocks: TensorLike, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name or "block_softmax"):
         blocks, leading = _blocks_first("BlockSoftmax", layout, blocks)

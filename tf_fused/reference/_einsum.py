@@ -7,9 +7,18 @@ import tensorflow as tf
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import spell_out
-from tf_fused.reference._shared import Size, as_shape, failing_like_a_kernel, sizes_of, widened
+from tf_fused.reference._shared import (
+    Size,
+    as_shape,
+    expand,
+    failing_like_a_kernel,
+    sizes_of,
+    widened,
+    with_sizes,
+)
 
 
+@tf.autograph.experimental.do_not_convert
 def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.Tensor:
     """`tf_fused.einsum` in stock ops."""
     with tf.name_scope(name or "einsum"):
@@ -22,7 +31,10 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
             for letter, size in zip(term, sizes_of(tensor), strict=True):
                 sizes[letter] = _broadcast(sizes.get(letter, 1), size)
         # tf.einsum broadcasts under an ellipsis only.
-        expanded = [tf.broadcast_to(x, as_shape([sizes[c] for c in term])) for term, x in pairs]
+        expanded = [
+            expand(f"operands[{i}]", x, [sizes[c] for c in term])
+            for i, (term, x) in enumerate(pairs)
+        ]
         result = tf.einsum(",".join(term for term, _ in pairs) + "->" + output, *expanded)
         return tf.cast(result, tensors[0].dtype)
 
@@ -42,6 +54,7 @@ def _diagonal(term: str, tensor: tf.Tensor) -> tuple[str, tf.Tensor]:
         tensor = tf.transpose(tensor, rest + repeats)
         *kept, size = sizes_of(tensor)[: len(rest) + 1]
         count = len(repeats)
+        tensor = with_sizes(f"the operand that repeats {letter!r}", tensor, kept + [size] * count)
         flat = tf.reshape(tensor, as_shape([*kept, math.prod([size] * count)]))
         step = sum(math.prod([size] * power) for power in range(count))
         tensor = tf.gather(flat, tf.range(size, dtype=tf.int64) * step, axis=len(rest))

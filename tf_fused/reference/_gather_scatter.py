@@ -22,6 +22,7 @@ def _checked_index(name: str, index: tf.Tensor, rows: Size) -> tf.Tensor:
         return tf.where(valid, index, tf.cast(rows, tf.int64))
 
 
+@tf.autograph.experimental.do_not_convert
 def scaled_index_add(
     input: TensorLike,
     index: TensorLike,
@@ -43,10 +44,13 @@ def scaled_index_add(
             factor *= widened(with_sizes("scaling", scaling, row_shape[-1:]))
         # One spare row takes what is out of range.
         index = _checked_index("index", index, rows)
-        sums = tf.math.unsorted_segment_sum(factor * source, index, rows + 1)[:-1]
-        return tf.ensure_shape(tf.cast(widened(input) + sums, input.dtype), input.shape)
+        lines = as_shape([sizes_of(index)[0], math.prod(row_shape[:-1]), row_shape[-1]])
+        sums = tf.math.unsorted_segment_sum(factor * tf.reshape(source, lines), index, rows + 1)
+        sums = tf.reshape(sums[:-1], as_shape([rows, *row_shape]))
+        return tf.cast(widened(input) + sums, input.dtype)
 
 
+@tf.autograph.experimental.do_not_convert
 def index_select_cat(
     sources: Sequence[TensorLike], indices: Sequence[TensorLike], *, name: str | None = None
 ) -> tf.Tensor:

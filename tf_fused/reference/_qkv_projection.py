@@ -10,6 +10,7 @@ from tf_fused._conversion import TensorLike, to_flag
 from tf_fused.reference._shared import as_shape, check, sizes_of, widened, with_sizes
 
 
+@tf.autograph.experimental.do_not_convert
 def qkv_projection(
     x: TensorLike,
     kernels: TensorLike | Sequence[TensorLike],
@@ -35,6 +36,8 @@ def qkv_projection(
             count = arguments["num_heads"]
             if i == 0 and count and len(features) == 2:
                 features[0] = count
+            if len(features) == 1:
+                features[0] -= features[0] % (parts * count)
             kernel = with_sizes(f"kernels[{i}]", kernel, [channels, *features])
             y = matrix @ tf.reshape(widened(kernel), as_shape([channels, math.prod(features)]))
             if i in bias_of:

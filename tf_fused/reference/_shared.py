@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -58,3 +59,25 @@ def with_sizes(name: str, tensor: tf.Tensor, expected: Sequence[Size]) -> tf.Ten
 
 def widened(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, accumulator_of(tensor.dtype))
+
+
+def expand(name: str, tensor: tf.Tensor, shape: list[Size]) -> tf.Tensor:
+    """tf.broadcast_to, which stops at rank 5, for any rank."""
+    sizes = sizes_of(tensor)
+    own = zip(sizes, shape[len(shape) - len(sizes) :], strict=True)
+    tensor = with_sizes(name, tensor, [_one_or(size, target) for size, target in own])
+    most = 5
+    if len(shape) <= most:
+        return tf.broadcast_to(tensor, as_shape(shape))
+    sizes = [1] * (len(shape) - len(sizes)) + sizes
+    for axis, size in enumerate(shape):
+        before, after = math.prod(shape[:axis]), math.prod(sizes[axis + 1 :])
+        tensor = tf.reshape(tensor, as_shape([before, sizes[axis], after]))
+        tensor = tf.broadcast_to(tensor, as_shape([before, size, after]))
+    return tf.reshape(tensor, as_shape(shape))
+
+
+def _one_or(size: Size, target: Size) -> Size:
+    if isinstance(size, int):
+        return 1 if size == 1 else target
+    return tf.where(size == 1, size, tf.cast(target, tf.int64))

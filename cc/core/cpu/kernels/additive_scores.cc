@@ -21,27 +21,9 @@ constexpr int kGroup = 4;
 // Fewer queries do not repay the keys' exponentials.
 constexpr int kMinFactoredQueries = 3;
 constexpr float kMaxFactoredArgument = 16;
-// At this mean of |a| + |b|, the factored route's absolute error (2e-7 in float32) is a few
-// roundings of a typical term.
+// The factored route errs by a fixed amount (2e-7 in float32) on each term. That is a few roundings
+// of a score if the query's channels, weighted as the score weights them, average at least this.
 constexpr float kMinFactoredMean = 0.25f;
-
-template <class T>
-class Magnitudes {
- public:
-  TF_FUSED_INLINE void Add(Vec<T> x) {
-    largest_ = Larger(largest_, Abs(x));
-    total_ += Abs(x);
-  }
-  // NaN, which no comparison accepts, if any value was NaN or too large.
-  T MeanOver(int64_t count) const {
-    return LargestLane(largest_) <= kMaxFactoredArgument ? SumOfLanes(total_) / count
-                                                         : std::numeric_limits<T>::quiet_NaN();
-  }
-
- private:
-  Vec<T> largest_ = {};
-  Vec<T> total_ = {};
-};
 
 // The operands of tanh for some queries, one group of keys, and a slice of the channels.
 template <class S>
@@ -81,20 +63,20 @@ class Operands {
     batch_ = batch;
     may_factor_ = queries.size() >= kMinFactoredQueries;
     const Tensor* bias = call_.optional_input(kBias);
-    Magnitudes<T> magnitudes;
     for (int64_t i = 0; i < queries.size(); ++i) {
       const S* query = Row(kQuery, batch * problem_.queries + queries.begin + i);
+      V largest = {}, margin = {};
       for (int64_t c = 0; c < channels_.size(); c += kLanes<T>) {
         V a = Load(query + c, channels_.size() - c);
         if (bias) a += Load(Row(kBias, 0) + c, channels_.size() - c);
         Store(arguments_ + IndexOf(i, c), a);
         if (!may_factor_) continue;
-        magnitudes.Add(a);
+        largest = Larger(Abs(a), largest);
+        margin = Fma(Abs(Weight(c)), Smaller(Splat(T{1}), Abs(a)) - kMinFactoredMean, margin);
         Store(query_exps_ + IndexOf(i, c), ExpOfTwice(a) * T{0.5});
       }
+      may_factor_ &= LargestLane(largest) <= kMaxFactoredArgument && SumOfLanes(margin) > 0;
     }
-    query_mean_ = magnitudes.MeanOver(queries.size() * channels_.size());
-    may_factor_ &= query_mean_ >= 0;
   }
 
   // Calls use(route) for the kGroup keys from `first` on. Past the last key, that one repeats.
@@ -156,16 +138,16 @@ class Operands {
   bool PrepareKeys(const Direct direct) const {
     const int64_t size = channels_.size();
     T* exps = key_exps_;
-    Magnitudes<T> magnitudes;
+    V largest = {};
     for (int64_t c = 0; c < size; c += kLanes<T>) {
       TF_FUSED_UNROLL
       for (int j = 0; j < kGroup; ++j, exps += kLanes<T>) {
         const V b = direct.Key(j, c, size - c);
-        magnitudes.Add(b);
+        largest = Larger(Abs(b), largest);
         Store(exps, ExpOfTwice(b));
       }
     }
-    return query_mean_ + magnitudes.MeanOver(kGroup * size) >= kMinFactoredMean;
+    return LargestLane(largest) <= kMaxFactoredArgument;
   }
 
   const Call& call_;
@@ -175,7 +157,6 @@ class Operands {
   Range channels_ = {};
   int64_t batch_ = 0;
   bool may_factor_ = false;
-  T query_mean_ = 0;
 };
 
 double Cycles(const Problem& p) {

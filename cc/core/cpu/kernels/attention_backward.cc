@@ -18,9 +18,8 @@ namespace {
 
 using namespace attention;
 
-// A strip is the depth of the dkey and dvalue products, and must repay loading their sums.
-constexpr int64_t kStrip = 4 * kStripRows;
-constexpr int64_t kKeyBlock = 128;
+constexpr int64_t kStrip = kBackwardStrip;
+constexpr int64_t kKeyBlock = kBackwardKeys;
 
 // The queries or the upstream gradient of a unit, packed for a product over the features and for
 // one over the rows. Only pairs need a second copy for that.
@@ -55,21 +54,25 @@ class Worker {
   using Word = typename Math::Word;
   using Schedule = BackwardSchedule<T>;
 
-  Worker(const Call& call, const Problem& p, const Schedule& schedule, Arena& arena)
+  Worker(const Call& call, const Problem& p, const Schedule& schedule,
+         const typename Schedule::Tasks& tasks, Arena& arena)
       : call_(call),
         problem_(p),
         schedule_(schedule),
-        dquery_(call.wanted_output(kDQuery)),
-        dkey_(call.wanted_output(kDKey)),
-        dvalue_(call.wanted_output(kDValue)),
-        window_(p, RowsOf(p), kKeyBlock, arena),
-        row_terms_(arena.Take<RowTerms>(RowsOf(p))),
-        queries_(arena, RowsOf(p), p.key_size),
-        upstream_(arena, RowsOf(p), p.value_size),
+        tasks_(tasks),
+        dquery_(tasks.sweep != Sweep::kAllButDQuery ? call.wanted_output(kDQuery) : nullptr),
+        dkey_(tasks.sweep != Sweep::kDQuery ? call.wanted_output(kDKey) : nullptr),
+        dvalue_(tasks.sweep != Sweep::kDQuery ? call.wanted_output(kDValue) : nullptr),
+        trained_(tasks.sweep != Sweep::kDQuery ? schedule.bias_sums() : decltype(trained_)()),
+        max_rows_(Min(tasks.rows.step, RowsOf(p))),
+        window_(p, max_rows_, kKeyBlock, arena),
+        row_terms_(arena.Take<RowTerms>(max_rows_)),
+        queries_(arena, max_rows_, p.key_size),
+        upstream_(arena, max_rows_, p.value_size),
         transposed_keys_(arena, kKeyBlock, p.key_size),
         transposed_values_(arena, kKeyBlock, p.value_size),
         keys_(arena, kKeyBlock, p.key_size),
-        dquery_sums_(TakeMatrix<T>(arena, RowsOf(p), KeysAsDepth<Math>::SumColumns(p.key_size))),
+        dquery_sums_(TakeMatrix<T>(arena, max_rows_, KeysAsDepth<Math>::SumColumns(p.key_size))),
         dkey_sums_(TakeMatrix<T>(arena, p.key_size, kKeyBlock)),
         dvalue_sums_(TakeMatrix<T>(arena, p.value_size, kKeyBlock)),
         products_(TakeMatrix<T>(arena, kStrip, kKeyBlock)),
@@ -78,12 +81,14 @@ class Worker {
         keep_scale_(static_cast<T>(1 / (1 - p.dropout_rate))) {}
 
   void Run(int64_t index) {
-    task_ = schedule_[index];
-    const Range keys = schedule_.Keys(task_);
+    task_ = tasks_[index];
+    // A task runs even without rows or keys, to write the zero gradients of the other.
+    const Range keys = {task_.keys.begin, Min(task_.keys.end, problem_.keys)};
+    const Range rows = {task_.rows.begin, Min(task_.rows.end, RowsOf(problem_))};
     const auto block_from = [&](int64_t key) { return Range{key, Min(key + kKeyBlock, keys.end)}; };
     for (int64_t i = 0, unit = schedule_.Unit(task_, 0), next; unit != kNoUnit; unit = next) {
       next = schedule_.Unit(task_, ++i);
-      window_.SelectRows(unit, {0, RowsOf(problem_)});
+      window_.SelectRows(unit, rows);
       PrepareRows();
       for (Range block = block_from(keys.begin); block.size() > 0; block = block_from(block.end)) {
         const bool last = block.end == keys.end;
@@ -94,10 +99,10 @@ class Worker {
         }
         for (const Tensor* out : {dkey_, dvalue_})
           ExpectKeys(problem_, out, unit, block, lookahead_);
-        if (block.begin == keys.begin) ExpectNextRows({kQuery, kSavedOutput}, next);
+        if (block.begin == keys.begin) ExpectInputRows({kQuery, kSavedOutput}, next, rows);
         if (last) {
-          ExpectNextRows({kUpstream}, next);
-          ExpectRows(problem_, dquery_, unit, {0, RowsOf(problem_)}, lookahead_);
+          ExpectInputRows({kUpstream}, next, rows);
+          ExpectRows(problem_, dquery_, unit, rows, lookahead_);
         }
         DifferentiateBlock(block);
       }
@@ -114,11 +119,11 @@ class Worker {
     T mean_dweight;   // sum(weights * dweights), which equals sum(upstream * output).
   };
 
-  bool needs_dlogits() const { return dquery_ || dkey_ || !schedule_.bias_sums().empty(); }
+  bool needs_dlogits() const { return dquery_ || dkey_ || !trained_.empty(); }
 
-  void ExpectNextRows(std::initializer_list<int> inputs, int64_t unit) {
+  void ExpectInputRows(std::initializer_list<int> inputs, int64_t unit, Range rows) {
     for (int input : inputs) {
-      ExpectRows(problem_, &call_.input(input), unit, {0, RowsOf(problem_)}, lookahead_);
+      ExpectRows(problem_, &call_.input(input), unit, rows, lookahead_);
     }
   }
 
@@ -158,8 +163,8 @@ class Worker {
         window_.ForEachVisibleRun(strip, [&](Range run) { DifferentiateStrip(strip, run); });
       }
     }
-    if (dkey_) WriteTransposed(dkey_sums_, window_.scale(), *dkey_);
-    if (dvalue_) WriteTransposed(dvalue_sums_, keep_scale_, *dvalue_);
+    if (dkey_) WriteTransposed(dkey_sums_, window_.scale(), kDKey);
+    if (dvalue_) WriteTransposed(dvalue_sums_, keep_scale_, kDValue);
   }
 
   // Weights and dlogits take the place of what they come from. A word that pairs two rows goes to
@@ -217,9 +222,9 @@ class Worker {
     const Logits logits(window_, row);
     const RowTerms terms = row_terms_[row];
     const bool drops = window_.drops();
-    const Span<const typename Schedule::BiasSums> trained = schedule_.bias_sums();
+    const auto trained = trained_;
     const auto dbias_row = [&](int i) {
-      return trained[i].OfChunk(task_.chunk) + window_.BiasOffset(row, trained[i].bias);
+      return trained[i].Of(task_) + window_.BiasOffset(row, trained[i].bias);
     };
     T* const first_dbias = trained.empty() ? nullptr : dbias_row(0);
     T* const products = products_.row(line);
@@ -275,20 +280,26 @@ class Worker {
     StoreAlongKeys<PlainMath<T>>(to, 0, chunk);
   }
 
-  // target[key, feature] = factor * sums[feature, key]
-  void WriteTransposed(Matrix<T> sums, T factor, const Tensor& target) const {
+  // gradient[key, feature] = factor * sums[feature, key], and exactly zero for a key unseen.
+  void WriteTransposed(Matrix<T> sums, T factor, int gradient) const {
     constexpr int kCount = kLanes<T>;
+    const Tensor& target = call_.output(gradient);
     const int64_t size = target.shape.dim(-1);
     const int64_t keys = window_.keys().size();
     const int64_t key_stride = problem_.key_heads * size;
-    WithOperandType<Math>(target.dtype, [&](auto tag) {
+    T* const copy = schedule_.CopyOf(gradient, task_);
+    const DType dtype = copy ? AccumulatorOf(target.dtype) : target.dtype;
+    WithStorageTypeOf<T>(dtype, [&](auto tag) {
+      auto* data = static_cast<TF_FUSED_TYPE_OF(tag)*>(copy ? copy : target.data);
       for (int64_t key = 0; key < keys; key += kCount) {
-        auto* rows = target.as<TF_FUSED_TYPE_OF(tag)>() + window_.KeyToken(key) * size;
+        auto* rows = data + window_.KeyToken(key) * size;
+        const uint64_t seen = window_.SeenFrom(key);
         for (int64_t feature = 0; feature < size; feature += kCount) {
           Vec<T> square[kCount];
           TF_FUSED_UNROLL
           for (int i = 0; i < kCount; ++i) {
-            square[i] = Load(sums.row(Min(feature + i, size - 1)) + key) * factor;
+            square[i] = SelectByBits(
+                seen, Load(sums.row(Min(feature + i, size - 1)) + key) * factor, Vec<T>{});
           }
           Transpose(square);
           for (int i = 0; i < Min(kCount, keys - key); ++i) {
@@ -300,22 +311,22 @@ class Worker {
   }
 
   [[gnu::noinline]] void WriteDQuery() const {
-    const auto write = [&](auto* data) {
-      const int64_t size = problem_.key_size;
+    WithOperandType<Math>(dquery_->dtype, [&](auto tag) {
       for (int64_t row = 0; row < window_.rows(); ++row) {
-        keys_.StoreSums(row_terms_[row].inverse_total == 0 ? nullptr : dquery_sums_.row(row),
-                        window_.scale(), data + window_.Token(row) * size);
+        keys_.StoreSums(
+            row_terms_[row].inverse_total == 0 ? nullptr : dquery_sums_.row(row), window_.scale(),
+            dquery_->as<TF_FUSED_TYPE_OF(tag)>() + window_.Token(row) * problem_.key_size);
       }
-    };
-    if (T* copy = schedule_.DQueryCopy(task_)) return write(copy);
-    WithOperandType<Math>(dquery_->dtype,
-                          [&](auto tag) { write(dquery_->as<TF_FUSED_TYPE_OF(tag)>()); });
+    });
   }
 
   const Call& call_;
   const Problem& problem_;
   const Schedule& schedule_;
+  const typename Schedule::Tasks& tasks_;
   const Tensor *dquery_, *dkey_, *dvalue_;
+  Span<const typename Schedule::BiasSums> trained_;
+  int64_t max_rows_;
   Window<T> window_;
   RowTerms* row_terms_;
   PackedRows<Math> queries_, upstream_;
@@ -335,11 +346,14 @@ Status RunAttentionGrad(const Call& call, Context& context) {
   const Problem problem(call);
   WithMath(call.input(kQuery).dtype, [&](auto math) {
     using Math = decltype(math);
-    const BackwardSchedule<typename Math::Sum> schedule(call, problem, kKeyBlock, context.arena);
+    const int workers = context.WorkersFor(2.5 * ForwardCycles(problem));
+    const BackwardSchedule<typename Math::Sum> schedule(call, problem, workers, context.arena);
     schedule.ZeroSums(context);
-    context.ParallelForWithScratch(
-        schedule.count(), context.WorkersFor(2.5 * ForwardCycles(problem)),
-        [&](Arena& arena) { return Worker<Math>(call, problem, schedule, arena); });
+    for (const auto& tasks : schedule.Sweeps()) {
+      context.ParallelForWithScratch(tasks.count(), workers, [&](Arena& arena) {
+        return Worker<Math>(call, problem, schedule, tasks, arena);
+      });
+    }
     schedule.AddUpCopies(context);
   });
   return {};

@@ -27,7 +27,7 @@ struct Tasks {
     rows = Partition::Into(height, Clamp(kEnough / UnitsOf(p), CeilDiv(height, kMaxTaskRows), most),
                            kStripRows);
     // A few queries against a long cache: the keys are all there is to share out.
-    const int64_t pieces = Min(kEnough / (UnitsOf(p) * rows.count()), p.keys / 1024);
+    const int64_t pieces = Min(kEnough / (UnitsOf(p) * rows.count()), p.keys / 512);
     splits = Partition::Into(Max(p.keys, 1), pieces, key_block);
   }
   int64_t count() const { return units.count() * rows.count(); }

@@ -99,6 +99,8 @@ class Window {
   uint32_t DropoutState(int64_t row) const { return dropout_states_[row]; }
   // For each tile of the block, a bit for each key that the row sees.
   const uint64_t* VisibleTiles(int64_t row) const { return visible_ + row * max_tiles_; }
+  // A bit for each key, from this one to the end of its tile, that any row sees.
+  uint64_t SeenFrom(int64_t key) const { return seen_[key / kKeyTile] >> key % kKeyTile; }
   int64_t rows() const { return rows_; }
   Range keys() const { return keys_; }
   bool drops() const { return problem_.dropout_rate > 0; }
@@ -207,7 +209,7 @@ class Window {
     const int64_t step = problem_.key_heads * size;
     int64_t* const offsets = offsets_;
     for (int64_t first = 0, offset = KeyToken(0) * size; first < keys_.size(); first += kKeyTile) {
-      uint64_t seen = seen_[first / kKeyTile];
+      uint64_t seen = SeenFrom(first);
       for (int64_t key = first, end = Min(first + kKeyTile, keys_.size()); key < end; ++key) {
         offsets[key] = seen & 1 ? offset : kAbsent;
         offset += step;
