@@ -68,6 +68,14 @@ void Contraction::Simplify() {
   for (Axes* axes : {&batch, &rows, &columns, &depth}) axes->Simplify();
 }
 
+int64_t Contraction::Reach(Operand operand) const {
+  int64_t reach = 1;
+  for (const Axes* axes : {&batch, &rows, &columns, &depth}) {
+    for (const Axis& axis : *axes) reach += Max(axis.size - 1, 0) * axis.stride[operand];
+  }
+  return reach;
+}
+
 Contraction Contraction::Transposed() const {
   Contraction other = {batch, columns, rows, depth};
   for (Axes* axes : {&other.batch, &other.rows, &other.columns, &other.depth}) {

@@ -44,6 +44,8 @@ struct Contraction {
   Axes depth;
 
   void Simplify();
+  // One past the last element of a tensor that the loops reach, if none of them is empty.
+  int64_t Reach(Operand operand) const;
   // The same product with the roles of a and b exchanged.
   Contraction Transposed() const;
 };

@@ -81,7 +81,7 @@ struct Blocking {
     const int64_t words = Max(1, WordsFor<Math>(all_depth.size()));
     const double cycles = Cost(height, width) * words;
     workers = context.WorkersFor(cycles * batch);
-    batches = {batch, static_cast<int64_t>(1 + 30'000 / (cycles + 1000))};
+    batches = Partition::Into(batch, 16 * workers);
     // A small result has too few blocks to share out, so its sum is cut instead.
     const int64_t elements = Max(1, batch * RoundUp(height, kStripRows) * width);
     splits = Partition::Into(Max(1, all_depth.size()),
@@ -204,6 +204,10 @@ class Worker {
     return ElementAt(data, blocking_.dtype, product.loops.batch.OffsetAt(operand, batch_));
   }
 
+  const void* EndOf(const void* data, const Product& product, Operand operand) const {
+    return data ? ElementAt(data, blocking_.dtype, product.loops.Reach(operand)) : nullptr;
+  }
+
   void MultiplyBlock(Range depth) {
     const int64_t steps = blocking_.all_depth.CountBlocks(depth, blocking_.depth_limit);
     if (steps == 0) return RunStep({0, {0, 0}, true, true});
@@ -218,32 +222,41 @@ class Worker {
   void RunStep(const Step& step) {
     const Contraction& loops = Part(step.part).loops;
     const Block a = {AtBatch(Part(step.part).a, Part(step.part), kA), blocking_.dtype,
-                     a_rows_.Fill(loops.rows, kA, RealRows()),
-                     a_depth_.Fill(loops.depth, kA, step.depth),
+                     a_rows_.Refill(loops.rows, kA, RealRows()),
+                     a_depth_.Refill(loops.depth, kA, step.depth),
                      ChooseDirection(loops.rows, loops.depth, kA)};
     const int64_t words = WordsFor<Math>(step.depth.size());
     const bool writes = step.last && pass_ == Pass::kWhole;
     bool a_is_packed = false;
+    const Matrix<Word> in_place = InPlace(a, loops);
     blocking_.all_columns.ForEachBlock(
         columns_, blocking_.column_limit, [&](int part, Range columns, int64_t start) {
           const Product& product = Part(step.part + part);
           const Panels<Word> b = {packed_b_, words * kPanel, kPanel};
-          PackPanels<Math>({AtBatch(product.b, product, kB), blocking_.dtype,
-                            b_columns_.Fill(product.loops.columns, kB, columns),
-                            b_depth_.Fill(product.loops.depth, kB, step.depth),
-                            ChooseDirection(product.loops.columns, product.loops.depth, kB)},
-                           b);
+          const Block source = {AtBatch(product.b, product, kB), blocking_.dtype,
+                                b_columns_.Refill(product.loops.columns, kB, columns),
+                                b_depth_.Refill(product.loops.depth, kB, step.depth),
+                                ChooseDirection(product.loops.columns, product.loops.depth, kB)};
+          PackPanels<Math>(source, b);
+          WantWhatFollows(source, EndOf(product.b, product, kB), wanted_[kB]);
           if (writes) Aim(product, columns);
           for (int64_t row = 0; row < rows_.size(); row += kStripRows) {
             // Packed just before their first use, rows are still in cache for it.
-            if (!a_is_packed && row % kPackRows == 0) PackA(a, row, words);
+            if (!a_is_packed && row % kPackRows == 0) {
+              Block rows = a;
+              rows.lines = a.lines.Slice({row, Min(row + kPackRows, a.lines.count)});
+              if (!in_place.data) PackA(rows, row, words);
+              WantWhatFollows(rows, EndOf(Part(step.part).a, Part(step.part), kA), wanted_[kA]);
+            }
+            const Matrix<Word> strip = in_place.data ? in_place.From(row) : PackedA(row);
             for (int64_t column = 0; column < columns.size(); column += kPanel) {
               if (writes) PrefetchForWrite(TileDestination(row, column));
               const Matrix<T> tile = TileSums(row, start + column);
-              MultiplyInChains<Math>(PackedA(row).AsLeft(), {b.data + column * words, 0, kPanel},
-                                     tile, Min(kStripRows, rows_.size() - row),
+              MultiplyInChains<Math>(strip.AsLeft(), {b.data + column * words, 0, kPanel}, tile,
+                                     Min(kStripRows, rows_.size() - row),
                                      Min(kPanel, columns.size() - column), words,
-                                     step.first ? Into::kOverwrite : Into::kAdd);
+                                     step.first ? Into::kOverwrite : Into::kAdd,
+                                     &wanted_[wanted_[kA].next < wanted_[kA].end ? kA : kB]);
               if (writes) WriteTile(tile, row, column);
             }
           }
@@ -255,10 +268,22 @@ class Worker {
     return packed_a_.From(reuses_a_ ? row : row % kPackRows);
   }
 
-  void PackA(Block a, int64_t row, int64_t words) const {
-    const int64_t real = Min(kPackRows, a.lines.count - row);
-    a.lines = a.lines.Slice({row, row + real});
+  // Rows that already are what packing would make them; or null.
+  Matrix<Word> InPlace(const Block& a, const Contraction& loops) const {
+    const int64_t stride = loops.rows.InnerStride(kA);
+    // A strip's rows must not all fall into one set of the L1 cache. A tile's rows fit there.
+    const bool collide = stride * sizeof(Word) % 4096 == 0 && 2 * loops.columns.extent() <= kPanel;
+    const bool usable = SizeOf(a.dtype) == sizeof(Word) && loops.rows.size() <= 1 && !collide &&
+                        !blocking_.products.sums_columns && a.depth.count > 0 &&
+                        a.depth.runs[0] == a.depth.count;
+    if (!usable) return {};
+    const Word* data = static_cast<const Word*>(a.data) + a.lines.offset(0) + a.depth.offset(0);
+    return {const_cast<Word*>(data), stride};
+  }
+
+  void PackA(const Block& a, int64_t row, int64_t words) const {
     PackRows<Math>(a, PackedA(row));
+    const int64_t real = a.lines.count;
     if (real == Min(kPackRows, rows_.size() - row)) return;
     constexpr uint32_t kTwoBFloat16Ones = 0x3F803F80;
     std::fill_n(PackedA(row + real).data, words, Math::kDepthPerWord == 2 ? kTwoBFloat16Ones : 1);
@@ -269,18 +294,25 @@ class Worker {
     return {sums_ + row * blocking_.columns.step + column * kStripRows, kPanel};
   }
 
+  // Otherwise little could be streamed, and the result is better prefetched.
+  bool IsInWholeLines(const Axes& columns) const {
+    return columns.InnerStride(kC) == 1 &&
+           columns.back().size * SizeOf(blocking_.dtype) % kCacheLine == 0;
+  }
+
   void Aim(const Product& product, Range columns) {
     const DType dtype = blocking_.dtype;
     const Contraction& loops = product.loops;
     const int64_t bytes = blocking_.batches.total * blocking_.real_rows *
                           blocking_.all_columns.size() * SizeOf(dtype);
-    target_ = {AtBatch(product.c, product, kC),
-               dtype,
-               c_rows_.Fill(loops.rows, kC, RealRows()),
-               c_columns_.Fill(loops.columns, kC, columns),
-               product.bias ? ElementAt(product.bias, dtype, columns.begin) : nullptr,
-               AtBatch(product.addend, product, kC),
-               WorthStreaming(bytes) && product.addend != product.c};
+    target_ = {
+        AtBatch(product.c, product, kC),
+        dtype,
+        c_rows_.Refill(loops.rows, kC, RealRows()),
+        c_columns_.Refill(loops.columns, kC, columns),
+        product.bias ? ElementAt(product.bias, dtype, columns.begin) : nullptr,
+        AtBatch(product.addend, product, kC),
+        WorthStreaming(bytes) && product.addend != product.c && IsInWholeLines(loops.columns)};
     column_sums_ =
         product.column_sums ? ElementAt(product.column_sums, dtype, columns.begin) : nullptr;
   }
@@ -333,6 +365,7 @@ class Worker {
   int64_t batch_ = 0;
   Range rows_ = {};
   Range columns_ = {};
+  Wanted wanted_[2];
   Destination target_ = {};
   void* column_sums_ = nullptr;
 };

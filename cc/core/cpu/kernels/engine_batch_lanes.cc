@@ -108,7 +108,7 @@ class Worker {
   Block BlockOf(const void* data, Operand operand, Range lanes, Range depth) {
     const bool along_depth = loops_.depth.InnerStride(operand) == 1 && depth.size() >= kCount / 2;
     return {data, dtype_, lanes_[operand].Fill(loops_.batch, operand, lanes),
-            depths_[operand].Fill(loops_.depth, operand, depth),
+            depths_[operand].Refill(loops_.depth, operand, depth),
             along_depth ? Along::kDepth : Along::kLines};
   }
 

@@ -22,6 +22,7 @@ class Stretch {
     mask_ = broadcasts ? 0 : -1;
     if (broadcasts) Store(repeated_, Splat(LoadScalar<ComputeType<S>>(start)));
   }
+  TF_FUSED_INLINE void Prefetch(int64_t i) const { __builtin_prefetch(data_ + (i & mask_)); }
   TF_FUSED_INLINE Vec<ComputeType<S>> At(int64_t i, int64_t count) const {
     return Load(data_ + (i & mask_), count);
   }
@@ -74,11 +75,14 @@ template <class S>
 TF_FUSED_INLINE Vec<ComputeType<S>> DotOfLanes(const Stretch<S>& a, const Stretch<S>& b,
                                                int64_t size) {
   constexpr int kCount = kLanes<ComputeType<S>>;
+  constexpr int kAhead = 2048 / sizeof(S);
   Vec<ComputeType<S>> sums[4] = {};
   int64_t i = 0;
   for (; i + 4 * kCount <= size; i += 4 * kCount) {
     TF_FUSED_UNROLL
     for (int v = 0; v < 4; ++v) {
+      a.Prefetch(i + v * kCount + kAhead);
+      b.Prefetch(i + v * kCount + kAhead);
       sums[v] = Fma(a.At(i + v * kCount, kCount), b.At(i + v * kCount, kCount), sums[v]);
     }
   }
@@ -151,8 +155,9 @@ class RowUpdates {
         stream_(WorthStreaming(c)),
         stretches_(Partition::AtMost(inner_.size, transposes_ ? kTileWidth : kStretch, kCacheLine)),
         work_(SaturatingMul(rows_.extent() * inner_.size, depth_)),
+        together_(RowsTogether()),
         tasks_{rows_.extent(), RoundUp(Max(1, kTaskSize / stretches_.step / depth_),
-                                       transposes_ ? kGroup : 2 * kSharing)},
+                                       transposes_ ? kGroup : together_)},
         split_(product.loops, c, depth_, work_, tasks_.count() * stretches_.count(),
                context.arena) {
     if (transposes_) rows_.Order(inner_.stride[kA] > 1 ? kA : kB, kB);
@@ -169,15 +174,23 @@ class RowUpdates {
  private:
   static constexpr int64_t kStretch = 2048;
   static constexpr int64_t kTileWidth = 128;
-  // Rows that are summed together, because they may share an operand.
-  static constexpr int kSharing = 3;
+
+  // Rows are summed together if they share an operand, or lie closer in it than the terms of a sum.
+  int64_t RowsTogether() const {
+    const Contraction& loops = product_.loops;
+    const Operand large = inner_.stride[kB] == 1 ? kB : kA;
+    const bool close = rows_.InnerStride(large) < loops.depth.InnerStride(large);
+    if (rows_.empty() || !close || depth_ == 1) return 1;
+    return Min(rows_.back().size, Clamp(2 * kStretch / stretches_.step, 3, kGroup));
+  }
 
   class Worker {
    public:
     Worker(const RowUpdates& job, Arena& arena)
         : job_(job),
-          tiles_{TakeMatrix<T>(arena, job.transposes_ ? kGroup : kSharing, job.stretches_.step),
-                 TakeMatrix<T>(arena, job.transposes_ ? kGroup : 0, job.stretches_.step)},
+          tiles_{
+              TakeMatrix<T>(arena, job.transposes_ ? kGroup : job.together_, job.stretches_.step),
+              TakeMatrix<T>(arena, job.transposes_ ? kGroup : 0, job.stretches_.step)},
           row_table_(arena, kGroup),
           column_table_(arena, kTileWidth) {}
 
@@ -186,17 +199,16 @@ class RowUpdates {
       columns_ = job_.stretches_[task % stretches];
       const Range own = job_.tasks_[task / stretches % job_.tasks_.count()];
       const int64_t piece = task / stretches / job_.tasks_.count();
-      for (int64_t first = own.begin; first < own.end; first += kGroup) {
-        const Range rows = {first, Min(first + kGroup, own.end)};
+      const int64_t group = kGroup / job_.together_ * job_.together_;
+      for (int64_t first = own.begin; first < own.end; first += group) {
+        const Range rows = {first, Min(first + group, own.end)};
         const Offsets offsets(job_.rows_, rows);
         if (job_.transposes_) {
           MultiplyTransposed(rows, offsets);
         } else if (job_.depth_ == 1) {
           for (int64_t i = 0; i < rows.size(); ++i) MultiplyRow(offsets, i);
         } else {
-          // Two rows that share an operand must not fall into different groups.
-          const int64_t step =
-              Min(job_.product_.loops.rows.extent(), job_.product_.loops.columns.extent());
+          const int64_t step = job_.together_;
           for (int64_t i = 0; i < rows.size(); i += step) {
             SumRows(offsets, {i, Min(i + step, rows.size())}, piece);
           }
@@ -254,10 +266,16 @@ class RowUpdates {
         Aim(a[t], kA, rows.of[kA][i] + terms.of[kA][k + t]);
         Aim(b[t], kB, rows.of[kB][i] + terms.of[kB][k + t]);
       }
+      const int64_t a_ahead = kTerms * job_.product_.loops.depth.InnerStride(kA);
+      const int64_t b_ahead = kTerms * job_.product_.loops.depth.InnerStride(kB);
       const auto add = [&](int64_t j, int64_t n) TF_FUSED_LAMBDA {
         Vec<T> sum = {};
         TF_FUSED_UNROLL
-        for (int t = 0; t < kTerms; ++t) sum = Fma(a[t].At(j, n), b[t].At(j, n), sum);
+        for (int t = 0; t < kTerms; ++t) {
+          a[t].Prefetch(j + a_ahead);
+          b[t].Prefetch(j + b_ahead);
+          sum = Fma(a[t].At(j, n), b[t].At(j, n), sum);
+        }
         Store(sums + j, Load(sums + j) + sum);
       };
       ForEachVector<T>(columns_.size(), add);
@@ -301,6 +319,7 @@ class RowUpdates {
   bool stream_;
   Partition stretches_;
   int64_t work_;
+  int64_t together_;
   Partition tasks_;
   SplitSum<T> split_;
 };

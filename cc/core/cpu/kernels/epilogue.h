@@ -36,37 +36,38 @@ inline void PrefetchForWrite(const Destination& to) {
 template <class S, class T>
 void WriteSumsAs(Matrix<T> sums, const Destination to) {
   using Bits = Stored<T, S>;
-  constexpr int kPerLine = kCacheLine / sizeof(S);
   S* const data = static_cast<S*>(to.data);
   const S* const addend = static_cast<const S*>(to.addend);
   const S* const bias = static_cast<const S*>(to.bias);
-  // A cache line's worth of columns at a time, so that streamed lines are completed at once.
-  for (int64_t j = 0; j < to.columns.count; j += kPerLine) {
-    constexpr int kVectors = kPerLine / kLanes<T>;
-    Vec<T> shift[kVectors] = {};
-    TF_FUSED_UNROLL
-    for (int v = 0; v < kVectors && bias; ++v) {
-      shift[v] = Load(bias + j + v * kLanes<T>, to.columns.count - j - v * kLanes<T>);
-    }
-    const bool whole = j + kPerLine <= to.columns.count && to.columns.Adjacent(j, kPerLine);
-    for (int64_t i = 0; i < to.rows.count && whole; ++i) {
-      const int64_t offset = to.rows.offset(i) + to.columns.offset(j);
-      const bool stream = to.stream && reinterpret_cast<uintptr_t>(data + offset) % kCacheLine == 0;
-      TF_FUSED_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        Vec<T> sum = Load(sums.row(i) + j + v * kLanes<T>) + shift[v];
-        if (addend) sum += Load(addend + offset + v * kLanes<T>);
-        S* target = data + offset + v * kLanes<T>;
-        stream ? StreamBits(target, Narrow<S>(sum)) : Store(target, sum);
-      }
-    }
-    for (int64_t column = j, v = 0; column < Min(j + kPerLine, to.columns.count) && !whole;
-         column += kLanes<T>, ++v) {
-      for (int64_t i = 0; i < to.rows.count; ++i) {
-        const int64_t row = to.rows.offset(i);
-        Vec<T> sum = Load(sums.row(i) + column) + shift[v];
-        if (addend) sum += Widen<T, S>(LoadBitsAt<Bits>(addend + row, to.columns, column));
-        StoreBitsAt(data + row, to.columns, column, Narrow<S>(sum));
+  const int64_t columns = to.columns.count;
+  // Each run of adjacent columns is written row by row, which completes cache lines at once.
+  for (int64_t j = 0, size; j < columns; j += size) {
+    size = to.columns.offsets ? Min(to.columns.runs[j], columns - j) : columns;
+    const bool scatters = size < kLanes<T> / 4;
+    if (scatters) size = Min(kLanes<T>, columns - j);
+    for (int64_t i = 0; i < to.rows.count; ++i) {
+      const int64_t row = to.rows.offset(i);
+      const int64_t start = row + to.columns.offset(j);
+      const T* from = sums.row(i) + j;
+      const auto sum_at = [&](int64_t k, int64_t count) TF_FUSED_LAMBDA {
+        return bias ? Load(from + k, count) + Load(bias + j + k, count) : Load(from + k, count);
+      };
+      const auto total_at = [&](int64_t k, int64_t count) TF_FUSED_LAMBDA {
+        return addend ? sum_at(k, count) + Load(addend + start + k, count) : sum_at(k, count);
+      };
+      if (scatters) {
+        Vec<T> sum = sum_at(0, size);
+        if (addend) sum += Widen<T, S>(LoadBitsAt<Bits>(addend + row, to.columns, j));
+        StoreBitsAt(data + row, to.columns, j, Narrow<S>(sum));
+      } else if (to.stream &&
+                 (reinterpret_cast<uintptr_t>(data + start) | size * sizeof(S)) % kCacheLine == 0) {
+        for (int64_t k = 0; k < size; k += kLanes<T>) {
+          StreamBits(data + start + k, Narrow<S>(total_at(k, kLanes<T>)));
+        }
+      } else {
+        ForEachVector<T>(size, [&](int64_t k, int64_t count) TF_FUSED_LAMBDA {
+          Store(data + start + k, total_at(k, count), count);
+        });
       }
     }
   }

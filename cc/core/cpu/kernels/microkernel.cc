@@ -10,6 +10,7 @@ struct TileOperands {
   Matrix<typename Math::Sum> c;
   int64_t words;
   Into into;
+  Wanted& wanted;
 };
 
 // Computes `tiles` tiles, one below the other, and moves `operands` past them.
@@ -27,7 +28,13 @@ template <class Math, int kRows, int kVectors>
     TF_FUSED_UNROLL
     for (int r = 0; r < kRows; r += 3) a[r / 3] = operands.a.data + r * row_stride;
     const Word* b = operands.b.data;
-    for (int64_t left = operands.words; left > 0; --left, b += b_step) {
+    // With nothing wanted, this asks again and again for a line that is already there.
+    const bool wants = operands.wanted.next < operands.wanted.end;
+    const uintptr_t ahead_step = wants ? kCacheLine : 0;
+    uintptr_t ahead = wants ? operands.wanted.next : reinterpret_cast<uintptr_t>(&operands);
+    operands.wanted.next += operands.words * ahead_step;
+    for (int64_t left = operands.words; left > 0; --left, b += b_step, ahead += ahead_step) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       Vec<Word> columns[kVectors];
       TF_FUSED_UNROLL
       for (int v = 0; v < kVectors; ++v) columns[v] = LoadBits<Vec<Word>>(b + v * kLanes<T>);
@@ -87,9 +94,10 @@ TF_FUSED_INLINE void MultiplyPanelOfWidth(const TileOperands<Math>& operands, in
 template <class Math>
 void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
                     Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
-                    Into into) {
+                    Into into, Wanted* wanted) {
+  Wanted nothing;
   for (; columns > 0; columns -= kPanelWidth<Math>) {
-    MultiplyPanelOfWidth<Math>({a, b, c, words, into}, rows, columns);
+    MultiplyPanelOfWidth<Math>({a, b, c, words, into, wanted ? *wanted : nothing}, rows, columns);
     b.data += b.panel_stride;
     c.data += kPanelWidth<Math>;
   }
@@ -97,7 +105,7 @@ void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
 
 #define TF_FUSED_INSTANTIATE(Math)                                                            \
   template void MultiplyPacked<Math>(Left<Math::Word>, Panels<Math::Word>, Matrix<Math::Sum>, \
-                                     int64_t, int64_t, int64_t, Into);
+                                     int64_t, int64_t, int64_t, Into, Wanted*);
 TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
 TF_FUSED_INSTANTIATE(TwoWordsAtOnce<PlainMath<float>>)
 #if defined(__AVX512BF16__)

@@ -146,6 +146,12 @@ void Zero(Matrix<T> matrix, int64_t rows) {
   }
 }
 
+// Addresses that the microkernel asks for while it computes, one cache line for each word of depth.
+struct Wanted {
+  uintptr_t next = 0;
+  uintptr_t end = 0;
+};
+
 enum class Into { kOverwrite, kAdd };
 
 template <class V, int kRows, int kVectors, class T>
@@ -168,20 +174,20 @@ TF_FUSED_INLINE void StoreTile(const V (&sums)[kRows][kVectors], const Matrix<T>
 template <class Math>
 void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
                     Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
-                    Into into);
+                    Into into, Wanted* wanted = nullptr);
 
 // The same for any depth. Long chains of additions lose accuracy, so this one cuts them.
 template <class Math>
 TF_FUSED_INLINE void MultiplyInChains(Left<typename Math::Word> a, Panels<typename Math::Word> b,
                                       Matrix<typename Math::Sum> c, int64_t rows, int64_t columns,
-                                      int64_t words, Into into) {
+                                      int64_t words, Into into, Wanted* wanted = nullptr) {
   constexpr int64_t kChainWords = 512;
   for (; words > kChainWords; words -= kChainWords, into = Into::kAdd) {
-    MultiplyPacked<Math>(a, b, c, rows, columns, kChainWords, into);
+    MultiplyPacked<Math>(a, b, c, rows, columns, kChainWords, into, wanted);
     a.data += kChainWords * a.depth_stride;
     b.data += kChainWords * b.depth_stride;
   }
-  MultiplyPacked<Math>(a, b, c, rows, columns, words, into);
+  MultiplyPacked<Math>(a, b, c, rows, columns, words, into, wanted);
 }
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -38,12 +38,24 @@ class PositionTable {
     for (int64_t i = count - 1; i >= 0; --i) {
       runs_[i] = run = run > 0 && offsets_[i + 1] == offsets_[i] + 1 ? run + 1 : 1;
     }
+    filled_from_ = nullptr;
     return {count, offsets_, runs_};
+  }
+
+  // The same, but free if nothing has changed. `axes` must live, unchanged, as long as the table.
+  Positions Refill(const Axes& axes, Operand operand, Range range) {
+    if (&axes != filled_from_ || range.begin != range_.begin || range.end != range_.end) {
+      Fill(axes, operand, range);
+      filled_from_ = &axes, range_ = range;
+    }
+    return {range.size(), offsets_, runs_};
   }
 
  private:
   int64_t* offsets_;
   int32_t* runs_;
+  const Axes* filled_from_ = nullptr;
+  Range range_ = {};
 };
 
 // The vector at positions i, i + 1, ... where they are not adjacent. Lanes past the end are zero.
@@ -51,24 +63,27 @@ template <class V, class S>
 inline V GatherBits(const S* base, const Positions& positions, int64_t i) {
   const int64_t count = Min(kLanesOf<V>, positions.count - i);
 #if defined(__AVX512F__)
-  // One masked load for each run.
-  V x = {};
-  for (int64_t lane = 0, run; lane < count; lane += run) {
-    run = Min(positions.runs[i + lane], count - lane);
-    const uint64_t mask = LowBits(run * sizeof(S)) << lane * sizeof(S);
-    const S* from = base + positions.offsets[i + lane] - lane;
-    if constexpr (sizeof(V) == 64) {
-      x = BitCast<V>(_mm512_mask_loadu_epi8(BitCast<__m512i>(x), mask, from));
-    } else {
-      x = BitCast<V>(_mm256_mask_loadu_epi8(BitCast<__m256i>(x), mask, from));
+  // Runs of some length take one masked load each.
+  if (Max(positions.runs[i], positions.runs[i + count / 2]) >= 4) {
+    V x = {};
+    for (int64_t lane = 0, run; lane < count; lane += run) {
+      run = Min(positions.runs[i + lane], count - lane);
+      const uint64_t mask = LowBits(run * sizeof(S)) << lane * sizeof(S);
+      const S* from = base + positions.offsets[i + lane] - lane;
+      if constexpr (sizeof(V) == 64) {
+        x = BitCast<V>(_mm512_mask_loadu_epi8(BitCast<__m512i>(x), mask, from));
+      } else {
+        x = BitCast<V>(_mm256_mask_loadu_epi8(BitCast<__m256i>(x), mask, from));
+      }
     }
+    return x;
   }
-  return x;
-#else
-  S lanes[kLanesOf<V>] = {};
-  for (int64_t lane = 0; lane < count; ++lane) lanes[lane] = base[positions.offsets[i + lane]];
-  return LoadBits<V>(lanes);
 #endif
+  S lanes[kLanesOf<V>] = {};
+  const int64_t* offsets = positions.offsets + i;
+#pragma GCC unroll 4
+  for (int64_t lane = 0; lane < count; ++lane) lanes[lane] = base[offsets[lane]];
+  return LoadBits<V>(lanes);
 }
 
 template <class V, class S>
