@@ -204,8 +204,13 @@ class Worker {
     return ElementAt(data, blocking_.dtype, product.loops.batch.OffsetAt(operand, batch_));
   }
 
-  const void* EndOf(const void* data, const Product& product, Operand operand) const {
-    return data ? ElementAt(data, blocking_.dtype, product.loops.Reach(operand)) : nullptr;
+  void WantNext(const Block& block, const Product& product, Operand operand) {
+    // An operand that is used this often hides its own loads, and a wrong guess would cost L2.
+    constexpr int64_t kManyUses = 256;
+    const void* data = operand == kA ? product.a : product.b;
+    if (!data || (operand == kA ? columns_ : rows_).size() >= kManyUses) return;
+    WantWhatFollows(block, ElementAt(data, blocking_.dtype, product.loops.Reach(operand)),
+                    wanted_[operand]);
   }
 
   void MultiplyBlock(Range depth) {
@@ -238,7 +243,7 @@ class Worker {
                                 b_depth_.Refill(product.loops.depth, kB, step.depth),
                                 ChooseDirection(product.loops.columns, product.loops.depth, kB)};
           PackPanels<Math>(source, b);
-          WantWhatFollows(source, EndOf(product.b, product, kB), wanted_[kB]);
+          WantNext(source, product, kB);
           if (writes) Aim(product, columns);
           for (int64_t row = 0; row < rows_.size(); row += kStripRows) {
             // Packed just before their first use, rows are still in cache for it.
@@ -246,7 +251,7 @@ class Worker {
               Block rows = a;
               rows.lines = a.lines.Slice({row, Min(row + kPackRows, a.lines.count)});
               if (!in_place.data) PackA(rows, row, words);
-              WantWhatFollows(rows, EndOf(Part(step.part).a, Part(step.part), kA), wanted_[kA]);
+              WantNext(rows, Part(step.part), kA);
             }
             const Matrix<Word> strip = in_place.data ? in_place.From(row) : PackedA(row);
             for (int64_t column = 0; column < columns.size(); column += kPanel) {
