@@ -272,6 +272,7 @@ LARGE = {
     "attention_few_keys": attention(
         (1, 1500, 2, 16), (1, 140, 1, 16), biases=[(140,), (1500, 140)]
     ),
+    "attention_partly_hidden": attention((1, 512, 1, 32), causal=True),
     "attention_long_cache": attention(
         (2, 1, 6, 16), (2, 2500, 1, 16), causal=True, query_offset=[2400, 700]
     ),
@@ -296,6 +297,8 @@ LARGE = {
     "einsum_matrix_vector": einsum("ik,jk->ij", (300, 4500), (2, 4500)),
     "einsum_vector_matrix": einsum("bk,bkj->bj", (2, 3001), (2, 3001, 70)),
     "einsum_long_dot": einsum("ak,ak->", (3, 100_001), (3, 100_001)),
+    "einsum_trace_of_product": einsum("bij,bji->b", (2, 700, 300), (2, 300, 700)),
+    "einsum_narrow_dots": einsum("ij,ij->j", (50_000, 3), (50_000, 3)),
     "einsum_elementwise": einsum("abc,ac->abc", (30, 70, 300), (30, 300)),
     "einsum_transposed_product": einsum("ij,ji->ij", (300, 700), (700, 300)),
     "einsum_outer": einsum("i,j->ij", (300,), (2500,)),

@@ -93,6 +93,29 @@ def test_a_diagonal_an_ellipsis_and_a_broadcast(backend):
     assert_exact(op_table.block_einsum("tr,rc->tc", (5, 1), (6, 8), "b", layout), tf.float32)
 
 
+@pytest.mark.parametrize("equation", ["tr,rc->tc", "tr,rc->trc"])
+def test_a_size_of_one_that_shows_only_at_run_time(equation, backend):
+    case = op_table.block_einsum(equation, (5, 1), (6, 8), "b", op_table.TINY_LAYOUT)
+    specs = [tf.TensorSpec([None] * len(shape)) for shape in case.shapes]
+    traced = tf.function(lambda a, b: case.fused(a, b), input_signature=specs)
+    checks.assert_matches_oracle(
+        case, tf.float32, runner=lambda _, *rest: checks.run(traced, *rest)
+    )
+
+
+@pytest.mark.parametrize("form", OTHER_FORMS, ids=str)
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_layout_of_one_element(form, kept):
+    assert_exact(case_for(*form, tf_fused.BlockLayout([[kept]], 1)), tf.float32)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=["float32", "bfloat16"])
+def test_a_sum_too_deep_to_pack_at_once(dtype):
+    layout = op_table.random_layout(90, 70, 1, 0.1)
+    assert_exact(case_for("tr,rc->tc", "b", layout, t=7001), dtype)
+
+
 def test_blocks_that_are_not_kept_are_never_read():
     layout = tf_fused.BlockLayout([[True, False], [False, False]], 2)
     x = [[1, 1, np.nan, np.inf]]

@@ -58,8 +58,10 @@ def test_any_equation_in_the_reference(case):
     einsum_cases(st.integers(1, 2), [2, 5, 8, 17, 35]), st.sampled_from(checks.FLOAT_TYPES)
 )
 def test_any_equation_at_vector_sizes(case, dtype):
+    # A lone sum that is taken first is rounded, so only a single product is exact in half types.
+    single = len(tf_fused.explain(*case.fused.args, *case.shapes).routes) == 1
     with np.errstate(over="ignore"):
-        assert_exact(case, dtype)
+        assert_exact(case, dtype if single else tf.float64)
 
 
 @checks.every_type
@@ -113,6 +115,8 @@ def test_nan_and_infinity_stay_in_their_row_and_column():
         ("btc,ck->btk", [(4, 100, 64), (64, 80)], "packed"),
         ("ik,k->i", [(500, 300), (300,)], "dots"),
         ("bi,bi->b", [(500, 300), (500, 300)], "dots"),
+        ("ij,ji->", [(500, 300), (300, 500)], "dots"),
+        ("ij,ij->j", [(5000, 4), (5000, 4)], "row updates"),
         ("k,kj->j", [(300,), (300, 500)], "row updates"),
         ("i,j->ij", [(300,), (500,)], "row updates"),
         ("ij,ij->ij", [(500, 300), (500, 300)], "row updates"),
@@ -134,6 +138,20 @@ def test_explain_shows_merged_loops_and_counts_flops():
         tf_fused.explain("ij,jk", (2, 3), (4, 5))
     with pytest.raises(TypeError, match="sequence of known sizes"):
         tf_fused.explain("i,i", (None,), (2,))
+
+
+@pytest.mark.parametrize(
+    ("equation", "second"),
+    [
+        ("ij,kl->ik", (200, 200)),
+        ("ij,kl->", (200, 200)),
+        ("ij,jk->k", (200, 200)),
+        ("ij,jk", (1, 200)),
+    ],
+)
+def test_a_lone_sum_is_taken_first(equation, second):
+    assert tf_fused.explain(equation, (200, 200), second).flops <= 6 * 200**2
+    assert_exact(op_table.einsum(equation, (200, 200), second), tf.float64)
 
 
 def test_remembered_plans_are_not_mixed_up():

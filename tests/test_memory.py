@@ -80,3 +80,19 @@ def test_additive_scores_store_nothing_for_each_pair():
     inputs = {"query": (8, 500, 256), "keys": (8, 500, 256), "weight": (256,)}
     assert scratch("AdditiveScores", **inputs) < MB
     assert scratch("AdditiveScoresGrad", **inputs, upstream=(8, 500, 500)) < MB
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float16], ids=["float32", "float16"])
+@pytest.mark.parametrize("growth", [1, 10, 100])
+def test_block_einsum_scratch_is_bounded(growth, dtype):
+    layout = {"block_mask": tf.TensorSpec([32, 32], tf.bool), "block_size": 32, "num_blocks": 300}
+    blocks, n = (300, 32, 32), 1024
+    for equation, a, b, result in [
+        ("tr,rc->tc", (4096 * growth, n), blocks, (4096 * growth, n)),
+        ("bct,brc->brt", (8 * growth, n, 200), (8 * growth, *blocks), (8 * growth, n, 200)),
+        ("htr,hrc->tc", (10 * growth, 64, n), (10 * growth, *blocks), (64, n)),
+    ]:
+        shapes = {"a": a, "b": b, "upstream": result}
+        specs = {name: tf.TensorSpec(shape, dtype) for name, shape in shapes.items()}
+        for op in ("BlockEinsum", "BlockEinsumGrad"):
+            assert scratch(op, equation=equation, packed=1, **layout, **specs) < 36 * MB

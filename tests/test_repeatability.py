@@ -17,7 +17,8 @@ def recorded_calls(monkeypatch):
         def recording(**arguments):
             outputs = raw_op(**arguments)
             core_name = name.removeprefix("tf_fused_").title().replace("_", "")
-            calls.append((core_name, arguments, tf.nest.flatten(outputs)))
+            arrays = tf.nest.map_structure(lambda x: x.numpy() if tf.is_tensor(x) else x, arguments)
+            calls.append((core_name, arrays, tf.nest.flatten(outputs)))
             return outputs
 
         return recording
@@ -31,8 +32,21 @@ def recorded_calls(monkeypatch):
 @checks.every_type
 @checks.every_case(op_table.LARGE)
 def test_any_thread_count_gives_the_same_bits(case, dtype, recorded_calls):
+    assert_threads_change_nothing(case, checks.inputs_of(case, dtype), recorded_calls)
+
+
+@checks.every_type
+@pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
+def test_also_with_an_infinity_that_few_queries_see(spoiled, dtype, recorded_calls):
+    case = op_table.LARGE["attention_partly_hidden"]
     inputs = checks.inputs_of(case, dtype)
-    upstreams = checks.upstreams_for(tf.nest.flatten(case.fused(*inputs)), dtype)
+    late = (tf.range(512) == 500)[:, None, None]
+    inputs[spoiled] = tf.where(late, tf.constant(float("inf"), dtype), inputs[spoiled])
+    assert_threads_change_nothing(case, inputs, recorded_calls)
+
+
+def assert_threads_change_nothing(case, inputs, recorded_calls):
+    upstreams = checks.upstreams_for(tf.nest.flatten(case.fused(*inputs)), inputs[0].dtype)
     recorded_calls.clear()
     checks.run(case.fused, inputs, upstreams)
     assert len(recorded_calls) == 2

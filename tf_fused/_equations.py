@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import string
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +14,8 @@ from tf_fused import _core
 
 # Stands in for an unknown size while the order of contraction is chosen.
 _TYPICAL_SIZE = 128
+# Launching one more op costs about as much as this many multiply-adds.
+_WORK_OF_AN_OP = 1 << 20
 
 
 def spell_out(equation: str, shapes: Sequence[Iterable[int | None]]) -> tuple[list[str], str]:
@@ -43,33 +46,57 @@ class Step:
     equation: str
 
 
+def _after_lone_sums(
+    own: dict[str, int], others: list[dict[str, int]], output: str
+) -> dict[str, int]:
+    """An operand's sizes without the labels that it alone sums over, if summing those first pays.
+
+    Left to the product, such a sum is repeated for each element that the others add.
+    """
+    rest = {letter: size for sizes in others for letter, size in sizes.items() if size > 1}
+    kept = {c: size for c, size in own.items() if size == 1 or c in output or c in rest}
+    repeats = math.prod(size for letter, size in rest.items() if own.get(letter, 1) == 1)
+    return kept if math.prod(own.values()) * (repeats - 1) > _WORK_OF_AN_OP else own
+
+
 @functools.lru_cache(maxsize=1024)
 def plan_pairs(equation: str, shapes: tuple[tuple[int | None, ...], ...]) -> tuple[Step, ...]:
     """An einsum as products of two, in opt_einsum's order.
 
-    Positions count the operands and then the steps' results. A lone operand is multiplied by a
-    scalar one, which counts as the second.
+    Positions count the operands, then a scalar one, then the steps' results.
     """
     terms, output = spell_out(equation, shapes)
-    if len(terms) <= 2:
-        return (Step(0, 1, f"{terms[0]},{''.join(terms[1:])}->{output}"),)
+    count = len(terms)
+    if count == 1:
+        return (Step(0, 1, f"{terms[0]},->{output}"),)
     pairs = [list(zip(term, shape, strict=True)) for term, shape in zip(terms, shapes, strict=True)]
-    sizes = {letter: size for pair in pairs for letter, size in pair if size not in (None, 1)}
-    assumed = [
-        tuple(1 if size == 1 else sizes.get(letter) or _TYPICAL_SIZE for letter, size in pair)
+    known = {letter: size for pair in pairs for letter, size in pair if size not in (None, 1)}
+    sizes = [
+        {letter: 1 if size == 1 else known.get(letter) or _TYPICAL_SIZE for letter, size in pair}
         for pair in pairs
     ]
-    path, _ = opt_einsum.contract_path(f"{','.join(terms)}->{output}", *assumed, shapes=True)
-    pending = list(range(len(terms)))
-    steps = []
+    terms.append("")
+    pending, steps = list(range(count)), []
+    for i in range(count):
+        kept = _after_lone_sums(sizes[i], sizes[:i] + sizes[i + 1 :], output)
+        if kept != sizes[i]:
+            sizes[i], pending[i] = kept, len(terms)
+            terms.append("".join(kept))
+            steps.append(Step(i, count, f"{terms[i]},->{terms[-1]}"))
+    if count == 2 and not steps:
+        return (Step(0, 1, equation),)
+
+    reduced = [terms[i] for i in pending]
+    assumed = [tuple(own[c] for c in term) for own, term in zip(sizes, reduced, strict=True)]
+    path, _ = opt_einsum.contract_path(f"{','.join(reduced)}->{output}", *assumed, shapes=True)
     for positions in path:
         group = [pending.pop(i) for i in sorted(positions, reverse=True)]
         while len(group) > 1:
             first, second = group.pop(), group.pop()
             others = group + pending
             needed = output + "".join(terms[i] for i in others)
-            kept = dict.fromkeys(c for c in terms[first] + terms[second] if c in needed)
-            terms.append("".join(kept) if others else output)
+            letters = dict.fromkeys(c for c in terms[first] + terms[second] if c in needed)
+            terms.append("".join(letters) if others else output)
             steps.append(Step(first, second, f"{terms[first]},{terms[second]}->{terms[-1]}"))
             group.append(len(terms) - 1)
         pending += group

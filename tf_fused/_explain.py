@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tf_fused import _core
 from tf_fused._conversion import to_text
-from tf_fused._equations import plan_pairs
+from tf_fused._equations import plan_pairs, spell_out
 
 
 class Explanation(str):
@@ -29,13 +29,12 @@ def explain(equation: str, *shapes: Sequence[int]) -> Explanation:
     to_text("equation", equation)
     known = [_checked(f"shapes[{i}]", shape) for i, shape in enumerate(shapes)]
     steps = plan_pairs(equation, tuple(known))
-    if len(known) == 1:
-        known.append(())
+    known.append(())
     lines, routes, total = [], [], 0
     for step in steps:
         first, second = known[step.first], known[step.second]
-        inputs, output = step.equation.split("->")
-        pairs = list(zip(inputs.replace(",", ""), first + second, strict=True))
+        terms, output = spell_out(step.equation, [first, second])
+        pairs = list(zip("".join(terms), first + second, strict=True))
         sizes = {letter: size for letter, size in pairs if size != 1}
         known.append(tuple(sizes.get(letter, 1) for letter in output))
         loops = _core.plan_einsum(step.equation, first, second)

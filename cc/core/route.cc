@@ -56,6 +56,9 @@ Route ChooseRoute(const Contraction& loops) {
     const bool tiny = SaturatingMul(rows * columns, depth) <= 512;
     if (tiny || (is_innermost && inner.size >= kMinVector)) return Route::kBatchLanes;
   }
+  // With next to no reuse, even short or transposed vectors beat a tile of one row and column.
+  if (rows * columns <= kFewUses && depth > 1)
+    return row_length > 1 ? Route::kRowUpdates : Route::kDots;
   return Route::kPacked;
 }
 

@@ -16,7 +16,7 @@ from tf_fused._equations import spell_out
 from tf_fused._library import raw_ops
 from tf_fused.ops._gradients import backpropagate
 from tf_fused.ops.block_layout import LAYOUT_ATTRIBUTES
-from tf_fused.reference._shared import as_shape, check, sizes_of, widened, with_sizes
+from tf_fused.reference._shared import as_shape, check, expand, sizes_of, widened, with_sizes
 
 if TYPE_CHECKING:
     from tf_fused._block_layout import BlockLayout
@@ -61,10 +61,25 @@ def block_einsum(
         shapes[packed][-3:] = layout.shape
     operands, output = spell_out(equation, shapes)
     terms = [*operands, output]
+    if packed != _RESULT:
+        lengths = dict(zip(terms[packed][-2:], layout.shape, strict=True))
+        dense = "ab"[1 - packed]
+        arguments[dense] = _at_full_size(dense, arguments[dense], terms[1 - packed], lengths)
     if _is_matrix_product(terms, shapes, packed, layout):
         return raw_ops.tf_fused_block_einsum(**arguments, name=name)
     with tf.name_scope(name or "block_einsum"):
         return _block_by_block(terms, arguments, layout)
+
+
+def _at_full_size(name: str, dense: tf.Tensor, term: str, lengths: dict[str, int]) -> tf.Tensor:
+    """A blocked dimension of unknown size may turn out to be 1. If it does not, this is free."""
+    open_axes = [i for i, c in enumerate(term) if c in lengths and dense.shape[i] is None]
+    if not open_axes:
+        return dense
+    sizes = sizes_of(dense)
+    return expand(
+        name, dense, [lengths[c] if i in open_axes else sizes[i] for i, c in enumerate(term)]
+    )
 
 
 def _is_matrix_product(
@@ -90,7 +105,7 @@ def _block_by_block(terms: list[str], arguments: Arguments, layout: BlockLayout)
     scattered from it.
     """
     packed, size = arguments["packed"], layout.block_size
-    row, column = terms[packed][-2:]
+    row, column = terms[packed][-2], terms[packed][-1]
     rows, columns = np.nonzero(layout.block_mask)
     blocked = {row: (rows, layout.shape[0]), column: (columns, layout.shape[1])}
     block = next(letter for letter in string.ascii_letters if letter not in "".join(terms))
@@ -106,7 +121,9 @@ def _block_by_block(terms: list[str], arguments: Arguments, layout: BlockLayout)
             spelled.append(term[:-2] + block + term[-2:])
             continue
         if i != _RESULT:
-            axes = [axis for axis in axes if operands[i].shape[axis] != 1]
+            axes = [
+                axis for axis in axes if operands[i].shape[axis] in (None, blocked[term[axis]][1])
+            ]
         order = axes + [axis for axis in range(len(term)) if axis not in axes]
         spelled.append(block * bool(axes) + "".join(term[axis] for axis in order))
         positions = [blocked[term[axis]] for axis in axes]

@@ -26,13 +26,12 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
     if not uses_native_kernels():
         return reference.einsum(equation, *operands, name=name)
     tensors = _arguments.einsum_operands(equation, operands)
-    if len(tensors) == 2:
-        return raw_ops.tf_fused_einsum(a=tensors[0], b=tensors[1], equation=equation, name=name)
     with failing_like_a_kernel():
         steps = plan_pairs(equation, tuple(tuple(tensor.shape) for tensor in tensors))
+    if len(tensors) == 2 and len(steps) == 1:
+        return raw_ops.tf_fused_einsum(a=tensors[0], b=tensors[1], equation=equation, name=name)
     with tf.name_scope(name or "einsum"):
-        if len(tensors) == 1:
-            tensors.append(tf.ones([], tensors[0].dtype))
+        tensors.append(tf.ones([], tensors[0].dtype))
         for step in steps:
             a, b = tensors[step.first], tensors[step.second]
             tensors.append(raw_ops.tf_fused_einsum(a=a, b=b, equation=step.equation))

@@ -157,7 +157,7 @@ class Worker {
     if (window_.SelectKeys(keys)) {
       transposed_keys_.Pack(window_, call_.input(kKey));
       transposed_values_.Pack(window_, call_.input(kValue));
-      if (dquery_) keys_.Pack(window_, call_.input(kKey));
+      if (dquery_) keys_.Pack(window_, call_.input(kKey), problem_.causal || problem_.mask.tensor);
       for (int64_t row = 0; row < window_.rows(); row += kStrip) {
         const Range strip = {row, Min(row + kStrip, window_.rows())};
         window_.ForEachVisibleRun(strip, [&](Range run) { DifferentiateStrip(strip, run); });
@@ -253,6 +253,7 @@ class Worker {
         }
       };
       drops ? finish(true) : finish(false);
+      logits.Hide(key, 0, dlogits);
       for (int t = 0; t < trained.size(); ++t) {
         T* dbias = (t == 0 ? first_dbias : dbias_row(t)) + key;
         ForEachVectorOfChunk<T>(keys - key, [&](int v, int64_t lanes) TF_FUSED_LAMBDA {

@@ -56,12 +56,17 @@ class RowLogits {
     if (__builtin_expect(has_more_, 0)) {
       for (int b = kLeading; b < window_.problem().biases.size(); ++b) AddBias(b, key, logits);
     }
+    Hide(key, -kInfinity<T>, logits);
+  }
+
+  // Puts `value` where the row sees no key.
+  TF_FUSED_INLINE void Hide(int64_t key, T value, Chunk<T>& chunk) const {
     const uint64_t position = key;
     const uint64_t bits = visible_[position / kKeyTile] >> position % kKeyTile;
     if (__builtin_expect((~bits & LowBits(kChunkKeys<T>)) == 0, 1)) return;
     TF_FUSED_UNROLL
     for (int v = 0; v < kChunkVectors; ++v) {
-      logits[v] = SelectByBits(bits >> v * kLanes<T>, logits[v], Splat(-kInfinity<T>));
+      chunk[v] = SelectByBits(bits >> v * kLanes<T>, chunk[v], Splat(value));
     }
   }
 

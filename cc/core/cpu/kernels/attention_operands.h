@@ -55,8 +55,20 @@ class KeysAsDepth {
         doubled_(TakeMatrix<Word>(
             arena, Doubles(features) ? CeilDiv(WordsFor<Math>(max_keys), 2) : 0, 2 * features)) {}
 
-  void Pack(const Window<T>& window, const Tensor& tensor) const {
+  // `only_finite` packs infinities and NaNs as zeros. That keeps a key's from the dquery of rows
+  // that do not see it; for the others the logit is spoilt already.
+  void Pack(const Window<T>& window, const Tensor& tensor, bool only_finite = false) const {
     PackPanels<Math>(window.KeysOf(tensor, true), plain_.AsPanels());
+    const int64_t size = WordsFor<Math>(window.keys().size()) * plain_.row_stride;
+    for (int64_t i = 0; only_finite && i < size; i += kCount) {
+      if constexpr (Math::kDepthPerWord == 2) {
+        const auto halves = LoadBits<Vec<uint16_t>>(plain_.data + i);
+        StoreBits(plain_.data + i, (halves & 0x7F80) != 0x7F80 ? halves : 0);
+      } else {
+        const Vec<T> x = Load(plain_.data + i);
+        Store(plain_.data + i, Abs(x) < kInfinity<T> ? x : 0);
+      }
+    }
     const int64_t words = Doubles(features_) ? WordsFor<Math>(window.keys().size()) : 0;
     for (int64_t word = 0; word < words; word += 2) {
       Word* to = doubled_.row(word / 2);

@@ -90,7 +90,6 @@ class BackwardSchedule {
     InlineVector<Tasks, 2> sweeps = {{Sweep::kAllButDQuery, owns, chunks_, bands_, keys}};
     if (!call_.wanted_output(attention::kDQuery)) return sweeps;
     const int64_t row_pieces = Max(bands_.count(), CeilDiv(8 * workers_, UnitsOf(problem_)));
-    // Strips must start where they do in one sweep, so that the same tiles are skipped.
     sweeps.push_back({Sweep::kDQuery,
                       owns,
                       {shared_axes_.extent(), 1},

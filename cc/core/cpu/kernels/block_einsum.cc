@@ -54,7 +54,11 @@ class DenseResult {
 
   void Run(Context& context) {
     const int workers = p_.Workers(context, SaturatingMul(panels_.total, Max(1, depth_)));
-    if (packs_blocks_) PackBlocks(workers, context);
+    // Blocks that many panels use are packed beforehand, unless that would take too much memory.
+    const int64_t bytes =
+        SaturatingMul(p_.a.shape.DropLast(2).elements(), block_words_ * sizeof(Word));
+    shares_blocks_ = packs_blocks_ && panels_.count() > 2 && bytes <= MachineCaches().last_level;
+    if (shares_blocks_) PackAllBlocks(workers, context);
     const int64_t panels = p_.plan.batch.extent() * panels_.count();
     pieces_ = workers > 1 ? Min(CeilDiv(4 * workers, panels), p_.index.lines()) : 1;
     context.ParallelForWithScratch(panels * pieces_, workers,
@@ -66,28 +70,29 @@ class DenseResult {
   // Elements of the blocked label that are packed, or written, at a time.
   static constexpr int64_t kRun = 256;
 
-  void PackBlocks(int workers, Context& context) {
+  Positions RowsOfBlock(PositionTable& table) const {
+    return table.Fill({{size_, {size_}}}, kA, {0, size_});
+  }
+
+  void PackBlock(int64_t block, const Positions& rows, Word* packed) const {
+    const void* from = ElementAt(p_.a.data, p_.a.dtype, block * size_ * size_);
+    const Matrix<Word> to = {packed, block_stride_};
+    p_.plan.transposed
+        ? PackPanels<Math>({from, p_.a.dtype, {size_}, rows, Along::kLines}, to.AsPanels())
+        : PackRows<Math>({from, p_.a.dtype, rows, {size_}, Along::kDepth}, to);
+  }
+
+  void PackAllBlocks(int workers, Context& context) {
     const Partition tasks = {p_.a.shape.DropLast(2).elements(), CeilDiv(1 << 15, size_ * size_)};
-    packed_blocks_ = context.arena.Take<Word>(tasks.total, block_words_);
+    shared_blocks_ = context.arena.Take<Word>(tasks.total, block_words_);
     context.ParallelForWithScratch(tasks.count(), workers, [&](Arena& arena) {
       return Task{[&, table = PositionTable(arena, size_)](int64_t task) mutable {
-        const Positions rows = table.Fill({{size_, {size_}}}, kA, {0, size_});
+        const Positions rows = RowsOfBlock(table);
         for (int64_t block = tasks[task].begin; block < tasks[task].end; ++block) {
-          const void* from = ElementAt(p_.a.data, p_.a.dtype, block * size_ * size_);
-          const Matrix<Word> to = {packed_blocks_ + block * block_words_, block_stride_};
-          p_.plan.transposed
-              ? PackPanels<Math>({from, p_.a.dtype, {size_}, rows, Along::kLines}, to.AsPanels())
-              : PackRows<Math>({from, p_.a.dtype, rows, {size_}, Along::kDepth}, to);
+          PackBlock(block, rows, shared_blocks_ + block * block_words_);
         }
       }};
     });
-  }
-
-  Left<Word> BlockAt(int64_t block) const {
-    const Matrix<Word> matrix =
-        packs_blocks_ ? Matrix<Word>{packed_blocks_ + block * block_words_, block_stride_}
-                      : Matrix<Word>{p_.a.as<Word>() + block * size_ * size_, size_};
-    return p_.plan.transposed ? matrix.AsLeftTransposed() : matrix.AsLeft();
   }
 
   class Worker {
@@ -99,9 +104,12 @@ class DenseResult {
           columns_(arena, kPanel),
           blocked_(arena, 4 * run_ * job.size_),
           staged_(arena, run_ * job.size_),
-          panel_(
-              arena.Take<Word>(SaturatingMul(job.depth_, p_.index.width() * job.words_), kPanel)),
-          sums_(TakeMatrix<T>(arena, run_ * job.size_, kPanel)),
+          block_table_(arena, job.size_),
+          own_block_(arena.Take<Word>(job.packs_blocks_ ? job.block_words_ : 0)),
+          panel_(arena.Take<Word>(p_.index.width() * job.words_, kPanel)),
+          // With more labels to sum over, the sums of all lines outlive a panel.
+          sums_(
+              TakeMatrix<T>(arena, (job.depth_ > 1 ? p_.index.lines() : run_) * job.size_, kPanel)),
           transposed_(TakeMatrix<T>(arena, kPanel, run_ * job.size_)) {}
 
     void Run(int64_t task) {
@@ -109,65 +117,79 @@ class DenseResult {
       if (lines.size() == 0) return;
       task /= job_.pieces_;
       batch_ = task / job_.panels_.count();
+      block_rows_ = job_.RowsOfBlock(block_table_);
       const Range columns = job_.panels_[task % job_.panels_.count()];
-      PackPanel(columns);
-      for (int64_t first = lines.begin; first < lines.end; first += run_) {
-        const Range run = {first, Min(first + run_, lines.end)};
-        for (int64_t line = run.begin; line < run.end; ++line) {
-          MultiplyLine(line, sums_.From((line - first) * job_.size_), columns.size());
+      for (int64_t term = 0; term < job_.depth_; ++term) {
+        PackPanel(term, columns);
+        for (int64_t first = lines.begin; first < lines.end; first += run_) {
+          const Range run = {first, Min(first + run_, lines.end)};
+          const Matrix<T> sums = sums_.From(job_.depth_ > 1 ? first * job_.size_ : 0);
+          for (int64_t line = run.begin; line < run.end; ++line) {
+            MultiplyLine(term, line, sums.From((line - first) * job_.size_), columns.size());
+          }
+          if (term + 1 == job_.depth_)
+            Write(sums, {run.begin * job_.size_, run.end * job_.size_}, columns);
         }
-        Write({run.begin * job_.size_, run.end * job_.size_}, columns);
       }
       FinishStreaming();
     }
 
    private:
-    Panels<Word> PanelAt(int64_t term, int64_t across) const {
-      return {panel_ + (term * p_.index.width() + across) * job_.words_ * kPanel, 0, kPanel};
+    int64_t StartOf(Operand operand, int64_t term) const {
+      return p_.plan.batch.OffsetAt(operand, batch_) + p_.plan.depth.OffsetAt(operand, term);
     }
 
-    void PackPanel(Range columns) {
-      const Plan& plan = p_.plan;
-      const Positions lines = columns_.Fill(plan.columns, kB, columns);
-      const Along along = ChooseDirection(plan.columns, p_.Blocked(), kB);
+    Panels<Word> PanelAt(int64_t across) const {
+      return {panel_ + across * job_.words_ * kPanel, 0, kPanel};
+    }
+
+    Left<Word> BlockAt(int64_t block) const {
+      Matrix<Word> matrix = {own_block_, job_.block_stride_};
+      if (!job_.packs_blocks_) {
+        matrix = {p_.a.as<Word>() + block * job_.size_ * job_.size_, job_.size_};
+      } else if (job_.shares_blocks_) {
+        matrix.data = job_.shared_blocks_ + block * job_.block_words_;
+      } else {
+        job_.PackBlock(block, block_rows_, own_block_);
+      }
+      return p_.plan.transposed ? matrix.AsLeftTransposed() : matrix.AsLeft();
+    }
+
+    void PackPanel(int64_t term, Range columns) {
+      const Positions lines = columns_.Fill(p_.plan.columns, kB, columns);
+      const Along along = ChooseDirection(p_.plan.columns, p_.Blocked(), kB);
       // Each block starts a word of its own, so those of an odd size are packed one by one.
       const Partition runs = {p_.index.width(), job_.size_ % Math::kDepthPerWord ? 1 : 4 * run_};
-      for (int64_t term = 0; term < job_.depth_; ++term) {
-        const int64_t start = plan.batch.OffsetAt(kB, batch_) + plan.depth.OffsetAt(kB, term);
-        for (int64_t i = 0; i < runs.count(); ++i) {
-          const Range depth = {runs[i].begin * job_.size_, runs[i].end * job_.size_};
-          PackPanels<Math>({ElementAt(p_.b.data, p_.b.dtype, start), p_.b.dtype, lines,
-                            blocked_.Fill(p_.Blocked(), kB, depth), along},
-                           PanelAt(term, runs[i].begin));
-        }
+      for (int64_t i = 0; i < runs.count(); ++i) {
+        if (!p_.index.UsesAny(runs[i])) continue;
+        const Range depth = {runs[i].begin * job_.size_, runs[i].end * job_.size_};
+        PackPanels<Math>({ElementAt(p_.b.data, p_.b.dtype, StartOf(kB, term)), p_.b.dtype, lines,
+                          blocked_.Fill(p_.Blocked(), kB, depth), along},
+                         PanelAt(runs[i].begin));
       }
     }
 
-    void MultiplyLine(int64_t line, Matrix<T> sums, int64_t columns) const {
+    void MultiplyLine(int64_t term, int64_t line, Matrix<T> sums, int64_t columns) const {
       const int64_t size = job_.size_;
+      const int64_t first_block = StartOf(kA, term) / (size * size);
       const Range entries = p_.index.EntriesOf(line);
-      Into into = Into::kOverwrite;
-      for (int64_t term = 0; term < job_.depth_; ++term) {
-        const int64_t first_block =
-            (p_.plan.batch.OffsetAt(kA, batch_) + p_.plan.depth.OffsetAt(kA, term)) / (size * size);
-        for (int64_t i = entries.begin; i < entries.end; ++i, into = Into::kAdd) {
-          MultiplyInChains<Math>(job_.BlockAt(first_block + p_.index[i].block),
-                                 PanelAt(term, p_.index[i].across), sums, size, columns,
-                                 job_.words_, into);
-        }
+      Into into = term == 0 ? Into::kOverwrite : Into::kAdd;
+      for (int64_t i = entries.begin; i < entries.end; ++i, into = Into::kAdd) {
+        MultiplyInChains<Math>(BlockAt(first_block + p_.index[i].block),
+                               PanelAt(p_.index[i].across), sums, size, columns, job_.words_, into);
       }
       if (into == Into::kOverwrite) Zero(sums, size);
     }
 
-    void Write(Range rows, Range columns) {
+    void Write(Matrix<T> sums, Range rows, Range columns) {
       Destination to = {ElementAt(p_.c.data, p_.c.dtype, p_.plan.batch.OffsetAt(kC, batch_)),
                         p_.c.dtype, blocked_.Fill(p_.Blocked(), kC, rows),
                         columns_.Fill(p_.plan.columns, kC, columns)};
       to.stream = WorthStreaming(p_.c);
-      if (p_.plan.blocked_stride[kC] != 1) return WriteSums(sums_, to);
-      const Positions lines = staged_.Fill({{kMaxSize, {sums_.row_stride}}}, kA, {0, rows.size()});
+      if (p_.plan.blocked_stride[kC] != 1) return WriteSums(sums, to);
+      const Positions lines = staged_.Fill({{kMaxSize, {sums.row_stride}}}, kA, {0, rows.size()});
       PackPanels<PlainMath<T>>(
-          {sums_.data, AccumulatorOf(p_.c.dtype), lines, {columns.size()}, Along::kDepth},
+          {sums.data, AccumulatorOf(p_.c.dtype), lines, {columns.size()}, Along::kDepth},
           transposed_.AsPanels());
       std::swap(to.rows, to.columns);
       // Row by row, since the rows of the result are long and far apart.
@@ -181,10 +203,11 @@ class DenseResult {
     const DenseResult& job_;
     const BlockProduct& p_;
     int64_t run_;
-    PositionTable columns_, blocked_, staged_;
-    Word* panel_;
+    PositionTable columns_, blocked_, staged_, block_table_;
+    Word *own_block_, *panel_;
     Matrix<T> sums_, transposed_;
     int64_t batch_ = 0;
+    Positions block_rows_ = {};
   };
 
   const BlockProduct& p_;
@@ -192,7 +215,8 @@ class DenseResult {
   Partition panels_;
   bool packs_blocks_;
   int64_t block_stride_, block_words_;
-  Word* packed_blocks_ = nullptr;
+  bool shares_blocks_ = false;
+  Word* shared_blocks_ = nullptr;
   int64_t pieces_ = 1;
 };
 
@@ -208,19 +232,23 @@ class PackedResult {
       : p_(product),
         size_(product.size()),
         width_(RoundUp(size_, kLanes<T>)),
-        words_(WordsFor<Math>(product.plan.depth.extent())),
-        strips_per_batch_(product.layout.rows + product.layout.columns),
-        workers_(1) {}
+        strips_per_batch_(product.layout.rows + product.layout.columns) {}
 
   void Run(Context& context) {
-    // Batch entries go in rounds whose strips fit the last-level cache, where they can.
-    const int64_t per_batch = SaturatingMul(strips_per_batch_ * width_, words_);
-    const Partition rounds = Partition::AtMost(
-        p_.plan.batch.extent(), MachineCaches().last_level / 2 / sizeof(Word) / Max(1, per_batch));
-    strips_ = context.arena.Take<Word>(rounds.step, per_batch);
+    // The depth goes in slabs, and the batch in rounds, whose strips fit the last-level cache.
+    const int64_t budget =
+        MachineCaches().last_level / 2 / sizeof(Word) / (strips_per_batch_ * width_);
+    const Partition slabs = Partition::AtMost(
+        p_.plan.depth.extent(), Max(budget, 64) * Math::kDepthPerWord, Math::kDepthPerWord);
+    words_ = WordsFor<Math>(slabs.step);
+    const Partition rounds = Partition::AtMost(p_.plan.batch.extent(), budget / words_);
+    strips_ = context.arena.Take<Word>(rounds.step * words_, strips_per_batch_ * width_);
+    keeps_sums_ = slabs.count() > 1;
+    sums_ = context.arena.Take<T>(keeps_sums_ ? rounds.step * p_.layout.blocks : 0, size_ * width_);
     workers_ = p_.Workers(context, p_.plan.depth.extent() + kLanes<T>);
-    for (int64_t round = 0; round < rounds.count(); ++round) {
-      batches_ = rounds[round];
+    for (int64_t step = 0; step < rounds.count() * slabs.count(); ++step) {
+      batches_ = rounds[step / slabs.count()];
+      slab_ = slabs[step % slabs.count()];
       PackStrips(p_.a, kA, {0, p_.layout.rows}, context);
       PackStrips(p_.b, kB, {p_.layout.rows, strips_per_batch_}, context);
       MultiplyBlocks(context);
@@ -236,7 +264,7 @@ class PackedResult {
     const Axes& depth = p_.plan.depth;
     const Along along = ChooseDirection(p_.Blocked(), depth, operand);
     // A task reads a few long runs of memory, whichever way they go.
-    const Partition down = {depth.extent(), along == Along::kLines ? 16 : 1024};
+    const Partition down = {slab_.size(), along == Along::kLines ? 16 : 1024};
     const Partition across = {strips.size(), CeilDiv(along == Along::kLines ? 4096 : 256, size_)};
     const int64_t per_batch = down.count() * across.count();
     context.ParallelForWithScratch(batches_.size() * per_batch, workers_, [&](Arena& arena) {
@@ -246,9 +274,13 @@ class PackedResult {
         const Range terms = down[task % per_batch / across.count()];
         const Range own = across[task % across.count()];
         const int64_t start = p_.plan.batch.OffsetAt(operand, batches_.begin + batch);
-        Block block = {nullptr, tensor.dtype, line_table.Fill(p_.Blocked(), operand, {0, size_}),
-                       depth_table.Fill(depth, operand, terms), along};
+        Block block = {
+            nullptr, tensor.dtype, line_table.Fill(p_.Blocked(), operand, {0, size_}),
+            depth_table.Fill(depth, operand, {slab_.begin + terms.begin, slab_.begin + terms.end}),
+            along};
         for (int64_t i = own.begin; i < own.end; ++i) {
+          if (operand == kA ? p_.index.EntriesOf(i).size() == 0 : !p_.index.UsesAny({i, i + 1}))
+            continue;
           block.data = ElementAt(tensor.data, tensor.dtype,
                                  start + i * size_ * p_.plan.blocked_stride[operand]);
           PackPanels<Math>(
@@ -264,7 +296,7 @@ class PackedResult {
         Partition::Into(p_.layout.blocks, CeilDiv(16 * workers_, batches_.size()));
     context.ParallelForWithScratch(batches_.size() * pieces.count(), workers_, [&](Arena& arena) {
       return Task{[&, table = PositionTable(arena, size_),
-                   sums = TakeMatrix<T>(arena, size_, size_)](int64_t task) mutable {
+                   own = arena.Take<T>(size_, width_)](int64_t task) mutable {
         const int64_t batch = task / pieces.count();
         const Range blocks = pieces[task % pieces.count()];
         const int64_t start = p_.plan.batch.OffsetAt(kC, batches_.begin + batch);
@@ -275,21 +307,29 @@ class PackedResult {
                                   p_.c.dtype,
                                   rows,
                                   {size_}};
-          PrefetchForWrite(to);
+          const bool last = slab_.end == p_.plan.depth.extent();
+          if (last) PrefetchForWrite(to);
+          const Matrix<T> sums = {
+              keeps_sums_ ? sums_ + (batch * p_.layout.blocks + block) * size_ * width_ : own,
+              width_};
           MultiplyInChains<Math>(Strip(batch, row).AsLeftTransposed(),
                                  Strip(batch, p_.layout.rows + p_.index[block].across).AsPanels(),
-                                 sums, size_, size_, words_, Into::kOverwrite);
-          WriteSums(sums, to);
+                                 sums, size_, size_, WordsFor<Math>(slab_.size()),
+                                 slab_.begin == 0 ? Into::kOverwrite : Into::kAdd);
+          if (last) WriteSums(sums, to);
         }
       }};
     });
   }
 
   const BlockProduct& p_;
-  int64_t size_, width_, words_, strips_per_batch_;
-  int workers_;
+  int64_t size_, width_, strips_per_batch_;
+  int64_t words_ = 0;
+  int workers_ = 1;
+  bool keeps_sums_ = false;
   Word* strips_ = nullptr;
-  Range batches_ = {};
+  T* sums_ = nullptr;
+  Range batches_ = {}, slab_ = {};
 };
 
 Status Contract(const Call& call, EinsumTensor role, const Tensor& target, Context& context) {

@@ -17,12 +17,18 @@ class BlockIndex {
       : layout_(layout),
         by_column_(by_column),
         starts_(arena.Take<int64_t>(lines() + 2)),
-        entries_(arena.Take<Entry>(layout.blocks)) {}
+        entries_(arena.Take<Entry>(layout.blocks)),
+        used_(arena.Take<bool>(width())) {}
 
   int64_t lines() const { return by_column_ ? layout_.columns : layout_.rows; }
   int64_t width() const { return by_column_ ? layout_.rows : layout_.columns; }
   Range EntriesOf(int64_t line) const { return {starts_[line], starts_[line + 1]}; }
   const Entry& operator[](int64_t i) const { return entries_[i]; }
+
+  // Whether any line has a block at one of these places.
+  bool UsesAny(Range across) const {
+    return std::count(used_ + across.begin, used_ + across.end, true) > 0;
+  }
 
   // Piece `piece` of `pieces` runs of lines that have about the same work, if a line costs as much
   // as one more block.
@@ -40,7 +46,11 @@ class BlockIndex {
     context.Once([&] {
       // A counting sort. Counts go two places on, so that filling leaves each start in its own.
       std::fill_n(starts_, lines() + 2, 0);
-      kept = ForEachKept([&](int64_t line, Entry) { ++starts_[line + 2]; });
+      std::fill_n(used_, width(), false);
+      kept = ForEachKept([&](int64_t line, Entry entry) {
+        ++starts_[line + 2];
+        used_[entry.across] = true;
+      });
       if (kept != layout_.blocks) return;
       for (int64_t line = 0; line < lines(); ++line) starts_[line + 2] += starts_[line + 1];
       ForEachKept([&](int64_t line, Entry entry) { entries_[starts_[line + 1]++] = entry; });
@@ -67,6 +77,7 @@ class BlockIndex {
   bool by_column_;
   int64_t* starts_;
   Entry* entries_;
+  bool* used_;
 };
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

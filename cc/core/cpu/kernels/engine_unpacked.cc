@@ -40,16 +40,62 @@ struct Offsets {
   int64_t of[3][kGroup];
 };
 
+int64_t WorkOf(const Contraction& loops) {
+  return SaturatingMul(ResultLoops(loops).extent(), loops.depth.extent());
+}
+
+// The loop along the vectors goes in stretches that stay in L1 for their next use.
+constexpr int64_t kStretch = 2048;
+constexpr int64_t kTileWidth = 128;
+bool NeedsTransposing(const Axis& inner) { return inner.stride[kA] > 1 || inner.stride[kB] > 1; }
+Partition Stretches(const Axis& inner) {
+  return Partition::AtMost(inner.size, NeedsTransposing(inner) ? kTileWidth : kStretch, kCacheLine);
+}
+
+// A tile of each operand, for when one of them does not lie along the vectors.
+template <class T>
+class Tiles {
+ public:
+  Tiles(Arena& arena, bool needed)
+      : tiles_{TakeMatrix<T>(arena, needed ? kGroup : 0, kTileWidth),
+               TakeMatrix<T>(arena, needed ? kGroup : 0, kTileWidth)},
+        rows_(arena, kGroup),
+        columns_(arena, kTileWidth) {}
+
+  void Fill(const void* a, const void* b, DType dtype, const Axes& outer, Range rows,
+            const Axis& inner, Range columns) {
+    const Axes across = {inner};
+    for (Operand x : {kA, kB}) {
+      broadcasts_[x] = inner.stride[x] == 0;
+      const Range own = {columns.begin, broadcasts_[x] ? columns.begin + 1 : columns.end};
+      const bool adjacent_rows = inner.stride[x] != 1 && outer.InnerStride(x) == 1;
+      PackRows<PlainMath<T>>(
+          {x == kA ? a : b, dtype, rows_.Fill(outer, x, rows), columns_.Fill(across, x, own),
+           adjacent_rows ? Along::kLines : Along::kDepth},
+          tiles_[x]);
+    }
+  }
+
+  TF_FUSED_INLINE void Aim(int64_t row, Stretch<T>& a, Stretch<T>& b) const {
+    a.Aim(tiles_[kA].row(row), broadcasts_[kA]);
+    b.Aim(tiles_[kB].row(row), broadcasts_[kB]);
+  }
+
+ private:
+  Matrix<T> tiles_[2];
+  PositionTable rows_, columns_;
+  bool broadcasts_[2] = {};
+};
+
 // A small result has too few tasks, so its sum is cut. Each piece fills a copy of the result.
 template <class T>
 class SplitSum {
  public:
-  SplitSum(const Contraction& loops, const Tensor& c, int64_t depth, int64_t work, int64_t tasks,
-           Arena& arena)
+  SplitSum(const Contraction& loops, const Tensor& c, int64_t depth, int64_t tasks, Arena& arena)
       : c_(c) {
     const int64_t size = c.shape.elements();
     const bool dense = ResultLoops(loops).extent() == size;
-    const int64_t wanted = Min(Min(32 / tasks, (1 << 20) / size), work / kTaskSize);
+    const int64_t wanted = Min(Min(32 / tasks, (1 << 20) / size), WorkOf(loops) / kTaskSize);
     pieces = Partition::Into(depth, dense ? Min(wanted, loops.depth.extent() / 64) : 1);
     copies_ = arena.Take<T>(pieces.count() > 1 ? pieces.count() : 0, size);
   }
@@ -91,55 +137,94 @@ TF_FUSED_INLINE Vec<ComputeType<S>> DotOfLanes(const Stretch<S>& a, const Stretc
 }
 
 template <class S>
-void Dots(const Product& product, const Tensor& c, Context& context) {
+class Dots {
+ public:
   using T = ComputeType<S>;
-  const Axes results = ResultLoops(product.loops);
-  // The innermost loop of the sum goes in stretches that stay in L1 for the next result.
-  Axes outer_depth = product.loops.depth;
-  const Axis inner = outer_depth.back();
-  outer_depth.pop_back();
-  const Partition stretches = Partition::AtMost(inner.size, 2048, kCacheLine);
-  const int64_t depth = product.loops.depth.extent();
-  const int64_t work = SaturatingMul(results.extent(), depth);
-  const Partition tasks = {results.extent(), Clamp(kTaskSize / depth, 12, 16 * kGroup)};
-  const Arena::Scope scope(context.arena);
-  const SplitSum<T> split(product.loops, c, outer_depth.extent() * stretches.count(), work,
-                          tasks.count(), context.arena);
-  // Long sums take few results at a time, so that each operand is read in a few streams.
-  const int64_t group_size = depth > stretches.step ? 6 : kGroup;
 
-  const auto run = [&](int64_t task) {
-    const Range own = tasks[task % tasks.count()];
-    const Range steps = split.pieces[task / tasks.count()];
-    for (int64_t first = own.begin; first < own.end; first += group_size) {
-      const int64_t count = Min(group_size, own.end - first);
-      const Offsets offsets(results, {first, first + count});
-      T sums[kGroup + kLanes<T>] = {};
-      for (int64_t step = steps.begin; step < steps.end; ++step) {
-        const Range stretch = stretches[step % stretches.count()];
-        const auto start = [&](const void* data, Operand operand) {
-          return static_cast<const S*>(data) + stretch.begin * inner.stride[operand] +
-                 outer_depth.OffsetAt(operand, step / stretches.count());
-        };
-        const S *a_start = start(product.a, kA), *b_start = start(product.b, kB);
-        for (int64_t i = 0; i < count; ++i) {
+  Dots(const Product& product, const Tensor& c, Context& context)
+      : product_(product),
+        c_(c),
+        results_(ResultLoops(product.loops)),
+        inner_(product.loops.depth.back()),
+        outer_(WithoutLast(product.loops.depth)),
+        transposes_(NeedsTransposing(inner_)),
+        lines_{outer_.extent(), transposes_ ? kGroup : 1},
+        stretches_(Stretches(inner_)),
+        depth_(product.loops.depth.extent()),
+        tasks_{results_.extent(), Clamp(kTaskSize / depth_, 12, 16 * kGroup)},
+        split_(product.loops, c, lines_.count() * stretches_.count(), tasks_.count(),
+               context.arena) {}
+
+  void Run(Context& context) const {
+    const int workers = WorkersToWrite(context, WorkOf(product_.loops), c_.dtype);
+    context.ParallelForWithScratch(
+        tasks_.count() * split_.pieces.count(), workers, [&](Arena& arena) {
+          return Task{[&, tiles = Tiles<T>(arena, transposes_)](int64_t task) mutable {
+            const Range own = tasks_[task % tasks_.count()];
+            // Long sums take few results at a time, so that each operand is read in a few streams.
+            const int64_t group = depth_ > stretches_.step ? 6 : kGroup;
+            for (int64_t first = own.begin; first < own.end; first += group) {
+              SumGroup({first, Min(first + group, own.end)}, task / tasks_.count(), tiles);
+            }
+          }};
+        });
+    split_.Finish(context);
+  }
+
+ private:
+  static Axes WithoutLast(Axes axes) {
+    axes.pop_back();
+    return axes;
+  }
+
+  void SumGroup(Range group, int64_t piece, Tiles<T>& tiles) const {
+    const Offsets offsets(results_, group);
+    T sums[kGroup + kLanes<T>] = {};
+    for (int64_t step = split_.pieces[piece].begin; step < split_.pieces[piece].end; ++step) {
+      const Range stretch = stretches_[step % stretches_.count()];
+      const Range lines = lines_[step / stretches_.count()];
+      const auto start = [&](Operand x) {
+        return stretch.begin * inner_.stride[x] + outer_.OffsetAt(x, lines.begin);
+      };
+      const int64_t a_start = start(kA), b_start = start(kB);
+      for (int64_t i = 0; i < group.size(); ++i) {
+        const S* a_data = static_cast<const S*>(product_.a) + offsets.of[kA][i];
+        const S* b_data = static_cast<const S*>(product_.b) + offsets.of[kB][i];
+        Vec<T> lanes = {};
+        if (transposes_) {
+          tiles.Fill(a_data, b_data, c_.dtype, outer_, lines, inner_, stretch);
+          for (int64_t line = 0; line < lines.size(); ++line) {
+            Stretch<T> a, b;
+            tiles.Aim(line, a, b);
+            lanes += DotOfLanes(a, b, stretch.size());
+          }
+        } else {
           Stretch<S> a, b;
-          a.Aim(a_start + offsets.of[kA][i], inner.stride[kA] == 0);
-          b.Aim(b_start + offsets.of[kB][i], inner.stride[kB] == 0);
-          sums[i] += SumOfLanes(DotOfLanes(a, b, stretch.size()));
+          a.Aim(a_data + a_start, inner_.stride[kA] == 0);
+          b.Aim(b_data + b_start, inner_.stride[kB] == 0);
+          lanes = DotOfLanes(a, b, stretch.size());
         }
+        sums[i] += SumOfLanes(lanes);
       }
-      split.template WithTarget<S>(task / tasks.count(), [&](auto* target) {
-        std::remove_pointer_t<decltype(target)> rounded[kGroup];
-        for (int64_t i = 0; i < count; i += kLanes<T>) Store(rounded + i, Load(sums + i));
-        for (int64_t i = 0; i < count; ++i) target[offsets.of[kC][i]] = rounded[i];
-      });
     }
-  };
-  context.ParallelFor(tasks.count() * split.pieces.count(), WorkersToWrite(context, work, c.dtype),
-                      run);
-  split.Finish(context);
-}
+    split_.template WithTarget<S>(piece, [&](auto* target) {
+      std::remove_pointer_t<decltype(target)> rounded[kGroup];
+      for (int64_t i = 0; i < group.size(); i += kLanes<T>) Store(rounded + i, Load(sums + i));
+      for (int64_t i = 0; i < group.size(); ++i) target[offsets.of[kC][i]] = rounded[i];
+    });
+  }
+
+  const Product& product_;
+  const Tensor& c_;
+  Axes results_;
+  Axis inner_;
+  Axes outer_;
+  bool transposes_;
+  Partition lines_, stretches_;
+  int64_t depth_;
+  Partition tasks_;
+  SplitSum<T> split_;
+};
 
 template <class S>
 class RowUpdates {
@@ -151,30 +236,25 @@ class RowUpdates {
         c_(c),
         rows_(ResultLoops(product.loops, &inner_)),
         depth_(product.loops.depth.extent()),
-        transposes_(inner_.stride[kA] > 1 || inner_.stride[kB] > 1),
+        transposes_(NeedsTransposing(inner_)),
         stream_(WorthStreaming(c)),
-        stretches_(Partition::AtMost(inner_.size, transposes_ ? kTileWidth : kStretch, kCacheLine)),
-        work_(SaturatingMul(rows_.extent() * inner_.size, depth_)),
+        stretches_(Stretches(inner_)),
         together_(RowsTogether()),
         tasks_{rows_.extent(), RoundUp(Max(1, kTaskSize / stretches_.step / depth_),
                                        transposes_ ? kGroup : together_)},
-        split_(product.loops, c, depth_, work_, tasks_.count() * stretches_.count(),
-               context.arena) {
+        split_(product.loops, c, depth_, tasks_.count() * stretches_.count(), context.arena) {
     if (transposes_) rows_.Order(inner_.stride[kA] > 1 ? kA : kB, kB);
   }
 
   void Run(Context& context) const {
     const int64_t blocks = tasks_.count() * stretches_.count();
     context.ParallelForWithScratch(blocks * split_.pieces.count(),
-                                   WorkersToWrite(context, work_, c_.dtype),
+                                   WorkersToWrite(context, WorkOf(product_.loops), c_.dtype),
                                    [&](Arena& arena) { return Worker(*this, arena); });
     split_.Finish(context);
   }
 
  private:
-  static constexpr int64_t kStretch = 2048;
-  static constexpr int64_t kTileWidth = 128;
-
   // Rows are summed together if they share an operand, or lie closer in it than the terms of a sum.
   int64_t RowsTogether() const {
     const Contraction& loops = product_.loops;
@@ -188,11 +268,8 @@ class RowUpdates {
    public:
     Worker(const RowUpdates& job, Arena& arena)
         : job_(job),
-          tiles_{
-              TakeMatrix<T>(arena, job.transposes_ ? kGroup : job.together_, job.stretches_.step),
-              TakeMatrix<T>(arena, job.transposes_ ? kGroup : 0, job.stretches_.step)},
-          row_table_(arena, kGroup),
-          column_table_(arena, kTileWidth) {}
+          sums_(TakeMatrix<T>(arena, job.together_, job.stretches_.step)),
+          tiles_(arena, job.transposes_) {}
 
     void Run(int64_t task) {
       const int64_t stretches = job_.stretches_.count();
@@ -237,23 +314,13 @@ class RowUpdates {
     }
 
     void MultiplyTransposed(Range rows, const Offsets& offsets) {
-      const Axes columns = {job_.inner_};
-      Stretch<T> factors[2];
-      for (Operand x : {kA, kB}) {
-        const int64_t width = job_.inner_.stride[x] == 0 ? 1 : columns_.size();
-        const Along along =
-            job_.inner_.stride[x] == 1 ? Along::kDepth : ChooseDirection(job_.rows_, columns, x);
-        PackRows<PlainMath<T>>(
-            {x == kA ? job_.product_.a : job_.product_.b, job_.c_.dtype,
-             row_table_.Fill(job_.rows_, x, rows),
-             column_table_.Fill(columns, x, {columns_.begin, columns_.begin + width}), along},
-            tiles_[x]);
-      }
+      tiles_.Fill(job_.product_.a, job_.product_.b, job_.c_.dtype, job_.rows_, rows, job_.inner_,
+                  columns_);
       for (int64_t i = 0; i < rows.size(); ++i) {
-        for (Operand x : {kA, kB}) factors[x].Aim(tiles_[x].row(i), job_.inner_.stride[x] == 0);
+        Stretch<T> a, b;
+        tiles_.Aim(i, a, b);
         WriteRow(Result(offsets, i), columns_.size(), job_.stream_,
-                 [&](int64_t j, int64_t n)
-                     TF_FUSED_LAMBDA { return factors[kA].At(j, n) * factors[kB].At(j, n); });
+                 [&](int64_t j, int64_t n) TF_FUSED_LAMBDA { return a.At(j, n) * b.At(j, n); });
       }
     }
 
@@ -283,7 +350,7 @@ class RowUpdates {
 
     void SumRows(const Offsets& offsets, Range rows, int64_t piece) const {
       constexpr int kTerms = 4;
-      const Matrix<T> sums = tiles_[0];
+      const Matrix<T> sums = sums_;
       const Range depth = job_.split_.pieces[piece];
       Zero(sums, rows.size());
       for (int64_t first = depth.begin; first < depth.end; first += kGroup) {
@@ -305,8 +372,8 @@ class RowUpdates {
     }
 
     const RowUpdates& job_;
-    Matrix<T> tiles_[2];
-    PositionTable row_table_, column_table_;
+    Matrix<T> sums_;
+    Tiles<T> tiles_;
     Range columns_ = {};
   };
 
@@ -318,7 +385,6 @@ class RowUpdates {
   bool transposes_;
   bool stream_;
   Partition stretches_;
-  int64_t work_;
   int64_t together_;
   Partition tasks_;
   SplitSum<T> split_;
@@ -327,7 +393,9 @@ class RowUpdates {
 }  // namespace
 
 void MultiplyByDots(const Product& product, const Tensor& c, Context& context) {
-  WithStorageType(c.dtype, [&](auto tag) { Dots<TF_FUSED_TYPE_OF(tag)>(product, c, context); });
+  const Arena::Scope scope(context.arena);
+  WithStorageType(c.dtype,
+                  [&](auto tag) { Dots<TF_FUSED_TYPE_OF(tag)>(product, c, context).Run(context); });
 }
 
 void MultiplyByRowUpdates(const Product& product, const Tensor& c, Context& context) {
