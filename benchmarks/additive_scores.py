@@ -12,8 +12,16 @@ from workload import Cost, Input, Workload
 import tf_fused
 
 
-def _stock(query: tf.Tensor, keys: tf.Tensor, weight: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(weight * tf.tanh((query + bias)[:, :, None] + keys[:, None]), -1)
+def _hidden(query: tf.Tensor, keys: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    return tf.tanh((query + bias)[:, :, None] + keys[:, None])
+
+
+def _by_product(query: tf.Tensor, keys: tf.Tensor, weight: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    return tf.tensordot(_hidden(query, keys, bias), weight, 1)
+
+
+def _by_sum(query: tf.Tensor, keys: tf.Tensor, weight: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(weight * _hidden(query, keys, bias), -1)
 
 
 def _workload(name: str, batch: int, queries: int, keys: int, channels: int) -> Workload:
@@ -29,7 +37,8 @@ def _workload(name: str, batch: int, queries: int, keys: int, channels: int) -> 
             Input((channels,)),
         ],
         tf_fused.additive_scores,
-        _stock,
+        _by_product,
+        other_stock=[_by_sum],
         # The cheapest route takes five multiply-add slots for each tanh, and eight going back.
         forward=Cost(2 * 5 * hidden, operands + scores),
         backward=Cost(2 * 8 * hidden, 2 * operands + scores),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,11 +52,22 @@ def make(
 ) -> Contender:
     if name == "torch":
         return _make_torch(workload, inputs, upstreams, trained)
-    function = workload.fused if name == "fused" else workload.stock
-    options = {"jit_compile": name == "xla", "autograph": False}
-    forward = tf.function(function, **options)
-    both = tf.function(with_gradients(function, trained), **options)
-    return Contender(lambda: finished(forward(*inputs)), lambda: finished(both(inputs, upstreams)))
+    functions = [workload.fused] if name == "fused" else [workload.stock, *workload.other_stock]
+
+    def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], list[Any]]:
+        traced = tf.function(function, jit_compile=name == "xla", autograph=False)
+        return lambda: finished(traced(*arguments))
+
+    return Contender(
+        _fastest([compiled(function, *inputs) for function in functions]),
+        _fastest([compiled(with_gradients(f, trained), inputs, upstreams) for f in functions]),
+    )
+
+
+def _fastest(calls: list[Callable[[], list[Any]]]) -> Callable[[], list[Any]]:
+    if len(calls) == 1:
+        return calls[0]
+    return min(calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=3)))
 
 
 def _make_torch(

@@ -50,6 +50,8 @@ class Workload:
     stock: Callable[..., Any]
     forward: Cost
     backward: Cost
+    # Other ways to write the stock version. Each baseline uses whichever is fastest for it.
+    other_stock: Sequence[Callable[..., Any]] = ()
     # Whether bfloat16 can use dot-product instructions, which have their own ceiling.
     has_products: bool = True
     # The elements of the largest temporary that the stock version makes.
