@@ -1,13 +1,13 @@
 """Loops that run at the machine's best: multiply-adds in registers, and plain moves of memory.
 
-They are timed in turn with the contenders, so that a share of the ceiling compares like with like
-on a machine whose speed drifts.
+They are timed in turn with the contenders, because a machine's speed drifts.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 
 from tf_fused import _core
 
-_STEPS = 4_000_000
+_STEPS = 3_000_000
 # Far beyond any cache, and enough for the C library to copy with streaming stores.
 _BYTES = 1 << 29
 
@@ -35,7 +35,14 @@ def _pool(threads: int) -> ThreadPoolExecutor:
 
 def _on_threads(work: Callable[[int], Any], threads: int) -> Callable[[], Any]:
     """`work(thread)` releases the GIL."""
-    return lambda: list(_pool(threads).map(work, range(threads)))
+    processors = sorted(os.sched_getaffinity(0))
+
+    def pinned(thread: int) -> None:
+        # Threads that wake together otherwise often share a processor for much of a short loop.
+        os.sched_setaffinity(0, [processors[thread % len(processors)]])
+        work(thread)
+
+    return lambda: list(_pool(threads).map(pinned, range(threads)))
 
 
 def multiply_adds(dtype: str, threads: int) -> Loop:

@@ -27,7 +27,7 @@ _THREADS = flags.DEFINE_integer(
 _CONTENDERS = flags.DEFINE_list(
     "contenders", "fused,stock,xla", f"Any of {', '.join(contenders.NAMES)}."
 )
-_ROUNDS = flags.DEFINE_integer("rounds", 7, "Timed turns for each contender.", lower_bound=1)
+_ROUNDS = flags.DEFINE_integer("rounds", 7, "The least number of timed turns.", lower_bound=1)
 _CSV = flags.DEFINE_string("csv", None, "Also write the table to this file.")
 _LIST = flags.DEFINE_bool("list", False, "Print the names of the workloads and stop.")
 

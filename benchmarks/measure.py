@@ -21,6 +21,10 @@ _Key = tuple[str, str]
 
 # Short calls are repeated within one sample, up to about this many seconds.
 _SAMPLE_SECONDS = 0.005
+# A call this short is warmed up before each sample, or it would pay for the turn before its own.
+_SHORT_SECONDS = 0.02
+# Quick workloads get up to three times the rounds, within this time.
+_SPARE_SECONDS = 2.5
 # How many copies of its largest temporary a baseline holds at worst. Half types count as float32,
 # which XLA widens them to.
 _TEMPORARIES = 5
@@ -46,10 +50,20 @@ def median_seconds(calls: Mapping[_Key, Callable[[], Any]], rounds: int) -> dict
         return name in contenders.BASELINES and first[name, mode] > max(1, 2 * best)
 
     samples: dict[_Key, list[float]] = {key: [] for key in calls if not is_hopeless(*key)}
-    for _ in range(rounds):
+    start, done = time.perf_counter(), 0
+    while done < rounds or (done < 3 * rounds and time.perf_counter() - start < _SPARE_SECONDS):
+        done += 1
         for key, times in samples.items():
+            if key[0] == "ceiling" and done > rounds:
+                continue
+            if first[key] < _SHORT_SECONDS:
+                calls[key]()
             times.append(sample(calls[key], max(1, int(_SAMPLE_SECONDS / first[key]))))
-    return first | {key: statistics.median(times) for key, times in samples.items()}
+    # A ceiling is the best that the machine did meanwhile.
+    return first | {
+        key: min(times) if key[0] == "ceiling" else statistics.median(times)
+        for key, times in samples.items()
+    }
 
 
 def _with_peak_megabytes(call: Callable[[], list[Any]]) -> tuple[list[Any], float | None]:
