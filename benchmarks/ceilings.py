@@ -52,7 +52,7 @@ def multiply_adds(dtype: str, threads: int) -> Loop:
 
 @functools.cache
 def memory_copy(threads: int) -> Loop:
-    # TensorFlow's tensors lie on small pages; NumPy would ask for huge ones.
+    # TensorFlow's own tensors lie on small pages; NumPy would ask for huge ones.
     def buffer() -> np.ndarray:
         return np.frombuffer(bytearray(b"1" * (_BYTES // threads)), np.uint8)
 

@@ -1,6 +1,7 @@
 // Runs every core op as a TensorFlow CPU kernel, on TensorFlow's threads and in its memory.
 #include "cc/core/cpu/dispatch.h"
 #include "cc/core/ops/registry.h"
+#include "cc/host/huge_pages.h"
 #include "cc/host/worker_pool.h"
 #include "cc/tf/conversions.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -82,6 +83,7 @@ class CpuKernel final : public tensorflow::OpKernel {
                                                                                  shape, &allocated)
                                      : context->allocate_output(index, shape, &allocated));
     tensor.data = tensor.wanted ? allocated->data() : nullptr;
+    host::AdviseHugePages(tensor.data, allocated->TotalBytes());
     return absl::OkStatus();
   }
 
@@ -93,6 +95,7 @@ class CpuKernel final : public tensorflow::OpKernel {
     tensorflow::Tensor scratch;
     static_assert(tensorflow::Allocator::kAllocatorAlignment % cpu::kCacheLine == 0);
     TF_RETURN_IF_ERROR(context->allocate_temp(tensorflow::DT_UINT8, size, &scratch));
+    host::AdviseHugePages(scratch.data(), scratch.TotalBytes());
     host::WorkerPool pool(
         [&](std::function<void()> help) { threads.workers->Schedule(std::move(help)); });
     cpu::Context kernel_context(threads.num_threads, pool, scratch.data());
