@@ -295,6 +295,8 @@ LARGE = {
     "einsum_long_triangle": einsum("kic,kjc->ijc", (600, 9, 20), (600, 270, 20)),
     "einsum_tiny_matrices": einsum("bij,bjk->bik", (3000, 3, 3), (3000, 3, 4)),
     "einsum_matrix_vector": einsum("ik,jk->ij", (300, 4500), (2, 4500)),
+    "einsum_low_rank": einsum("btc,cr->btr", (3, 333, 301), (301, 7)),
+    "einsum_vocabulary": einsum("tc,vc->tv", (19, 200), (1001, 200)),
     "einsum_vector_matrix": einsum("bk,bkj->bj", (2, 3001), (2, 3001, 70)),
     "einsum_long_dot": einsum("ak,ak->", (3, 100_001), (3, 100_001)),
     "einsum_trace_of_product": einsum("bij,bji->b", (2, 700, 300), (2, 300, 700)),

@@ -81,6 +81,16 @@ def test_sizes_across_tile_edges(equation, dtype):
 
 
 @checks.every_type
+@pytest.mark.parametrize("equation", ["bik,bkj->bij", "bik,jk->jbi", "ibk,bjk->ijb"])
+def test_dot_tiles_across_their_edges(equation, dtype):
+    for narrow in range(2, 13):
+        sizes = {"b": 1 + narrow % 3, "i": 47 + 9 * narrow, "j": narrow, "k": 57 + 7 * narrow}
+        shapes = [[sizes[c] for c in term] for term in equation.split("->")[0].split(",")]
+        assert tf_fused.explain(equation, *shapes).routes == ("dot tiles",)
+        assert_exact(op_table.einsum(equation, *shapes), dtype)
+
+
+@checks.every_type
 @pytest.mark.parametrize("heads_first", [False, True])
 @pytest.mark.parametrize("size", [1, 3, 8, 16, 20, 33, 64, 65])
 def test_qkv_head_sizes_across_tile_edges(size, heads_first, dtype):
@@ -113,6 +123,8 @@ def test_nan_and_infinity_stay_in_their_row_and_column():
     ("equation", "shapes", "route"),
     [
         ("btc,ck->btk", [(4, 100, 64), (64, 80)], "packed"),
+        ("btc,cr->btr", [(4, 100, 512), (512, 8)], "dot tiles"),
+        ("tc,vc->tv", [(37, 768), (5000, 768)], "dot tiles"),
         ("ik,k->i", [(500, 300), (300,)], "dots"),
         ("bi,bi->b", [(500, 300), (500, 300)], "dots"),
         ("ij,ji->", [(500, 300), (300, 500)], "dots"),

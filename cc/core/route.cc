@@ -10,10 +10,22 @@ constexpr int64_t kMinVector = 8;
 
 bool CanStream(const Axis& axis) { return axis.stride[kA] <= 1 && axis.stride[kB] <= 1; }
 
+bool SuitsDotTiles(const Contraction& loops) {
+  const int64_t rows = loops.rows.extent(), columns = loops.columns.extent();
+  const Operand large = rows >= columns ? kA : kB;
+  const int64_t narrow = Min(rows, columns), depth = loops.depth.extent();
+  if (loops.depth.size() != 1 || loops.depth.InnerStride(large) != 1) return false;
+  // The narrow operand is packed whole, and must stay in L2.
+  if (narrow < 2 || Max(rows, columns) < 4 * narrow || depth > (1 << 16) / narrow) return false;
+  // Each result ends with a sum across lanes, which only a long sum repays. The packed route wastes
+  // lanes on a narrow b, and has to transpose a large one.
+  return depth >= Max(64, 8 * narrow) && narrow <= (large == kA ? 12 : 64);
+}
+
 }  // namespace
 
 const char* NameOf(Route route) {
-  constexpr const char* kNames[] = {"packed", "batch lanes", "dots", "row updates"};
+  constexpr const char* kNames[] = {"packed", "batch lanes", "dot tiles", "dots", "row updates"};
   return kNames[static_cast<int>(route)];
 }
 
@@ -38,6 +50,8 @@ Route ChooseRoute(const Contraction& loops) {
   const int64_t batch = loops.batch.extent(), depth = loops.depth.extent();
   const int64_t rows = loops.rows.extent(), columns = loops.columns.extent();
   if (batch == 0 || rows == 0 || columns == 0 || depth == 0) return Route::kPacked;
+
+  if (SuitsDotTiles(loops)) return Route::kDotTiles;
 
   const bool skinny = Min(rows, columns) <= kFewUses;
   Axis innermost;

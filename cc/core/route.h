@@ -10,6 +10,8 @@ enum class Route {
   kPacked,
   // Packed, with the batch along the vectors: for an innermost batch label or tiny matrices.
   kBatchLanes,
+  // One operand is narrow, and the other is read in place, with vectors along the sum.
+  kDotTiles,
   // Nothing is reused enough to repay packing, and vectors run along the sum.
   kDots,
   // The same, with vectors along the result: elementwise, outer and vector-matrix products.

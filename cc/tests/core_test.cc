@@ -72,10 +72,13 @@ Example DrawEinsum() {
   std::map<char, int64_t> sizes = {{'i', Edge()}, {'j', Edge()}, {'k', Edge()}, {'b', Few()}};
   sizes[OneOf({'i', 'j', 'k'})] = EdgeOrLong();
   if (Coin()) std::swap(sizes['b'], sizes[OneOf({'i', 'j', 'k'})]);
-  std::string terms[] = {"ikb", "kjb", "ijb"};
+  // One in four is a long sum against a narrow b, which takes the dot tiles.
+  const bool narrow = Coin() && Coin();
+  if (narrow) sizes = {{'i', 32 + Edge()}, {'j', 1 + Few()}, {'k', 64 + Edge()}, {'b', Few()}};
+  std::string terms[] = {"bik", "kjb", "ijb"};
   Example example = {&kEinsum, &kEinsumGrad, {}};
   for (int i = 0; i < 3; ++i) {
-    std::shuffle(terms[i].begin(), terms[i].end(), random_numbers);
+    if (i > 0 || !narrow) std::shuffle(terms[i].begin(), terms[i].end(), random_numbers);
     if (i == 2) break;
     Shape shape;
     for (char label : terms[i]) shape.push_back(sizes[label]);

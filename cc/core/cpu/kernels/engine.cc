@@ -64,9 +64,10 @@ class Concatenation {
 
 template <class Math>
 struct Blocking {
-  static constexpr int kPanel = kPanelWidth<Math>;
-  static constexpr int kTile = kStripRows * kPanel;
   using T = typename Math::Sum;
+  static constexpr int kPanel = kPanelWidth<Math>;
+  // Sums are computed and written in tiles of one strip by four cache lines.
+  static constexpr int kTileWidth = 4 * kCacheLine / sizeof(T);
 
   Blocking(const Products& products, DType dtype, const Context& context)
       : products(products),
@@ -100,17 +101,20 @@ struct Blocking {
     return (static_cast<double>(height) * width + kPackCost * (height + width)) / kLanes<T>;
   }
 
-  // Among the cuts just fine enough for the scratch limits, takes the one that finishes first.
+  // Among the cuts fine enough for the scratch limits, takes the one that finishes first. Threads
+  // start late and run unevenly, so part of a task is reckoned as waiting for the last of them.
   void ChooseTaskSize(int64_t height, int64_t width) {
+    const double waiting = workers > 1 ? 0.25 : 0;
     const int64_t min_rows = CeilDiv(height, kBlockEdge + kStripRows);
     const int64_t min_columns = keeps_sums ? CeilDiv(width, kBlockEdge) : 1;
+    const int64_t choices = workers > 1 ? 8 * workers : 1;
     double best = kInfinity<double>;
-    for (int64_t r = min_rows; r < min_rows + workers; ++r) {
-      for (int64_t c = min_columns; c < min_columns + workers; ++c) {
-        const Partition down = Partition::Into(height, r, kStripRows);
-        const Partition across = Partition::Into(width, c, kPanel);
+    for (int64_t r = 0; r < choices; r += 1 + r / 8) {
+      for (int64_t c = 0; (r + 1) * c < choices; c += 1 + c / 8) {
+        const Partition down = Partition::Into(height, min_rows + r, kStripRows);
+        const Partition across = Partition::Into(width, min_columns + c, kPanel);
         const int64_t count = batches.count() * splits.count() * down.count() * across.count();
-        const double time = CeilDiv(count, workers) * Cost(down.step, across.step);
+        const double time = (CeilDiv(count, workers) + waiting) * Cost(down.step, across.step);
         if (time < best) best = time, rows = down, columns = across;
       }
     }
@@ -160,7 +164,7 @@ class Worker {
         arena.Take<Word>(reuses_a_ ? blocking.rows.step : kPackRows, packed_a_.row_stride);
     packed_b_ = arena.Take<Word>(blocking.column_limit, blocking.depth_words);
     const bool own_sums = pass == Pass::kWhole && blocking.keeps_sums;
-    sums_ = arena.Take<T>(own_sums ? blocking.sums_per_block() : kTile);
+    sums_ = arena.Take<T>(own_sums ? blocking.sums_per_block() : kStripRows * kTileWidth);
   }
 
   void Run(int64_t task) {
@@ -183,7 +187,7 @@ class Worker {
 
  private:
   static constexpr int kPanel = Blocking<Math>::kPanel;
-  static constexpr int kTile = Blocking<Math>::kTile;
+  static constexpr int kTileWidth = Blocking<Math>::kTileWidth;
   // Whole strips, and whole squares of a transposition.
   static constexpr int kPackRows = 4 * kStripRows;
 
@@ -254,15 +258,17 @@ class Worker {
               WantNext(rows, Part(step.part), kA);
             }
             const Matrix<Word> strip = in_place.data ? in_place.From(row) : PackedA(row);
-            for (int64_t column = 0; column < columns.size(); column += kPanel) {
+            for (int64_t column = 0; column < columns.size(); column += kTileWidth) {
+              const int64_t width = Min(kTileWidth, columns.size() - column);
               if (writes) PrefetchForWrite(TileDestination(row, column));
-              const Matrix<T> tile = TileSums(row, start + column);
-              MultiplyInChains<Math>(strip.AsLeft(), {b.data + column * words, 0, kPanel}, tile,
-                                     Min(kStripRows, rows_.size() - row),
-                                     Min(kPanel, columns.size() - column), words,
+              const Matrix<T> direct = writes ? ResultInPlace(row, column, width) : Matrix<T>{};
+              const Matrix<T> tile = direct.data ? direct : TileSums(row, start + column, width);
+              MultiplyInChains<Math>(strip.AsLeft(),
+                                     {b.data + column * words, b.panel_stride, kPanel}, tile,
+                                     Min(kStripRows, rows_.size() - row), width, words,
                                      step.first ? Into::kOverwrite : Into::kAdd,
                                      &wanted_[wanted_[kA].next < wanted_[kA].end ? kA : kB]);
-              if (writes) WriteTile(tile, row, column);
+              if (writes && !direct.data) WriteTile(tile, row, column);
             }
           }
           a_is_packed = true;
@@ -294,9 +300,18 @@ class Worker {
     std::fill_n(PackedA(row + real).data, words, Math::kDepthPerWord == 2 ? kTwoBFloat16Ones : 1);
   }
 
-  Matrix<T> TileSums(int64_t row, int64_t column) const {
-    if (!blocking_.keeps_sums) return {sums_, kPanel};
-    return {sums_ + row * blocking_.columns.step + column * kStripRows, kPanel};
+  Matrix<T> TileSums(int64_t row, int64_t column, int64_t width) const {
+    const int64_t stride = RoundUp(width, kPanel);
+    if (!blocking_.keeps_sums) return {sums_, stride};
+    return {sums_ + row * blocking_.columns.step + column * kStripRows, stride};
+  }
+
+  // A tile of the result that the microkernel can fill itself, as nothing is left to do; or null.
+  Matrix<T> ResultInPlace(int64_t row, int64_t column, int64_t width) const {
+    if (!result_row_stride_ || width % kLanes<T> || target_.columns.runs[column] < width) return {};
+    return {
+        static_cast<T*>(target_.data) + target_.rows.offset(row) + target_.columns.offset(column),
+        result_row_stride_};
   }
 
   // Otherwise little could be streamed, and the result is better prefetched.
@@ -318,6 +333,9 @@ class Worker {
         product.bias ? ElementAt(product.bias, dtype, columns.begin) : nullptr,
         AtBatch(product.addend, product, kC),
         WorthStreaming(bytes) && product.addend != product.c && IsInWholeLines(loops.columns)};
+    const bool plain = SizeOf(dtype) == sizeof(T) && !target_.bias && !target_.addend &&
+                       !target_.stream && !blocking_.keeps_sums && !blocking_.products.sums_columns;
+    result_row_stride_ = plain && loops.rows.size() == 1 ? loops.rows.InnerStride(kC) : 0;
     column_sums_ =
         product.column_sums ? ElementAt(product.column_sums, dtype, columns.begin) : nullptr;
   }
@@ -325,7 +343,7 @@ class Worker {
   Destination TileDestination(int64_t row, int64_t column) const {
     Destination to = target_;
     to.rows = to.rows.Slice({row, Min(row + kStripRows, to.rows.count)});
-    to.columns = to.columns.Slice({column, Min(column + kPanel, to.columns.count)});
+    to.columns = to.columns.Slice({column, Min(column + kTileWidth, to.columns.count)});
     if (to.bias) to.bias = ElementAt(to.bias, to.dtype, column);
     return to;
   }
@@ -344,11 +362,12 @@ class Worker {
         columns_, blocking_.column_limit, [&](int part, Range columns, int64_t start) {
           Aim(Part(part), columns);
           for (int64_t row = 0; row < rows_.size(); row += kStripRows) {
-            for (int64_t column = 0; column < columns.size(); column += kPanel) {
-              const Matrix<T> tile = TileSums(row, start + column);
+            for (int64_t column = 0; column < columns.size(); column += kTileWidth) {
+              const Matrix<T> tile =
+                  TileSums(row, start + column, Min(kTileWidth, columns.size() - column));
               for (int64_t split = 1; split < blocking_.splits.count(); ++split) {
                 const T* other = tile.data + split * blocking_.sums_per_split();
-                for (int i = 0; i < kTile; i += kLanes<T>) {
+                for (int i = 0; i < kStripRows * tile.row_stride; i += kLanes<T>) {
                   Store(tile.data + i, Load(tile.data + i) + Load(other + i));
                 }
               }
@@ -372,6 +391,8 @@ class Worker {
   Range columns_ = {};
   Wanted wanted_[2];
   Destination target_ = {};
+  // 0 unless the result can take sums as they are.
+  int64_t result_row_stride_ = 0;
   void* column_sums_ = nullptr;
 };
 

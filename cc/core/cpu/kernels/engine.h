@@ -12,6 +12,7 @@ void Multiply(const Products& products, DType dtype, Context& context);
 // The other routes of cc/core/route.h. They take no bias, addend or column sums, and no empty loop.
 // `c` is the whole tensor that product.c points to.
 void MultiplyAlongBatch(const Product& product, DType dtype, Context& context);
+void MultiplyByDotTiles(const Product& product, DType dtype, Context& context);
 void MultiplyByDots(const Product& product, const Tensor& c, Context& context);
 void MultiplyByRowUpdates(const Product& product, const Tensor& c, Context& context);
 

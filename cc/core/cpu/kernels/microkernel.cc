@@ -19,6 +19,7 @@ template <class Math, int kRows, int kVectors>
   using T = typename Math::Sum;
   using Word = typename Math::Word;
   const int64_t row_stride = operands.a.row_stride;
+  int64_t row_bytes = row_stride * sizeof(Word);
   const int64_t a_step = operands.a.depth_stride;
   const int64_t b_step = operands.b.depth_stride;
   for (; tiles > 0; --tiles) {
@@ -32,27 +33,52 @@ template <class Math, int kRows, int kVectors>
     const bool wants = operands.wanted.next < operands.wanted.end;
     const uintptr_t ahead_step = wants ? kCacheLine : 0;
     uintptr_t ahead = wants ? operands.wanted.next : reinterpret_cast<uintptr_t>(&operands);
-    operands.wanted.next += operands.words * ahead_step;
-    for (int64_t left = operands.words; left > 0; --left, b += b_step, ahead += ahead_step) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    const auto add_term = [&](int word) TF_FUSED_LAMBDA {
       Vec<Word> columns[kVectors];
       TF_FUSED_UNROLL
       for (int v = 0; v < kVectors; ++v) columns[v] = LoadBits<Vec<Word>>(b + v * kLanes<T>);
+      b += b_step;
+      // Keeps the optimiser from holding an offset for each unrolled term.
+      asm("" : "+r"(b), "+r"(row_bytes));
       TF_FUSED_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Vec<Word> factor = Math::Broadcast(a[r / 3] + r % 3 * row_stride);
+        const char* row = reinterpret_cast<const char*>(a[r / 3]) + r % 3 * row_bytes;
+        const Vec<Word> factor = Math::Broadcast(reinterpret_cast<const Word*>(row) + word);
         TF_FUSED_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           sums[r][v] = Math::MultiplyAdd(factor, columns[v], sums[r][v]);
         }
       }
+    };
+    const auto prefetch = [&]() TF_FUSED_LAMBDA {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      ahead += ahead_step;
+    };
+    const auto advance = [&](int64_t step) TF_FUSED_LAMBDA {
       TF_FUSED_UNROLL
       for (const Word*& pointer : a) {
-        pointer += a_step;
+        pointer += step;
         // Keeps the optimiser from trading these few pointers for one per row.
         asm("" : "+r"(pointer));
       }
+    };
+    int64_t left = operands.words;
+    // With AVX2 a term is so short that the loop's own instructions would show.
+    if (kVectorBytes == 32 && a_step == 1) {
+      for (; left >= 4; left -= 4) {
+        TF_FUSED_UNROLL
+        for (int word = 0; word < 4; ++word) add_term(word);
+        prefetch();
+        prefetch();
+        advance(4);
+      }
     }
+    for (; left > 0; --left) {
+      add_term(0);
+      prefetch();
+      advance(a_step);
+    }
+    if (wants) operands.wanted.next = ahead;
     StoreTile(sums, operands.c, operands.into);
     operands.a.data += kRows * row_stride;
     operands.c = operands.c.From(kRows);

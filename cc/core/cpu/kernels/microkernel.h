@@ -19,7 +19,7 @@ struct PlainMath {
 
   TF_FUSED_INLINE static Vec<T> Broadcast(const T* word) { return Splat(*word); }
   TF_FUSED_INLINE static Vec<T> MultiplyAdd(Vec<T> a, Vec<T> b, Vec<T> sum) {
-    return Fma(a, b, sum);
+    return Accumulate(a, b, sum);
   }
 };
 
@@ -146,7 +146,7 @@ void Zero(Matrix<T> matrix, int64_t rows) {
   }
 }
 
-// Addresses that the microkernel asks for while it computes, one cache line for each word of depth.
+// Addresses that the microkernel asks for while it computes, a cache line every dozen cycles or so.
 struct Wanted {
   uintptr_t next = 0;
   uintptr_t end = 0;

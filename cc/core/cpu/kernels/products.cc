@@ -23,6 +23,9 @@ Status Contract(const Call& call, EinsumTensor role, const Tensor& target, Conte
     case Route::kBatchLanes:
       MultiplyAlongBatch(product, target.dtype, context);
       break;
+    case Route::kDotTiles:
+      MultiplyByDotTiles(product, target.dtype, context);
+      break;
     case Route::kDots:
       MultiplyByDots(product, target, context);
       break;

@@ -58,6 +58,17 @@ TF_FUSED_INLINE Words ZeroExtend(HalfWords bits) {
 #endif
 }
 
+// For words below 2^16.
+TF_FUSED_INLINE HalfWords Truncate(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i both = BitCast<__m256i>(words);
+  return BitCast<HalfWords>(
+      _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+#else
+  return __builtin_convertvector(words, HalfWords);
+#endif
+}
+
 TF_FUSED_INLINE Vec<float> WidenFloat16(HalfWords bits) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps(BitCast<__m256i>(bits));
@@ -102,7 +113,7 @@ TF_FUSED_INLINE HalfWords NarrowBFloat16(Vec<float> x) {
 #else
   const Words bits = BitCast<Words>(x);
   const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(x != x ? 0x7FC0 : rounded, HalfWords);
+  return Truncate(x != x ? 0x7FC0 : rounded);
 #endif
 }
 

@@ -116,6 +116,19 @@ TF_FUSED_INLINE V Fma(V a, V b, V c) {
 #endif
 }
 
+// The same, for a sum that is to stay in its register. Given the choice with few registers, GCC
+// overwrites a factor instead, and then moves and spills the sums of an unrolled loop.
+template <class V>
+TF_FUSED_INLINE V Accumulate(V a, V b, V sum) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<LaneOf<V>, float>) {
+    asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+  }
+#endif
+  return Fma(a, b, sum);
+}
+
 // Both return `b` if either is NaN.
 template <class V>
 TF_FUSED_INLINE V Larger(V a, V b) {
