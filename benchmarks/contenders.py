@@ -12,7 +12,8 @@ import tensorflow as tf
 from workload import Workload
 
 BASELINES = ("stock", "xla")
-NAMES = ("fused", *BASELINES, "torch")
+FUSED = ("fused", "fused_xla")
+NAMES = (*FUSED, *BASELINES, "torch")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +53,10 @@ def make(
 ) -> Contender:
     if name == "torch":
         return _make_torch(workload, inputs, upstreams, trained)
-    functions = [workload.fused] if name == "fused" else [workload.stock, *workload.other_stock]
+    functions = [workload.fused] if name in FUSED else [workload.stock, *workload.other_stock]
 
     def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], list[Any]]:
-        traced = tf.function(function, jit_compile=name == "xla", autograph=False)
+        traced = tf.function(function, jit_compile=name.endswith("xla"), autograph=False)
         return lambda: finished(traced(*arguments))
 
     return Contender(

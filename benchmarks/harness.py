@@ -25,7 +25,7 @@ _THREADS = flags.DEFINE_integer(
     "threads", len(os.sched_getaffinity(0)), "Threads for every contender.", lower_bound=1
 )
 _CONTENDERS = flags.DEFINE_list(
-    "contenders", "fused,stock,xla", f"Any of {', '.join(contenders.NAMES)}."
+    "contenders", "fused,fused_xla,stock,xla", f"Any of {', '.join(contenders.NAMES)}."
 )
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "The least number of timed turns.", lower_bound=1)
 _CSV = flags.DEFINE_string("csv", None, "Also write the table to this file.")

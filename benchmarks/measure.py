@@ -144,13 +144,15 @@ class Measurement:
         return [*rows.values(), *extra, ceiling]
 
     def _make(self, name: str, trained: Sequence[int]) -> contenders.Contender:
-        operands = (self._inputs, self._upstreams) if name == "fused" else self._stock_operands
+        operands = (
+            (self._inputs, self._upstreams) if name in contenders.FUSED else self._stock_operands
+        )
         return contenders.make(name, self._workload, *operands, trained)
 
     def _reason_to_skip(self, name: str) -> str | None:
         needed = _TEMPORARIES * self._workload.stock_temporary * max(4, self._dtype.size)
         # The allocator keeps what it has once held, so only part of the memory is a safe bet.
-        if name != "fused" and needed > 0.6 * _usable_bytes():
+        if name not in contenders.FUSED and needed > 0.6 * _usable_bytes():
             return f"skipped: needs about {needed / 1e9:.0f} GB"
         return None
 
@@ -163,14 +165,14 @@ class Measurement:
         errors = {}
         for name, contender in entered.items():
             results, rows[name].peak_mb = _with_peak_megabytes(contender.both)
-            if name == "fused" or not workload.exact:
+            if name in contenders.FUSED or not workload.exact:
                 errors[name] = accuracy.relative_errors(results, exact)
                 rows[name].error = max(errors[name])
         limit = accuracy.LIMITS[self._dtype.name]
-        if not all(error <= limit for error in errors.get("fused", ())):
-            raise ArithmeticError(
-                f"{workload.name} in {self._dtype.name} has errors {errors['fused']}, over {limit}"
-            )
+        for name in contenders.FUSED:
+            if not all(error <= limit for error in errors.get(name, ())):
+                job = f"{workload.name} in {self._dtype.name}, {name},"
+                raise ArithmeticError(f"{job} has errors {errors[name]}, over {limit}")
         return errors
 
     def _ceiling_loops(self) -> dict[str, ceilings.Loop]:
@@ -194,7 +196,7 @@ class Measurement:
             baselines = [seconds[b, mode] for b in contenders.BASELINES if (b, mode) in seconds]
             if baselines:
                 figures["ratio"] = min(baselines) / own
-            if workload.stock_inputs and row.contender != "fused":
+            if workload.stock_inputs and row.contender not in contenders.FUSED:
                 # It does other work than the costs describe.
                 del figures["share"]
             elif workload.has_products:

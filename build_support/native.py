@@ -43,6 +43,14 @@ _COMMON_FLAGS = [
     f"-I{ROOT}",
 ]
 
+_TENSORFLOW_HEADERS = (
+    "include",
+    "include/external/highwayhash",
+    "include/external/farmhash_archive/src",
+)
+# The second holds XLA.
+_TENSORFLOW_LIBRARIES = ("libtensorflow_framework.so.2", "libtensorflow_cc.so.2")
+
 _COMPILER_CHECK = """
 #include <charconv>
 int main() { double x; return std::from_chars("1", "1" + 0, x).ptr == nullptr; }
@@ -102,17 +110,18 @@ class Build:
     def op_library(self, tensorflow: TensorFlow) -> Path:
         flags = [
             "-O2",
-            f"-isystem{tensorflow.root / 'include'}",
+            *(f"-isystem{tensorflow.root / folder}" for folder in _TENSORFLOW_HEADERS),
             "-D_GLIBCXX_USE_CXX11_ABI=1",
             "-DEIGEN_MAX_ALIGN_BYTES=64",
             # A new TensorFlow in the same place must cause a rebuild.
             f"-DTF_FUSED_BUILT_FOR={tensorflow.distribution}-{tensorflow.version}",
         ]
-        # The linker takes half a minute to read the real library, only to record its name. An
-        # empty one of that name does the same, and the symbols are found when TensorFlow loads us.
-        framework = "libtensorflow_framework.so.2"
-        self._link(framework, [], ["-shared", f"-Wl,-soname,{framework}", "-xc", "/dev/null"])
-        objects = [*self._compile(_sources("cc/tf"), flags), *self._core, Path(framework)]
+        # The linker takes half a minute to read a real library, only to record its name. An empty
+        # one of that name does the same, and the symbols are found when TensorFlow loads us.
+        for name in _TENSORFLOW_LIBRARIES:
+            self._link(name, [], ["-shared", f"-Wl,-soname,{name}", "-xc", "/dev/null"])
+        stubs = map(Path, _TENSORFLOW_LIBRARIES)
+        objects = [*self._compile(_sources("cc/tf"), flags), *self._core, *stubs]
         return self._link("ops.so", objects, ["-shared"])
 
     def python_module(self) -> Path:

@@ -35,8 +35,8 @@ def test_a_benchmark_fills_its_table(program, shape, extra_column, tmp_path):
     assert re.search(r"\| Forward ms .*\| Of ceiling .*\| +Error", output)
     with open(tmp_path / "out.csv") as file:
         rows = list(csv.DictReader(file))
-    assert [row["contender"] for row in rows[:3]] == ["fused", "stock", "xla"]
-    assert all(float(row["both_ratio"]) > 0 for row in rows[:3])
+    assert [row["contender"] for row in rows[:4]] == ["fused", "fused_xla", "stock", "xla"]
+    assert all(float(row["both_ratio"]) > 0 for row in rows[:4])
     assert all(float(rows[0][name]) > 0 for name in ("both_share", extra_column))
     assert float(rows[0]["error"]) < 1e-5
 
@@ -48,7 +48,7 @@ def test_one_command_runs_every_family():
     assert {*families, "bahdanau_nvidia"} <= set(names)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/deployment.md"])
 def test_the_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (checks.ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -29,6 +29,14 @@ struct Node {
   }
 };
 
+// `size_at(i)` gives dimension i.
+template <class SizeAt>
+Status ReadShape(int rank, const SizeAt& size_at, Shape& shape) {
+  TF_FUSED_REQUIRE(rank <= kMaxRank, "an input has rank ", rank, ", but the limit is ", kMaxRank);
+  for (int i = 0; i < rank; ++i) shape.push_back(size_at(i));
+  return {};
+}
+
 // The tensors of one call, as flat lists in the order of the signature. `node` must outlive it.
 class CallStorage {
  public:
@@ -53,6 +61,12 @@ class CallStorage {
     }
   }
   CallStorage(const CallStorage&) = delete;
+
+  // The position of an argument among all input tensors, or -1 if it is absent.
+  int PositionOf(int input) const {
+    if (input == kNoInput || call.inputs[input].empty()) return -1;
+    return static_cast<int>(call.inputs[input].begin() - inputs.begin());
+  }
 
   Call call;
   Span<Tensor> inputs;

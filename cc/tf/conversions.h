@@ -32,16 +32,4 @@ inline host::OwnedAttribute ToCore(const tensorflow::AttrValue* value) {
           std::string(value->s())};
 }
 
-// `size_at(i)` gives dimension i.
-template <class SizeAt>
-Status ToCore(int rank, const SizeAt& size_at, Shape& shape) {
-  TF_FUSED_REQUIRE(rank <= kMaxRank, "an input has rank ", rank, ", but the limit is ", kMaxRank);
-  for (int i = 0; i < rank; ++i) shape.push_back(size_at(i));
-  return {};
-}
-
-inline bool IsSkipped(const Node& node, int output) {
-  return std::count(node.skipped.begin(), node.skipped.end(), output) > 0;
-}
-
 }  // namespace tf_fused::tf

@@ -1,10 +1,8 @@
 // Runs every core op as a TensorFlow CPU kernel, on TensorFlow's threads and in its memory.
 #include "cc/core/cpu/dispatch.h"
-#include "cc/core/ops/registry.h"
 #include "cc/host/huge_pages.h"
 #include "cc/host/worker_pool.h"
-#include "cc/tf/conversions.h"
-#include "tensorflow/core/framework/op_kernel.h"
+#include "cc/tf/kernel_support.h"
 #include "tensorflow/core/platform/threadpool.h"
 
 namespace tf_fused::tf {
@@ -15,9 +13,7 @@ using tensorflow::OpKernelContext;
 class CpuKernel final : public tensorflow::OpKernel {
  public:
   CpuKernel(const Op& op, tensorflow::OpKernelConstruction* construction)
-      : OpKernel(construction), node_(ReadNode(op, [&](const std::string& name) {
-          return ToCore(tensorflow::AttrSlice(construction->def()).Find(name));
-        })) {
+      : OpKernel(construction), node_(ReadNode(op, construction->def())) {
     const cpu::InstructionSet* instruction_set = nullptr;
     OP_REQUIRES_OK(construction, ToTensorFlow(cpu::ActiveInstructionSet(instruction_set)));
     kernel_ = instruction_set->KernelFor(op);
@@ -38,26 +34,21 @@ class CpuKernel final : public tensorflow::OpKernel {
       Tensor& tensor = storage.inputs[i];
       tensor.dtype = ToCore(input.dtype());
       tensor.data = input.data();
-      TF_FUSED_TRY(
-          ToCore(input.dims(), [&](int axis) { return input.dim_size(axis); }, tensor.shape));
+      TF_FUSED_TRY(host::ReadShape(
+          input.dims(), [&](int axis) { return input.dim_size(axis); }, tensor.shape));
     }
     return {};
   }
 
   absl::Status AllocateOutputs(OpKernelContext* context, host::CallStorage& storage) const {
-    // The position of an argument among all input tensors, or -1 if it is absent.
-    const auto position = [&](int input) {
-      if (input == kNoInput || storage.call.inputs[input].empty()) return -1;
-      return static_cast<int>(storage.call.inputs[input].begin() - storage.inputs.begin());
-    };
     int index = 0;
     for (int i = 0; i < node_.op->outputs.size(); ++i) {
       const Output& output = node_.op->outputs[i];
       for (Tensor& tensor : storage.call.outputs[i]) {
         if (output.aliases != kNoInput) {
-          context->set_output(index, context->input(position(output.aliases)));
+          context->set_output(index, context->input(storage.PositionOf(output.aliases)));
         } else {
-          TF_RETURN_IF_ERROR(Allocate(context, output, index, position(output.reuses), tensor));
+          TF_RETURN_IF_ERROR(Allocate(context, index, storage.PositionOf(output.reuses), tensor));
         }
         ++index;
       }
@@ -65,13 +56,9 @@ class CpuKernel final : public tensorflow::OpKernel {
     return absl::OkStatus();
   }
 
-  absl::Status Allocate(OpKernelContext* context, const Output& output, int index, int reusable,
-                        Tensor& tensor) const {
-    if (ToCore(context->expected_output_dtype(index)) != tensor.dtype) {
-      return ToTensorFlow(Status::Invalid(output.name, " was asked for as ",
-                                          ToCore(context->expected_output_dtype(index)),
-                                          ", but must be ", tensor.dtype));
-    }
+  absl::Status Allocate(OpKernelContext* context, int index, int reusable, Tensor& tensor) const {
+    TF_RETURN_IF_ERROR(
+        CheckOutputType(node_, index, context->expected_output_dtype(index), tensor.dtype));
     tensor.wanted =
         !node_.op->is_gradient() || (!IsSkipped(node_, index) && context->output_required(index));
     tensorflow::TensorShape shape;
@@ -106,27 +93,7 @@ class CpuKernel final : public tensorflow::OpKernel {
   cpu::Kernel kernel_ = nullptr;
 };
 
-class Factory final : public tensorflow::kernel_factory::OpKernelFactory {
- public:
-  explicit Factory(const Op& op) : op_(op) {}
-  tensorflow::OpKernel* Create(tensorflow::OpKernelConstruction* construction) override {
-    return new CpuKernel(op_, construction);
-  }
-
- private:
-  const Op& op_;
-};
-
-bool RegisterKernels() {
-  for (const Op* op : kAllOps) {
-    tensorflow::kernel_factory::OpKernelRegistrar(
-        tensorflow::KernelDefBuilder(OpName(*op).c_str()).Device(tensorflow::DEVICE_CPU).Build(),
-        "tf_fused::CpuKernel", std::make_unique<Factory>(*op));
-  }
-  return true;
-}
-
-[[maybe_unused]] const bool kRegistered = RegisterKernels();
+[[maybe_unused]] const bool kRegistered = RegisterEveryOp<CpuKernel>(tensorflow::DEVICE_CPU);
 
 }  // namespace
 }  // namespace tf_fused::tf

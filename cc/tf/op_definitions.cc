@@ -35,7 +35,7 @@ absl::Status InferShapes(const Op& op, InferenceContext* context) {
     if (!context->RankKnown(shape)) return absl::OkStatus();
     const auto size_at = [&](int axis) { return context->Value(context->Dim(shape, axis)); };
     TF_RETURN_IF_ERROR(
-        ToTensorFlow(ToCore(context->Rank(shape), size_at, storage.inputs[i].shape)));
+        ToTensorFlow(host::ReadShape(context->Rank(shape), size_at, storage.inputs[i].shape)));
   }
   AssumeValidTypes(op, storage.call);
   TF_RETURN_IF_ERROR(ToTensorFlow(Infer(op, storage.call)));

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "cc/core/ops/registry.h"
+
 namespace tf_fused::tf {
 namespace {
 
 constexpr char kFloats[] = "{half, bfloat16, float, double}";
+constexpr std::string_view kPrefix = "TfFused";
 constexpr char kSkip[] = "skip";
 
 bool HasOwnType(TypeRule rule) { return rule == TypeRule::kAnyFloat || rule == TypeRule::kIndex; }
@@ -48,7 +51,15 @@ const char* Spell(AttributeKind kind) {
 
 }  // namespace
 
-std::string OpName(const Op& op) { return std::string("TfFused") + op.name; }
+std::string OpName(const Op& op) { return std::string(kPrefix) + op.name; }
+
+const Op* FindOp(std::string_view name) {
+  if (name.substr(0, kPrefix.size()) != kPrefix) return nullptr;
+  for (const Op* op : kAllOps) {
+    if (name.substr(kPrefix.size()) == op->name) return op;
+  }
+  return nullptr;
+}
 
 Signature SignatureOf(const Op& op) {
   Signature signature;
@@ -66,6 +77,10 @@ Signature SignatureOf(const Op& op) {
     signature.attributes.push_back(std::string(kSkip) + ": " + Spell(AttributeKind::kIntegers));
   }
   return signature;
+}
+
+bool IsSkipped(const Node& node, int output) {
+  return std::count(node.skipped.begin(), node.skipped.end(), output) > 0;
 }
 
 Node ReadNode(const Op& op, const AttributeReader& read) {

@@ -12,6 +12,8 @@
 namespace tf_fused::tf {
 
 std::string OpName(const Op& op);
+// The op that has this name in TensorFlow, or null.
+const Op* FindOp(std::string_view name);
 
 // In the syntax of REGISTER_OP.
 struct Signature {
@@ -26,6 +28,8 @@ struct Node : host::Node {
   // Positions, among all output tensors, of gradients that the caller does not need.
   std::vector<int64_t> skipped;
 };
+
+bool IsSkipped(const Node& node, int output);
 
 // Looks up an attribute of a node. A list of types gives its length as `integer`.
 using AttributeReader = std::function<host::OwnedAttribute(const std::string& name)>;

@@ -1,0 +1,64 @@
+// XLA's buffers and errors in the core's terms, for the handlers of custom calls.
+#pragma once
+
+#include "cc/tf/xla_call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace xla::ffi {
+// TensorFlow exports this, but the header that declares it clashes with the public one above.
+__attribute__((visibility("default"))) const XLA_FFI_Api* GetXlaFfiApi();
+}  // namespace xla::ffi
+
+namespace tf_fused::tf {
+
+inline xla::ffi::Error ToXla(const Status& status) {
+  if (status.ok()) return xla::ffi::Error::Success();
+  return xla::ffi::Error::InvalidArgument(std::string(status.message()));
+}
+
+// The signature admits no other types than these.
+inline DType ToCore(xla::ffi::DataType type) {
+  using Type = xla::ffi::DataType;
+  constexpr Type kTypes[] = {Type::F16, Type::BF16, Type::F32, Type::F64,
+                             Type::S32, Type::S64,  Type::PRED};
+  return static_cast<DType>(std::find(kTypes, std::end(kTypes) - 1, type) - kTypes);
+}
+
+struct XlaScratch {
+  void* data;
+  int64_t bytes;
+};
+
+// Points the tensors of `storage` at the buffers of a custom call, and checks the call.
+inline Status BindBuffers(const Node& node, xla::ffi::RemainingArgs operands,
+                          xla::ffi::RemainingRets results, host::CallStorage& storage,
+                          XlaScratch& scratch) {
+  using xla::ffi::AnyBuffer;
+  MarkResults(node, storage.call);
+  const size_t wanted = std::count_if(storage.outputs.begin(), storage.outputs.end(),
+                                      [](const Tensor& tensor) { return tensor.wanted; });
+  TF_FUSED_REQUIRE(
+      static_cast<int>(operands.size()) == storage.inputs.size() && results.size() == wanted + 1,
+      "the custom call's buffers do not match its op");
+  for (int i = 0; i < storage.inputs.size(); ++i) {
+    const AnyBuffer buffer = operands.get<AnyBuffer>(i).value();
+    const auto sizes = buffer.dimensions();
+    Tensor& tensor = storage.inputs[i];
+    tensor.dtype = ToCore(buffer.element_type());
+    tensor.data = buffer.untyped_data();
+    TF_FUSED_TRY(
+        host::ReadShape(sizes.size(), [&](int axis) { return sizes[axis]; }, tensor.shape));
+  }
+  TF_FUSED_TRY(Infer(*node.op, storage.call));
+  int next = 0;
+  for (Tensor& tensor : storage.outputs) {
+    if (tensor.wanted) tensor.data = results.get<AnyBuffer>(next++).value()->untyped_data();
+  }
+  const AnyBuffer bytes = *results.get<AnyBuffer>(next).value();
+  const int64_t padding = -reinterpret_cast<uintptr_t>(bytes.untyped_data()) % kXlaScratchAlignment;
+  scratch = {static_cast<char*>(bytes.untyped_data()) + padding,
+             static_cast<int64_t>(bytes.size_bytes()) - padding};
+  return {};
+}
+
+}  // namespace tf_fused::tf
