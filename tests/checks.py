@@ -121,13 +121,14 @@ def same_bits(first, second):
     return all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs)
 
 
-def run_python(*arguments, cwd=ROOT, python=sys.executable, **environment):
+def run_python(*arguments, cwd=ROOT, python=sys.executable, timeout=None, **environment):
     return subprocess.run(
         [python, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, **environment},
         capture_output=True,
         text=True,
+        timeout=timeout,
     )
 
 

@@ -179,14 +179,14 @@ def scaled_index_add(shape, index, scaled=True, alpha=0.73):
 def index_select_cat(shapes, indices):
     indices = [np.asarray(index, np.int64) for index in indices]
     # One call may mix the two index types.
-    mixed = [tf.constant(x, (tf.int32, tf.int64)[i % 2]) for i, x in enumerate(indices)]
+    types = [(tf.int32, tf.int64)[i % 2] for i in range(len(indices))]
 
     def stock(*sources):
         return tf.concat([tf.reshape(rows, [-1]) for rows in map(tf.gather, sources, indices)], 0)
 
     return Case(
         list(shapes),
-        lambda *sources: tf_fused.index_select_cat(sources, mixed),
+        lambda *sources: tf_fused.index_select_cat(sources, list(map(tf.constant, indices, types))),
         lambda *sources: oracles.index_select_cat(sources, indices),
         stock,
     )
@@ -257,6 +257,23 @@ SMALL = {
     "index_select_cat": index_select_cat([(3, 4), (2, 2, 3), (4,)], [[2, 2, 0], [1], [3, 0]]),
     "additive_scores": additive_scores((2,), 3, 5, 4),
     "additive_scores_one_query": additive_scores((), 1, 3, 5, biased=False),
+}
+
+# One case of each native op, for checks that are slow.
+ONE_OF_EACH = {
+    name: SMALL[name]
+    for name in (
+        "attention_every_option",
+        "qkv_heads_first",
+        "einsum_broadcast",
+        "block_scores",
+        "block_pack",
+        "block_unpack",
+        "block_softmax",
+        "scaled_index_add",
+        "index_select_cat",
+        "additive_scores",
+    )
 }
 
 # Large enough for several tiles, blocks and threads, and for every way of splitting a sum.

@@ -4,6 +4,7 @@ import inspect
 import threading
 
 import checks
+import op_table
 import pytest
 import tensorflow as tf
 
@@ -94,6 +95,49 @@ def test_auto_leaves_a_gpu_graph_on_the_gpu_and_warns_once(without_gpu, monkeypa
 def test_native_raises_on_a_device_without_kernels():
     with tf_fused.backend("native"), pytest.raises(ValueError, match="no GPU kernels"):
         uses_kernels("/GPU:0")
+
+
+@pytest.fixture
+def with_amx(without_gpu, monkeypatch):
+    monkeypatch.setattr(_backend, "_tensorflow_uses_amx", lambda: True)
+
+
+def op_types(case, dtype):
+    specs = [tf.TensorSpec(shape, dtype) for shape in case.shapes]
+    graph = tf.function(case.fused, autograph=False).get_concrete_function(*specs).graph
+    return " ".join(op.type for op in graph.get_operations())
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        op_table.einsum("btc,ck->btk", (2, 20, 40), (40, 33)),
+        op_table.einsum("...hd, khd", (4, 9, 4, 8), (50, 4, 8)),
+        op_table.qkv_projection((2, 20, 40), (4, 8), heads_first=True, with_residual=True),
+    ],
+)
+def test_auto_leaves_a_dense_bfloat16_product_to_amx(case, with_amx):
+    types = op_types(case, tf.bfloat16)
+    assert "TfFused" not in types and "Cast" not in types
+    checks.assert_matches_oracle(case, tf.bfloat16)
+    assert "TfFused" in op_types(case, tf.float32)
+    with tf_fused.backend("native"):
+        assert "TfFused" in op_types(case, tf.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        op_table.einsum("ik,kj->ij", (1, 64), (64, 64)),
+        op_table.einsum("ik,kj->ij", (64, 1), (64, 64)),
+        op_table.einsum("ik,kj->j", (64, 64), (64, 64)),
+        op_table.einsum("iik,kj->j", (64, 64, 64), (64, 64)),
+        op_table.einsum("ikc,jkc->ijc", (64, 64, 64), (64, 64, 64)),
+        op_table.qkv_projection((1, 1, 64), (4, 16)),
+    ],
+)
+def test_auto_keeps_what_amx_would_not_help(case, with_amx):
+    assert "TfFused" in op_types(case, tf.bfloat16)
 
 
 @pytest.mark.parametrize("name", tf_fused.reference.__all__)

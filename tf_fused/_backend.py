@@ -7,9 +7,11 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import tensorflow as tf
 from tensorflow.python.eager import context as eager_context
+from tensorflow.python.util import _pywrap_util_port
 
 _NAMES = ("auto", "native", "reference")
 _VARIABLE = "TF_FUSED_BACKEND"
@@ -30,8 +32,9 @@ def backend(name: str) -> Iterator[None]:
 
     Args:
       name: "native" uses the kernels or raises. "reference" uses stock TensorFlow ops only.
-        "auto" is "native", except on a device that this build has no kernels for. Outside any
-        block, the environment variable `TF_FUSED_BACKEND` decides, and its default is "auto".
+        "auto" is "native", except on a device that this build has no kernels for, and for
+        plain bfloat16 matrix products on a processor with AMX. Outside any block, the
+        environment variable `TF_FUSED_BACKEND` decides, and its default is "auto".
     """
     block = object()
     _open_blocks[block] = _checked(name, "backend name")
@@ -72,9 +75,27 @@ def _warn_once(device_type: str) -> None:
     )
 
 
-def uses_native_kernels() -> bool:
+def _current_name() -> str:
     blocks = list(_open_blocks.values())
-    name = blocks[-1] if blocks else _checked(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
+    return blocks[-1] if blocks else _checked(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
+
+
+@functools.cache
+def _tensorflow_uses_amx() -> bool:
+    try:
+        has_amx = "amx_bf16" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+    return has_amx and _pywrap_util_port.IsMklEnabled()
+
+
+def vendor_library_wins(dtype: tf.DType) -> bool:
+    """Whether "auto" is in force, and TensorFlow's dense product has hardware that ours lacks."""
+    return dtype == tf.bfloat16 and _tensorflow_uses_amx() and _current_name() == "auto"
+
+
+def uses_native_kernels() -> bool:
+    name = _current_name()
     if name == "reference":
         return False
     requested = _requested_device_type()

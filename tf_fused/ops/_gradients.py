@@ -7,10 +7,13 @@ and its output `dx` is the gradient of the input `x`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
+
+# A gradient or None for each input of an op.
+Gradients: TypeAlias = list[tf.Tensor | None]
 
 
 def _positions(op: tf.Operation) -> dict[str, int | range]:
@@ -38,12 +41,28 @@ def named_inputs(op: tf.Operation) -> dict[str, Any]:
     }
 
 
+def attributes_of(op: tf.Operation, names: tuple[str, ...]) -> dict[str, Any]:
+    values = {name: op.get_attr(name) for name in names}
+    # Text comes back as bytes from a graph, and as it was given from a tape.
+    return {name: x.decode() if isinstance(x, bytes) else x for name, x in values.items()}
+
+
+def in_input_order(op: tf.Operation, **named: Any) -> Gradients:
+    """The inverse of `named_inputs`, with None for the inputs that are not named."""
+    gradients: Gradients = [None] * len(op.inputs)
+    positions = _positions(op)
+    for name, value in named.items():
+        where = positions[name]
+        gradients[where if isinstance(where, int) else slice(where.start, where.stop)] = value
+    return gradients
+
+
 def backpropagate(
     op: tf.Operation,
     gradient_op: Callable[..., Any],
     attributes: tuple[str, ...] = (),
     **more_inputs: Any,
-) -> list[tf.Tensor | None]:
+) -> Gradients:
     """Returns a gradient or None for each of `op.inputs`.
 
     Args:
@@ -61,7 +80,7 @@ def backpropagate(
 
     # A tape says which inputs it does not watch. In a graph, the kernel sees what goes unused.
     unwatched = getattr(op, "skip_input_indices", None) or ()
-    gradients: list[tf.Tensor | None] = [None] * len(op.inputs)
+    gradients: Gradients = [None] * len(op.inputs)
     skip = [i for i, target in enumerate(targets) if target in unwatched]
     if len(skip) == len(targets):
         return gradients
@@ -69,7 +88,7 @@ def backpropagate(
     available = {**named_inputs(op), **tf.nest.map_structure(tf.convert_to_tensor, more_inputs)}
     results = gradient_op(
         **{argument.name: available[argument.name] for argument in definition.input_arg},
-        **{name: op.get_attr(name) for name in attributes},
+        **attributes_of(op, attributes),
         skip=skip,
     )
     for target, result in zip(targets, tf.nest.flatten(results), strict=True):

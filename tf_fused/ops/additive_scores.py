@@ -8,7 +8,12 @@ from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
-from tf_fused.ops._gradients import backpropagate
+from tf_fused.ops import _higher_derivatives as higher
+from tf_fused.ops._gradients import (
+    Gradients,
+    backpropagate,
+)
+from tf_fused.reference._additive_scores import score
 
 
 @tf.autograph.experimental.do_not_convert
@@ -41,5 +46,10 @@ def additive_scores(
 
 
 @tf.RegisterGradient("TfFusedAdditiveScores")
-def _gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return backpropagate(op, raw_ops.tf_fused_additive_scores_grad, upstream=upstream)
+
+
+@tf.RegisterGradient("TfFusedAdditiveScoresGrad")
+def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
+    return higher.through_reference(op, directions, score)

@@ -10,7 +10,16 @@ from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike, accumulator_of
 from tf_fused._library import raw_ops
-from tf_fused.ops._gradients import backpropagate
+from tf_fused.ops import _higher_derivatives as higher
+from tf_fused.ops._gradients import (
+    Gradients,
+    attributes_of,
+    backpropagate,
+    named_inputs,
+)
+from tf_fused.reference._attention import attend
+
+_ATTRIBUTES = ("scale", "causal", "dropout_rate")
 
 
 @tf.autograph.experimental.do_not_convert
@@ -72,12 +81,18 @@ def attention(
 
 
 @tf.RegisterGradient("TfFusedAttention")
-def _gradient(op: tf.Operation, upstream: tf.Tensor, _: tf.Tensor) -> list[tf.Tensor | None]:
+def _gradient(op: tf.Operation, upstream: tf.Tensor, _: tf.Tensor) -> Gradients:
     return backpropagate(
         op,
         raw_ops.tf_fused_attention_grad,
-        ("scale", "causal", "dropout_rate"),
+        _ATTRIBUTES,
         output=op.outputs[0],
         statistics=op.outputs[1],
         upstream=upstream,
     )
+
+
+@tf.RegisterGradient("TfFusedAttentionGrad")
+def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
+    arguments = {**named_inputs(op), **attributes_of(op, _ATTRIBUTES)}
+    return higher.through_reference(op, directions, lambda **trained: attend(arguments | trained))

@@ -14,14 +14,19 @@ from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import spell_out
 from tf_fused._library import raw_ops
-from tf_fused.ops._gradients import backpropagate
+from tf_fused._shapes import as_shape, check, expand, sizes_of, widened, with_sizes
+from tf_fused.ops import _higher_derivatives as higher
+from tf_fused.ops._gradients import (
+    Gradients,
+    backpropagate,
+)
 from tf_fused.ops.block_layout import LAYOUT_ATTRIBUTES
-from tf_fused.reference._shared import as_shape, check, expand, sizes_of, widened, with_sizes
 
 if TYPE_CHECKING:
     from tf_fused._block_layout import BlockLayout
 
 _RESULT = 2
+_ATTRIBUTES = (*LAYOUT_ATTRIBUTES, "equation", "packed")
 
 
 @tf.autograph.experimental.do_not_convert
@@ -166,6 +171,11 @@ def _scatter_blocks(blocks: tf.Tensor, positions: _Positions, size: int) -> tf.T
 
 
 @tf.RegisterGradient("TfFusedBlockEinsum")
-def _gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
-    attributes = (*LAYOUT_ATTRIBUTES, "equation", "packed")
-    return backpropagate(op, raw_ops.tf_fused_block_einsum_grad, attributes, upstream=upstream)
+def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
+    return backpropagate(op, raw_ops.tf_fused_block_einsum_grad, _ATTRIBUTES, upstream=upstream)
+
+
+@tf.RegisterGradient("TfFusedBlockEinsumGrad")
+def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
+    ops = raw_ops.tf_fused_block_einsum, raw_ops.tf_fused_block_einsum_grad
+    return higher.of_product(op, directions, *ops, _ATTRIBUTES)

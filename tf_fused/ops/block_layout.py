@@ -10,7 +10,15 @@ import tensorflow as tf
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
-from tf_fused.ops._gradients import backpropagate
+from tf_fused._shapes import widened
+from tf_fused.ops import _higher_derivatives as higher
+from tf_fused.ops._gradients import (
+    Gradients,
+    attributes_of,
+    backpropagate,
+    in_input_order,
+    named_inputs,
+)
 
 if TYPE_CHECKING:
     from tf_fused._block_layout import BlockLayout
@@ -37,26 +45,44 @@ def softmax(layout: BlockLayout, blocks: TensorLike, name: str | None) -> tf.Ten
 
 def _undo(
     op: tf.Operation, inverse: Callable[..., tf.Tensor], name: str, upstream: tf.Tensor
-) -> list[tf.Tensor | None]:
+) -> Gradients:
     """Packing and unpacking are each other's gradient."""
-    attributes = {attribute: op.get_attr(attribute) for attribute in LAYOUT_ATTRIBUTES}
     tensors = {name: tf.convert_to_tensor(upstream), "block_mask": op.inputs[1]}
-    return [inverse(**tensors, **attributes), None]
+    return [inverse(**tensors, **attributes_of(op, LAYOUT_ATTRIBUTES)), None]
 
 
 @tf.RegisterGradient("TfFusedBlockPack")
-def _pack_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+def _pack_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return _undo(op, raw_ops.tf_fused_block_unpack, "blocks", upstream)
 
 
 @tf.RegisterGradient("TfFusedBlockUnpack")
-def _unpack_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+def _unpack_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return _undo(op, raw_ops.tf_fused_block_pack, "dense", upstream)
 
 
 @tf.RegisterGradient("TfFusedBlockSoftmax")
-def _softmax_gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+def _softmax_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     gradient_op = raw_ops.tf_fused_block_softmax_grad
     return backpropagate(
         op, gradient_op, LAYOUT_ATTRIBUTES, output=op.outputs[0], upstream=upstream
     )
+
+
+@tf.RegisterGradient("TfFusedBlockSoftmaxGrad")
+def _softmax_second_derivative(op: tf.Operation, direction: tf.Tensor) -> Gradients:
+    """The op computes `y * (u - row_sums(y * u))`."""
+    inputs = named_inputs(op)
+    [v] = higher.filled_in(op, [direction], lambda _: tf.zeros_like(inputs["output"]))
+    y, u, v = map(widened, (inputs["output"], inputs["upstream"], v))
+    layout = {"block_mask": inputs["block_mask"], **attributes_of(op, LAYOUT_ATTRIBUTES)}
+
+    def again(y: tf.Tensor, u: tf.Tensor) -> tf.Tensor:
+        return raw_ops.tf_fused_block_softmax_grad(output=y, upstream=u, **layout)
+
+    def row_sums(x: tf.Tensor) -> tf.Tensor:
+        return x - again(tf.ones_like(x), x)
+
+    dy = v * (u - row_sums(y * u)) - u * row_sums(y * v)
+    dtype = inputs["output"].dtype
+    return in_input_order(op, output=tf.cast(dy, dtype), upstream=tf.cast(again(y, v), dtype))

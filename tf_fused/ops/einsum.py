@@ -5,12 +5,17 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_fused import _arguments, reference
-from tf_fused._backend import uses_native_kernels
+from tf_fused._backend import uses_native_kernels, vendor_library_wins
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import plan_pairs
 from tf_fused._library import raw_ops
-from tf_fused.ops._gradients import backpropagate
-from tf_fused.reference._shared import failing_like_a_kernel
+from tf_fused._shapes import failing_like_a_kernel
+from tf_fused.ops import _higher_derivatives as higher
+from tf_fused.ops._gradients import (
+    Gradients,
+    backpropagate,
+)
+from tf_fused.ops._vendor import as_dense_product
 
 
 @tf.autograph.experimental.do_not_convert
@@ -28,6 +33,8 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
     tensors = _arguments.einsum_operands(equation, operands)
     with failing_like_a_kernel():
         steps = plan_pairs(equation, tuple(tuple(tensor.shape) for tensor in tensors))
+    if vendor_library_wins(tensors[0].dtype) and (plain := as_dense_product(equation, tensors)):
+        return tf.einsum(plain, *tensors, name=name)
     if len(tensors) == 2 and len(steps) == 1:
         return raw_ops.tf_fused_einsum(a=tensors[0], b=tensors[1], equation=equation, name=name)
     with tf.name_scope(name or "einsum"):
@@ -39,5 +46,11 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
 
 
 @tf.RegisterGradient("TfFusedEinsum")
-def _gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return backpropagate(op, raw_ops.tf_fused_einsum_grad, ("equation",), upstream=upstream)
+
+
+@tf.RegisterGradient("TfFusedEinsumGrad")
+def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
+    ops = raw_ops.tf_fused_einsum, raw_ops.tf_fused_einsum_grad
+    return higher.of_product(op, directions, *ops, ("equation",))

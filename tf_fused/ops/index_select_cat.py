@@ -10,7 +10,13 @@ from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
-from tf_fused.ops._gradients import backpropagate, named_inputs
+from tf_fused.ops import _higher_derivatives as higher
+from tf_fused.ops._gradients import (
+    Gradients,
+    backpropagate,
+    in_input_order,
+    named_inputs,
+)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -40,10 +46,21 @@ def _empty_with_shape_of(source: tf.Tensor) -> tf.Tensor:
 
 
 @tf.RegisterGradient("TfFusedIndexSelectCat")
-def _gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return backpropagate(
         op,
         raw_ops.tf_fused_index_select_cat_grad,
         source_shapes=[_empty_with_shape_of(source) for source in named_inputs(op)["sources"]],
         upstream=upstream,
     )
+
+
+@tf.RegisterGradient("TfFusedIndexSelectCatGrad")
+def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
+    inputs = named_inputs(op)
+    # Summed over its empty first dimension, each of these is zeros in its source's shape.
+    sources = higher.filled_in(
+        op, directions, lambda i: tf.reduce_sum(inputs["source_shapes"][i], 0)
+    )
+    selected = raw_ops.tf_fused_index_select_cat(sources=sources, indices=inputs["indices"])
+    return in_input_order(op, upstream=selected)

@@ -7,10 +7,21 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_fused import _arguments, reference
-from tf_fused._backend import uses_native_kernels
+from tf_fused._backend import uses_native_kernels, vendor_library_wins
 from tf_fused._conversion import TensorLike, to_flag
 from tf_fused._library import raw_ops
-from tf_fused.ops._gradients import backpropagate
+from tf_fused.ops import _higher_derivatives as higher
+from tf_fused.ops._gradients import (
+    Gradients,
+    attributes_of,
+    backpropagate,
+    in_input_order,
+    named_inputs,
+)
+from tf_fused.ops._vendor import fills_tiles
+from tf_fused.reference._qkv_projection import project
+
+_ATTRIBUTES = ("bias_owners", "num_heads", "heads_first")
 
 
 @tf.autograph.experimental.do_not_convert
@@ -50,10 +61,14 @@ def qkv_projection(
             with_residual=with_residual,
             name=name,
         )
+    arguments = _arguments.qkv_projection(x, kernels, biases, num_heads, heads_first)
+    x, kernel = arguments["x"], arguments["kernels"][0]
+    with_residual = to_flag("with_residual", with_residual)
+    if vendor_library_wins(x.dtype) and fills_tiles(x.shape[:-1], x.shape[-1:], kernel.shape[1:]):
+        with tf.name_scope(name or "qkv_projection"):
+            return project(arguments, with_residual, x.dtype)
     *heads, residual = raw_ops.tf_fused_qkv_projection(
-        **_arguments.qkv_projection(x, kernels, biases, num_heads, heads_first),
-        num_residual=int(to_flag("with_residual", with_residual)),
-        name=name,
+        **arguments, num_residual=int(with_residual), name=name
     )
     return (*heads, *residual)
 
@@ -61,13 +76,34 @@ def qkv_projection(
 @tf.RegisterGradient("TfFusedQkvProjection")
 def _gradient(
     op: tf.Operation, dquery: tf.Tensor, dkey: tf.Tensor, dvalue: tf.Tensor, *dresidual: tf.Tensor
-) -> list[tf.Tensor | None]:
+) -> Gradients:
     return backpropagate(
         op,
         raw_ops.tf_fused_qkv_projection_grad,
-        ("bias_owners", "num_heads", "heads_first"),
+        _ATTRIBUTES,
         dquery=dquery,
         dkey=dkey,
         dvalue=dvalue,
         dresidual=list(dresidual),
+    )
+
+
+@tf.RegisterGradient("TfFusedQkvProjectionGrad")
+def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
+    inputs, along = named_inputs(op), higher.named_directions(op, directions)
+    biased = attributes_of(op, _ATTRIBUTES)
+    unbiased = {**biased, "biases": [], "bias_owners": []}
+    upstreams = {name: inputs[name] for name in ("dquery", "dkey", "dvalue")}
+    dx, dkernels, _ = raw_ops.tf_fused_qkv_projection_grad(
+        x=along["x"], kernels=along["kernels"], **upstreams, dresidual=[], **unbiased
+    )
+    forward = raw_ops.tf_fused_qkv_projection
+    first = forward(x=along["x"], kernels=inputs["kernels"], biases=along["biases"], **biased)
+    second = forward(x=inputs["x"], kernels=along["kernels"], **unbiased)
+    return in_input_order(
+        op,
+        x=dx,
+        kernels=dkernels,
+        **{name: first[i] + second[i] for i, name in enumerate(upstreams)},
+        dresidual=[along["x"]] * len(inputs["dresidual"]),
     )

@@ -8,7 +8,13 @@ from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
-from tf_fused.ops._gradients import backpropagate
+from tf_fused.ops import _higher_derivatives as higher
+from tf_fused.ops._gradients import (
+    Gradients,
+    backpropagate,
+    in_input_order,
+    named_inputs,
+)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -38,7 +44,21 @@ def scaled_index_add(
 
 
 @tf.RegisterGradient("TfFusedScaledIndexAdd")
-def _gradient(op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
+def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     upstream = tf.convert_to_tensor(upstream)
     gradients = backpropagate(op, raw_ops.tf_fused_scaled_index_add_grad, upstream=upstream)
     return [upstream, *gradients[1:]]
+
+
+@tf.RegisterGradient("TfFusedScaledIndexAddGrad")
+def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
+    inputs, along = named_inputs(op), higher.named_directions(op, directions)
+    fixed = {"index": inputs["index"], "alpha": inputs["alpha"]}
+    add, upstream = raw_ops.tf_fused_scaled_index_add, inputs["upstream"]
+    zeros = tf.zeros_like(upstream)
+    total = add(input=zeros, source=along["source"], scaling=inputs["scaling"], **fixed)
+    if not inputs["scaling"]:
+        return in_input_order(op, upstream=total)
+    total = add(input=total, source=inputs["source"], scaling=along["scaling"], **fixed)
+    dsource, dscaling = raw_ops.tf_fused_scaled_index_add_grad(upstream=upstream, **along, **fixed)
+    return in_input_order(op, upstream=total, source=dsource, scaling=dscaling)

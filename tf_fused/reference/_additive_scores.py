@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
-from tf_fused.reference._shared import check, sizes_of, widened, with_sizes
+from tf_fused._shapes import check, sizes_of, widened, with_sizes
 
 
 @tf.autograph.experimental.do_not_convert
@@ -20,11 +20,18 @@ def additive_scores(
     with tf.name_scope(name or "additive_scores"):
         arguments = _arguments.additive_scores(query, keys, weight, bias)
         check("AdditiveScores", arguments)
-        query, keys = widened(arguments["query"]), arguments["keys"]
+        query, keys = arguments["query"], arguments["keys"]
         *leading, _, channels = sizes_of(query)
-        keys = with_sizes("keys", keys, [*leading, sizes_of(keys)[-2], channels])
-        weight = with_sizes("weight", arguments["weight"], [channels])
-        for bias in arguments["bias"]:
-            query += widened(with_sizes("bias", bias, [channels]))
-        hidden = tf.tanh(tf.expand_dims(query, -2) + tf.expand_dims(widened(keys), -3))
-        return tf.cast(tf.reduce_sum(widened(weight) * hidden, -1), keys.dtype)
+        return score(
+            query,
+            with_sizes("keys", keys, [*leading, sizes_of(keys)[-2], channels]),
+            with_sizes("weight", arguments["weight"], [channels]),
+            [with_sizes("bias", bias, [channels]) for bias in arguments["bias"]],
+        )
+
+
+def score(query: tf.Tensor, keys: tf.Tensor, weight: tf.Tensor, bias: list[tf.Tensor]) -> tf.Tensor:
+    """The native op in stock ops, for arguments that are known to fit."""
+    query = sum(map(widened, bias), widened(query))
+    hidden = tf.tanh(tf.expand_dims(query, -2) + tf.expand_dims(widened(keys), -3))
+    return tf.cast(tf.reduce_sum(widened(weight) * hidden, -1), keys.dtype)

@@ -8,8 +8,8 @@ import tensorflow as tf
 from tf_fused import _arguments
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike
+from tf_fused._shapes import Size, as_shape, check, expand, sizes_of, widened, with_sizes
 from tf_fused.reference._dropout import kept_weights
-from tf_fused.reference._shared import Size, as_shape, check, expand, sizes_of, widened, with_sizes
 
 
 @tf.autograph.experimental.do_not_convert
@@ -34,6 +34,35 @@ def attention(
         )
         check("Attention", arguments)
         return _attend(arguments)
+
+
+def attend(arguments: Arguments) -> tf.Tensor:
+    """The native op in stock ops. `ForwardAccumulator` may have forgotten the arguments' ranks."""
+    tensors = [x for x in tf.nest.flatten(arguments) if tf.is_tensor(x)]
+    if all(x.shape.rank is not None for x in tensors):
+        return _attend(arguments)
+    leading, (queries, heads, _) = _split_shape(arguments["query"])
+    keys, _, value_size = _split_shape(arguments["value"])[1]
+    batch = tf.reduce_prod(leading)
+
+    def batched(x: tf.Tensor, *tail: Size) -> tf.Tensor:
+        x = tf.broadcast_to(x, tf.concat([leading, as_shape(tail)], 0))
+        return tf.reshape(x, as_shape([batch, *tail]))
+
+    ranked = {
+        name: batched(arguments[name], *_split_shape(arguments[name])[1])
+        for name in ("query", "key", "value")
+    }
+    for name in ("biases", "mask"):
+        ranked[name] = [batched(x, heads, queries, keys) for x in arguments[name]]
+    ranked["query_offset"] = [batched(x) for x in arguments["query_offset"]]
+    output = _attend(arguments | ranked)
+    return tf.reshape(output, tf.concat([leading, [queries, heads, value_size]], 0))
+
+
+def _split_shape(x: tf.Tensor) -> tuple[tf.Tensor, list[Size]]:
+    shape = tf.shape(x, tf.int64)
+    return shape[:-3], tf.unstack(shape[-3:], 3)
 
 
 def _attend(arguments: Arguments) -> tf.Tensor:
@@ -120,7 +149,9 @@ def _visible(arguments: Arguments, logits_shape: list[Size]) -> tf.Tensor | None
 def _softmax(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The weights, and which rows are all -inf. Those get zeros, where tf.nn.softmax gives NaN."""
     largest = tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
-    powers = tf.exp(logits - tf.where(largest == -math.inf, tf.zeros_like(largest), largest))
+    powers = tf.exp(
+        logits - tf.where(tf.equal(largest, -math.inf), tf.zeros_like(largest), largest)
+    )
     total = tf.reduce_sum(powers, -1, keepdims=True)
-    sees_nothing = total == 0
+    sees_nothing = tf.equal(total, 0)
     return powers / tf.where(sees_nothing, tf.ones_like(total), total), sees_nothing

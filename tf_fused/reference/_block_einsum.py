@@ -6,9 +6,9 @@ import tensorflow as tf
 
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
+from tf_fused._shapes import check
 from tf_fused.reference._block_layout import pack, unpack
 from tf_fused.reference._einsum import einsum
-from tf_fused.reference._shared import check
 
 if TYPE_CHECKING:
     from tf_fused._block_layout import BlockLayout

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
-from tf_fused.reference._shared import Size, as_shape, check, sizes_of, widened, with_sizes
+from tf_fused._shapes import Size, as_shape, check, sizes_of, widened, with_sizes
 
 if TYPE_CHECKING:
     from tf_fused._block_layout import BlockLayout

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import spell_out
-from tf_fused.reference._shared import (
+from tf_fused._shapes import (
     Size,
     as_shape,
     expand,
@@ -43,7 +43,7 @@ def _broadcast(first: Size, second: Size) -> Size:
     for size, other in ((first, second), (second, first)):
         if isinstance(size, int):
             return other if size == 1 else size
-    return tf.where(first == 1, second, first)
+    return tf.where(tf.equal(first, 1), second, first)
 
 
 def _diagonal(term: str, tensor: tf.Tensor) -> tuple[str, tf.Tensor]:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_fused import _arguments
-from tf_fused._conversion import TensorLike, to_flag
-from tf_fused.reference._shared import as_shape, check, sizes_of, widened, with_sizes
+from tf_fused._arguments import Arguments
+from tf_fused._conversion import TensorLike, accumulator_of, to_flag
+from tf_fused._shapes import as_shape, check, sizes_of, with_sizes
 
 
 @tf.autograph.experimental.do_not_convert
@@ -24,30 +25,35 @@ def qkv_projection(
     """`tf_fused.qkv_projection` in stock ops."""
     with tf.name_scope(name or "qkv_projection"):
         arguments = _arguments.qkv_projection(x, kernels, biases, num_heads, heads_first)
-        check("QkvProjection", arguments)
-        x = arguments["x"]
-        *tokens, channels = sizes_of(x)
-        matrix = tf.reshape(widened(x), as_shape([math.prod(tokens), channels]))
-        bias_of = dict(zip(arguments["bias_owners"], arguments["biases"], strict=True))
-        parts = 3 if len(arguments["kernels"]) == 1 else 1
-        results = []
-        for i, kernel in enumerate(arguments["kernels"]):
-            features = sizes_of(kernel)[1:]
-            count = arguments["num_heads"]
-            if i == 0 and count and len(features) == 2:
-                features[0] = count
-            if len(features) == 1:
-                features[0] -= features[0] % (parts * count)
-            kernel = with_sizes(f"kernels[{i}]", kernel, [channels, *features])
-            y = matrix @ tf.reshape(widened(kernel), as_shape([channels, math.prod(features)]))
-            if i in bias_of:
-                y += tf.reshape(widened(with_sizes(f"biases[{i}]", bias_of[i], features)), [-1])
-            heads = features if len(features) == 2 else [count, features[0] // (parts * count)]
-            y = tf.reshape(tf.cast(y, x.dtype), as_shape([*tokens, parts, *heads]))
-            results += tf.unstack(y, parts, axis=-3)
-        if heads_first:
-            last = len(tokens)
-            results = [
-                tf.transpose(y, [*range(last - 1), last, last - 1, last + 1]) for y in results
-            ]
-        return (*results, x) if to_flag("with_residual", with_residual) else tuple(results)
+        dtype = accumulator_of(arguments["x"].dtype)
+        return project(arguments, to_flag("with_residual", with_residual), dtype)
+
+
+def project(arguments: Arguments, with_residual: bool, dtype: tf.DType) -> tuple[tf.Tensor, ...]:
+    """The native op in stock ops that compute in `dtype`."""
+    check("QkvProjection", arguments)
+    x = arguments["x"]
+    *tokens, channels = sizes_of(x)
+    matrix = tf.reshape(tf.cast(x, dtype), as_shape([math.prod(tokens), channels]))
+    bias_of = dict(zip(arguments["bias_owners"], arguments["biases"], strict=True))
+    parts = 3 if len(arguments["kernels"]) == 1 else 1
+    results = []
+    for i, kernel in enumerate(arguments["kernels"]):
+        features = sizes_of(kernel)[1:]
+        count = arguments["num_heads"]
+        if i == 0 and count and len(features) == 2:
+            features[0] = count
+        if len(features) == 1:
+            features[0] -= features[0] % (parts * count)
+        kernel = with_sizes(f"kernels[{i}]", kernel, [channels, *features])
+        y = matrix @ tf.reshape(tf.cast(kernel, dtype), as_shape([channels, math.prod(features)]))
+        if i in bias_of:
+            bias = with_sizes(f"biases[{i}]", bias_of[i], features)
+            y += tf.reshape(tf.cast(bias, dtype), [-1])
+        heads = features if len(features) == 2 else [count, features[0] // (parts * count)]
+        y = tf.reshape(tf.cast(y, x.dtype), as_shape([*tokens, parts, *heads]))
+        results += tf.unstack(y, parts, axis=-3)
+    if arguments["heads_first"]:
+        last = len(tokens)
+        results = [tf.transpose(y, [*range(last - 1), last, last - 1, last + 1]) for y in results]
+    return (*results, x) if with_residual else tuple(results)

@@ -1,4 +1,7 @@
-"""What the reference ops have in common."""
+"""Shape checks and shape arithmetic in stock ops, for sizes that may be unknown while tracing.
+
+Here and in the reference, tensors are compared with `tf.equal`: in a TF1 graph `==` tests identity.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,7 @@ def with_sizes(name: str, tensor: tf.Tensor, expected: Sequence[Size]) -> tf.Ten
         return tensor
     actual, wanted = as_shape(sizes), as_shape(expected)
     message = [f"{name} has shape", actual, "but must have shape", wanted]
-    matches = tf.Assert(tf.reduce_all(actual == wanted), message, summarize=len(sizes))
+    matches = tf.Assert(tf.reduce_all(tf.equal(actual, wanted)), message, summarize=len(sizes))
     with tf.control_dependencies([matches]):
         return tf.identity(tensor)
 
@@ -80,4 +83,4 @@ def expand(name: str, tensor: tf.Tensor, shape: list[Size]) -> tf.Tensor:
 def _one_or(size: Size, target: Size) -> Size:
     if isinstance(size, int):
         return 1 if size == 1 else target
-    return tf.where(size == 1, size, tf.cast(target, tf.int64))
+    return tf.where(tf.equal(size, 1), size, tf.cast(target, tf.int64))

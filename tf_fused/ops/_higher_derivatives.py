@@ -1,0 +1,92 @@
+"""Differentiates the gradient ops, which second derivatives and `ForwardAccumulator` rest on.
+
+A gradient op maps inputs `x` and an upstream `u` to `J(x)^T u`. What flows back into its results is
+called a direction here, since it has the shape of `x`. Each op's module differentiates
+`<u, J(x) direction>`: with the kernels where the op is multilinear, else through the reference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+from tf_fused.ops._gradients import Gradients, attributes_of, in_input_order, named_inputs
+
+
+def filled_in(
+    op: tf.Operation, directions: Sequence[Any], zeros: Callable[[int], tf.Tensor]
+) -> list[tf.Tensor]:
+    """Dense directions, with `zeros(position)` for each result that `op` skipped."""
+    skipped = op.get_attr("skip")
+    return [
+        zeros(i) if direction is None or i in skipped else tf.convert_to_tensor(direction)
+        for i, direction in enumerate(directions)
+    ]
+
+
+def named_directions(op: tf.Operation, directions: Sequence[Any]) -> dict[str, Any]:
+    """The direction of each input `x` that has a result `dx`, in the order of the results."""
+    inputs = named_inputs(op)
+    names = [output.name.removeprefix("d") for output in op_def_registry.get(op.type).output_arg]
+    structure = [inputs[name] for name in names]
+    flat = tf.nest.flatten(structure)
+    dense = filled_in(op, directions, lambda i: tf.zeros_like(flat[i]))
+    return dict(zip(names, tf.nest.pack_sequence_as(structure, dense), strict=True))
+
+
+def of_product(
+    op: tf.Operation,
+    directions: Sequence[Any],
+    product: Callable[..., tf.Tensor],
+    gradient_op: Callable[..., Any],
+    attributes: tuple[str, ...],
+) -> Gradients:
+    """For the gradient op of something that is linear in each of `a` and `b`."""
+    fixed = {**named_inputs(op), **attributes_of(op, attributes)}
+    a, b, upstream = (fixed.pop(name) for name in ("a", "b", "upstream"))
+    along = named_directions(op, directions)
+    da, db = gradient_op(**along, upstream=upstream, **fixed)
+    dupstream = product(a=along["a"], b=b, **fixed) + product(a=a, b=along["b"], **fixed)
+    return in_input_order(op, a=da, b=db, upstream=dupstream)
+
+
+def through_reference(
+    op: tf.Operation, directions: Sequence[Any], reference: Callable[..., tf.Tensor]
+) -> Gradients:
+    """`reference` takes, by name, the inputs that `op` has results for.
+
+    What the forward op saved gets no gradient: it is a function of those inputs, and the reference
+    computes it again.
+    """
+    along = named_directions(op, directions)
+    inputs = named_inputs(op)
+
+    def gradients(trained: list[Any], upstream: tf.Tensor) -> list[Any]:
+        return _pull_back(
+            lambda *xs: reference(**dict(zip(along, xs, strict=True))), trained, upstream
+        )
+
+    results, dupstream = _pull_back(
+        gradients, [[inputs[name] for name in along], inputs["upstream"]], list(along.values())
+    )
+    return in_input_order(op, **dict(zip(along, results, strict=True)), upstream=dupstream)
+
+
+def _pull_back(function: Callable[..., Any], arguments: list[Any], upstreams: Any) -> list[Any]:
+    """The gradients of `function(*arguments)`, nested as the arguments are."""
+    # Copies, so that a tensor that is given twice counts as two arguments.
+    arguments = tf.nest.map_structure(tf.identity, arguments)
+    sources, upstreams = tf.nest.flatten(arguments), tf.nest.flatten(upstreams)
+    zero = tf.UnconnectedGradients.ZERO
+    if tf.executing_eagerly():
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            results = tf.nest.flatten(function(*arguments))
+        gradients = tape.gradient(results, sources, upstreams, zero)
+    else:
+        results = tf.nest.flatten(function(*arguments))
+        gradients = tf.gradients(results, sources, upstreams, unconnected_gradients=zero)
+    return tf.nest.pack_sequence_as(arguments, [tf.convert_to_tensor(x) for x in gradients])
