@@ -1,0 +1,99 @@
+"""SavedModels: new ones load elsewhere, and old ones keep loading."""
+
+import re
+import subprocess
+
+import checks
+import numpy as np
+import pytest
+import stored_model
+import tensorflow as tf
+from google.protobuf import text_format
+from tensorflow.core.framework import op_def_pb2
+from tensorflow.python.framework import op_def_registry
+
+import tf_fused
+from tf_fused._library import raw_ops
+
+# Trains through each loaded function, in a process that has nothing of the tests'.
+LOAD = """
+import pathlib, sys
+import numpy as np, tensorflow as tf
+folder = pathlib.Path(sys.argv[1])
+model = tf.saved_model.load(str(folder))
+files = list(folder.glob("*.npz"))
+for file in files:
+    inputs, upstreams, exact = (
+        [tf.constant(x) for name, x in np.load(file).items() if name.startswith(kind)]
+        for kind in ("input", "upstream", "exact")
+    )
+    def step():
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            results = getattr(model, file.stem)(inputs)
+        gradients = tape.gradient(results, inputs, upstreams)
+        return results + [tf.convert_to_tensor(x) for x in gradients]
+    for run in (step, tf.function(step, jit_compile=True))[: 1 + ("tf_fused" in sys.modules)]:
+        for actual, expected in zip(run(), exact, strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-5)
+print(len(files), "tf_fused" in sys.modules)
+"""
+
+
+def test_native_ops_load_in_a_new_process_after_the_import(tmp_path):
+    stored_model.export(tmp_path, stored_model.forward)
+    stored_model.write_values(tmp_path)
+    assert len(stored_model.native_ops_in(tmp_path)) == 10
+    assert checks.output_of("-c", "import tf_fused" + LOAD, tmp_path).split() == ["10", "True"]
+
+
+def test_a_reference_export_holds_no_trace_of_this_package(tmp_path):
+    with tf_fused.backend("reference"):
+        stored_model.export(tmp_path, stored_model.forward)
+    stored_model.write_values(tmp_path)
+    assert not re.search(rb"(?i)tf_?fused", (tmp_path / "saved_model.pb").read_bytes())
+    assert checks.output_of("-c", LOAD, tmp_path).split() == ["10", "False"]
+
+
+every_recording = pytest.mark.parametrize("folder", stored_model.RECORDED, ids=lambda f: f.name)
+
+
+@every_recording
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+def test_a_recorded_model_gives_its_recorded_results(folder, xla):
+    model = tf.saved_model.load(str(folder))
+    files = list(folder.glob("*.npz"))
+    assert files
+    for file in files:
+        inputs, upstreams, exact = stored_model.read_values(file)
+        function = tf.function(getattr(model, file.stem), jit_compile=xla, autograph=False)
+        results = function([tf.constant(x) for x in inputs + upstreams])
+        for actual, expected in zip(results, exact, strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@every_recording
+def test_definitions_have_only_gained_attributes_with_defaults(folder):
+    recorded = text_format.Parse((folder / "definitions.pbtxt").read_text(), op_def_pb2.OpList())
+    assert {old.name for old in recorded.op} == stored_model.native_ops_in(folder)
+    for old in recorded.op:
+        new = op_def_registry.get(old.name)
+        for field in ("input_arg", "output_arg", "attr"):
+            before, now = (list(getattr(x, field)) for x in (old, new))
+            assert now[: len(before)] == before, f"{field} of {old.name}"
+        assert all(attribute.HasField("default_value") for attribute in new.attr[len(old.attr) :])
+
+
+def test_every_op_is_in_a_recorded_model():
+    recorded = set().union(*map(stored_model.native_ops_in, stored_model.RECORDED))
+    assert recorded == {name for name in dir(raw_ops) if name.startswith("TfFused")}
+
+
+@pytest.mark.slow
+def test_the_documented_cpp_host(tmp_path):
+    page = (checks.ROOT / "docs/deployment.md").read_text()
+    (tmp_path / "host.cc").write_text(re.search(r"```cpp\n(.*?)```", page, re.DOTALL)[1])
+    script = re.search(r"```sh\n(TF=.*?)```", page, re.DOTALL)[1]
+    (tmp_path / "model").symlink_to(stored_model.RECORDED[0])
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "loaded\n"), done.stderr
