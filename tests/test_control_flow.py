@@ -77,13 +77,14 @@ def test_vectorized_map_gives_each_entry_its_own_gradients(case, xla):
         assert checks.same_bits([result[i] for result in results], step(x))
 
 
+@with_and_without_xla
 @every_op
-def test_the_gradient_of_a_vectorized_map(case):
+def test_the_gradient_of_a_vectorized_map(case, xla):
     def as_one_entry(function, *inputs):
         stacks = [tf.stack([-x, x]) for x in inputs]
         return [y[1] for y in tf.vectorized_map(lambda xs: function(*xs), stacks)]
 
-    assert_wrapping_changes_nothing(case, as_one_entry, xla=False)
+    assert_wrapping_changes_nothing(case, as_one_entry, xla)
 
 
 @checks.every_case(op_table.SMALL)

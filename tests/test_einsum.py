@@ -91,6 +91,14 @@ def test_dot_tiles_across_their_edges(equation, dtype):
 
 
 @checks.every_type
+@pytest.mark.parametrize("tokens", [13, 17, 30, 37, 64])
+def test_a_few_tokens_against_a_vocabulary(tokens, dtype):
+    shapes = (tokens, 9 * tokens), (4 * tokens + 3, 9 * tokens)
+    assert tf_fused.explain("tc,vc->tv", *shapes).routes == ("dot tiles",)
+    assert_exact(op_table.einsum("tc,vc->tv", *shapes), dtype)
+
+
+@checks.every_type
 @pytest.mark.parametrize("heads_first", [False, True])
 @pytest.mark.parametrize("size", [1, 3, 8, 16, 20, 33, 64, 65])
 def test_qkv_head_sizes_across_tile_edges(size, heads_first, dtype):

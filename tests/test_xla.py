@@ -129,6 +129,26 @@ with tf_fused.backend("native"), tf.device("CPU"):
     assert checks.output_of("-c", script).split()[-1] == "7.0"
 
 
+def test_a_bad_index_raises_although_the_result_is_empty():
+    select = compiled(lambda x, index: tf_fused.index_select_cat([x], [index]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="= 5 is not in"):
+        select(tf.zeros([3, 0]), tf.constant([5])).numpy()
+
+
+def test_automatic_clustering_leaves_the_ops_alone():
+    script = """
+import tensorflow as tf, tf_fused
+@tf.function(autograph=False)
+def count(x):
+    kept = tf.sign(tf.boolean_mask(x * 2 + 1, x > 0)) + 1
+    return tf.abs(tf_fused.einsum("i,i", kept, kept) * 2) + 1
+with tf_fused.backend("native"), tf.device("CPU"):
+    print([float(count(tf.constant([1.0, -1.0, 2.0]))) for _ in range(3)])
+"""
+    flags = "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"
+    assert "[17.0, 17.0, 17.0]" in checks.output_of("-c", script, TF_XLA_FLAGS=flags)
+
+
 class EveryFamily(keras.layers.Layer):
     def build(self, shape):
         self.kernel = self.add_weight((8, 24), keras.initializers.RandomNormal(0, 0.3, seed=0))

@@ -53,7 +53,7 @@ class XlaKernel : public tensorflow::XlaOpKernel {
       if (!shape->is_static()) {
         return absl::InvalidArgumentError(absl::StrCat(
             "input ", i, " of ", OpName(*node_.op), " has shape ", shape->ToString(),
-            ", but under XLA no size may depend on values, as one from tf.where or tf.boolean_mask "
+            ", but under XLA no size may depend on values, as that of tf.boolean_mask or of x[:i] "
             "does; pad it to a fixed size, or call this op outside jit_compile"));
       }
       const auto sizes = shape->dimensions();
@@ -73,7 +73,10 @@ class XlaKernel : public tensorflow::XlaOpKernel {
       operands.push_back(context->Input(i));
       operand_shapes.push_back(RowMajor(storage.inputs[i].dtype, storage.inputs[i].shape));
     }
+    // XLA would drop a call that has only empty results, and with it the check of its indices.
+    bool must_run = true;
     for (const Tensor& output : storage.outputs) {
+      must_run &= !output.wanted || output.shape.elements() == 0;
       if (output.wanted) result_shapes.push_back(RowMajor(output.dtype, output.shape));
     }
     result_shapes.push_back(xla::ShapeUtil::MakeShapeWithDescendingLayout(
@@ -82,7 +85,7 @@ class XlaKernel : public tensorflow::XlaOpKernel {
         "{", kXlaAttribute, " = array<i64: ", absl::StrJoin(Encode(compiled), ", "), ">}");
     return xla::CustomCallWithLayout(context->builder(), kXlaTarget, operands,
                                      xla::ShapeUtil::MakeTupleShape(result_shapes), operand_shapes,
-                                     attributes, /*has_side_effect=*/false, {}, nullptr,
+                                     attributes, /*has_side_effect=*/must_run, {}, nullptr,
                                      xla::SCHEDULE_NONE, xla::API_VERSION_TYPED_FFI);
   }
 

@@ -9,10 +9,7 @@ from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import (
-    Gradients,
-    backpropagate,
-)
+from tf_fused.ops._gradients import Gradients, backpropagate
 from tf_fused.reference._additive_scores import score
 
 

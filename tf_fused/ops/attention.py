@@ -11,12 +11,7 @@ from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike, accumulator_of
 from tf_fused._library import raw_ops
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import (
-    Gradients,
-    attributes_of,
-    backpropagate,
-    named_inputs,
-)
+from tf_fused.ops._gradients import Gradients, attributes_of, backpropagate, named_inputs
 from tf_fused.reference._attention import attend
 
 _ATTRIBUTES = ("scale", "causal", "dropout_rate")

@@ -16,10 +16,7 @@ from tf_fused._equations import spell_out
 from tf_fused._library import raw_ops
 from tf_fused._shapes import as_shape, check, expand, sizes_of, widened, with_sizes
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import (
-    Gradients,
-    backpropagate,
-)
+from tf_fused.ops._gradients import Gradients, backpropagate
 from tf_fused.ops.block_layout import LAYOUT_ATTRIBUTES
 
 if TYPE_CHECKING:

@@ -11,10 +11,7 @@ from tf_fused._equations import plan_pairs
 from tf_fused._library import raw_ops
 from tf_fused._shapes import failing_like_a_kernel
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import (
-    Gradients,
-    backpropagate,
-)
+from tf_fused.ops._gradients import Gradients, backpropagate
 from tf_fused.ops._vendor import as_dense_product
 
 

@@ -9,12 +9,7 @@ from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import (
-    Gradients,
-    backpropagate,
-    in_input_order,
-    named_inputs,
-)
+from tf_fused.ops._gradients import Gradients, backpropagate, in_input_order, named_inputs
 
 
 @tf.autograph.experimental.do_not_convert
