@@ -1,0 +1,135 @@
+"""Sizes at and past what a machine, or a 32-bit offset, can hold."""
+
+import gc
+import re
+from pathlib import Path
+
+import checks
+import numpy as np
+import op_table
+import pytest
+import tensorflow as tf
+
+import tf_fused
+
+NO_BLOCKS = tf_fused.BlockLayout([[False]], 1 << 23)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        (lambda x: tf_fused.einsum("ik,jk->ij", x, x), (1 << 23, 0)),
+        (NO_BLOCKS.unpack, (0, 1 << 23, 1 << 23)),
+        (lambda x: tf_fused.additive_scores(x, x, x[0]), (1 << 23, 0)),
+    ],
+    ids=["einsum", "unpack", "additive_scores"],
+)
+def test_a_result_that_no_machine_can_hold(call, shape, mode):
+    if mode != "eager":
+        call = tf.function(call, autograph=False, jit_compile=mode == "xla")
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        call(tf.zeros(shape)).numpy()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: tf_fused.einsum("ik,jk->ij", *[tf.zeros([1 << 40, 0])] * 2), "exceed 2^48"),
+        (lambda: tf_fused.einsum("...,...", *[tf.zeros([1] * 33)] * 2), "32"),
+        (lambda: tf_fused.einsum("," * 64, *[1.0] * 65), "64"),
+        (lambda: tf_fused.attention(*[tf.zeros([1, 1, 1])] * 3, [tf.zeros([1])] * 33), "32"),
+    ],
+    ids=["elements", "rank", "operands", "biases"],
+)
+def test_a_stated_limit_is_enforced(call, message):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=re.escape(message)):
+        call()
+
+
+WEIGHTS = checks.random_tensor((256, 24), tf.float16, 1, scale=1 / 16)
+LAYOUT = tf_fused.BlockLayout(np.eye(16, 2, dtype=bool) | np.eye(16, 2, -14, dtype=bool), 16)
+ONE_BLOCK = tf_fused.BlockLayout([[True]], 16)
+
+
+def shaped(x, *shape):
+    return tf.reshape(x, [x.shape[0], *shape])
+
+
+def attend_to(x):
+    query = tf.ones([x.shape[0], 1, 1, 1], x.dtype)
+    return tf_fused.attention(query, tf.ones([x.shape[0], 4, 1, 1], x.dtype), shaped(x, 4, 1, 64))
+
+
+def last_row(x):
+    return tf.constant([x.shape[0] - 1])
+
+
+# Each takes `[rows, 256]`, and its last row of results depends on the last row of that alone.
+ROW_BY_ROW = {
+    "attention": attend_to,
+    "qkv_projection": lambda x: tf_fused.qkv_projection(x, WEIGHTS, num_heads=1)[2],
+    "einsum": lambda x: tf_fused.einsum("tc,ck->tk", x, WEIGHTS),
+    "elementwise_einsum": lambda x: tf_fused.einsum("tc,c->tc", x, WEIGHTS[:, 0]),
+    "block_einsum": lambda x: tf_fused.block_einsum(
+        "tc,ck->tk", x, tf.reshape(WEIGHTS[:, :4], [4, 16, 16]), b_layout=LAYOUT
+    ),
+    "block_pack": lambda x: ONE_BLOCK.pack(shaped(x, 16, 16)),
+    "block_softmax": lambda x: ONE_BLOCK.softmax(shaped(x, 1, 16, 16)),
+    "scaled_index_add": lambda x: tf_fused.scaled_index_add(x, last_row(x), x[-1:]),
+    "index_select_cat": lambda x: tf_fused.index_select_cat([x], [last_row(x)])[None],
+    "additive_scores": lambda x: tf_fused.additive_scores(
+        WEIGHTS[:, :1].numpy().T, x, WEIGHTS[:, 1]
+    )[0, :, None],
+}
+
+
+@pytest.fixture(scope="module")
+def huge():
+    """Zeros but for the last row, which lies past element 2^31."""
+    return tf.pad(checks.random_tensor((1, 256), tf.float16, 0), [[(1 << 23) + 2, 0], [0, 0]])
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("name", ROW_BY_ROW)
+def test_more_than_2_to_the_31_elements(name, huge):
+    def last_rows(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = ROW_BY_ROW[name](x)
+        return [checks.as_float64(t[-1]) for t in (y, tape.gradient(y, x, y))]
+
+    for actual, expected in zip(last_rows(huge), last_rows(huge[-1:]), strict=True):
+        assert np.abs(expected).max() > 0
+        np.testing.assert_allclose(actual, expected, atol=2**-9 * np.abs(expected).max())
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
+
+
+@pytest.mark.slow
+def test_memory_is_flat_while_shapes_keep_changing():
+    families = [
+        lambda a, b: op_table.attention((a, 2, 8), (b, 2, 8), biases=[(a, b)]),
+        lambda a, b: op_table.qkv_projection((a, b), (2, 4)),
+        lambda a, b: op_table.einsum("ik,kj->ij", (a, b), (b, 9)),
+        lambda a, b: op_table.block_einsum(
+            "stc,ck->stk", (a, b, 6), (6, 8), "b", op_table.TINY_LAYOUT
+        ),
+        lambda a, b: op_table.scaled_index_add((a, b), [0]),
+        lambda a, b: op_table.index_select_cat([(a, b)], [[0]]),
+        lambda a, b: op_table.additive_scores((), a, b, 8),
+    ]
+    random = np.random.default_rng(0)
+
+    def train(steps):
+        for step in range(steps):
+            case = families[step % len(families)](*map(int, random.integers(1, 100, 2)))
+            checks.run(case.fused, checks.inputs_of(case, tf.float32), None)
+        return resident_megabytes()
+
+    warm = train(2000)
+    # Losing even half a kilobyte in each step would show.
+    assert train(10_000) - warm < 5
