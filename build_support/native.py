@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -17,39 +18,8 @@ from build_support.tensorflow_installation import TensorFlow
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "cc/core/cpu/kernels"
 
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-# Oldest first, and linked in this order. Of an inline function that several of them share, the
-# linker keeps the first copy, which is then one that all its callers' machines can run.
-_X86_INSTRUCTION_SETS = {
-    "baseline": [],
-    "avx2": _AVX2,
-    "avx512": _AVX512,
-    "avx512_bf16": [*_AVX512, "-mavx512bf16"],
-}
-
-_COMMON_FLAGS = [
-    "-std=c++17",
-    "-fPIC",
-    "-pthread",
-    "-fvisibility=hidden",
-    "-fvisibility-inlines-hidden",
-    "-ffp-contract=off",
-    "-DNDEBUG",
-    "-Wall",
-    "-Wextra",
-    # Aggregates here leave trailing fields to their defaults on purpose.
-    "-Wno-missing-field-initializers",
-    f"-I{ROOT}",
-]
-
-_TENSORFLOW_HEADERS = (
-    "include",
-    "include/external/highwayhash",
-    "include/external/farmhash_archive/src",
-)
-# The second holds XLA.
-_TENSORFLOW_LIBRARIES = ("libtensorflow_framework.so.2", "libtensorflow_cc.so.2")
+_FLAGS = runpy.run_path(str(ROOT / "build_support/flags.bzl"))
+_COMMON_FLAGS = [*_FLAGS["COMMON_FLAGS"], f"-I{ROOT}"]
 
 _COMPILER_CHECK = """
 #include <charconv>
@@ -61,10 +31,10 @@ _HOW_TO_INSTALL = (
 )
 
 
-def find_compiler() -> list[str]:
+def find_compiler(given: Sequence[str] = ()) -> list[str]:
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         raise SystemExit("tf_fused runs on Linux only, on x86-64 or aarch64.")
-    named = shlex.split(os.environ.get("CXX", ""))
+    named = list(given) or shlex.split(os.environ.get("CXX", ""))
     candidates = [named] if named else [["g++"], ["c++"], ["clang++"]]
     compiler = next((command for command in candidates if shutil.which(command[0])), None)
     if compiler is None:
@@ -99,9 +69,11 @@ def _escape(path: Path) -> str:
 class Build:
     """Collects targets for one build folder, then runs them."""
 
-    def __init__(self, folder: Path, extra_flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, extra_flags: Sequence[str] = (), compiler: Sequence[str] = ()
+    ) -> None:
         self._folder = folder.resolve()
-        self._compiler = find_compiler()
+        self._compiler = find_compiler(compiler)
         strict = ["-Werror"] if os.environ.get("TF_FUSED_WERROR") == "1" else []
         self._extra_flags = [*strict, *extra_flags]
         self._statements: list[str] = []
@@ -110,17 +82,16 @@ class Build:
     def op_library(self, tensorflow: TensorFlow) -> Path:
         flags = [
             "-O2",
-            *(f"-isystem{tensorflow.root / folder}" for folder in _TENSORFLOW_HEADERS),
-            "-D_GLIBCXX_USE_CXX11_ABI=1",
-            "-DEIGEN_MAX_ALIGN_BYTES=64",
+            *(f"-isystem{tensorflow.root / folder}" for folder in _FLAGS["TENSORFLOW_HEADERS"]),
+            *(f"-D{define}" for define in _FLAGS["TENSORFLOW_DEFINES"]),
             # A new TensorFlow in the same place must cause a rebuild.
             f"-DTF_FUSED_BUILT_FOR={tensorflow.distribution}-{tensorflow.version}",
         ]
         # The linker takes half a minute to read a real library, only to record its name. An empty
         # one of that name does the same, and the symbols are found when TensorFlow loads us.
-        for name in _TENSORFLOW_LIBRARIES:
+        for name in _FLAGS["TENSORFLOW_LIBRARIES"]:
             self._link(name, [], ["-shared", f"-Wl,-soname,{name}", "-xc", "/dev/null"])
-        stubs = map(Path, _TENSORFLOW_LIBRARIES)
+        stubs = map(Path, _FLAGS["TENSORFLOW_LIBRARIES"])
         objects = [*self._compile(_sources("cc/tf"), flags), *self._core, *stubs]
         return self._link("ops.so", objects, ["-shared"])
 
@@ -133,6 +104,12 @@ class Build:
 
     def core_tests(self) -> Path:
         return self._link("core_test", self._compile(_sources("cc/tests"), []) + self._core, [])
+
+    def fuzzers(self) -> list[Path]:
+        return [
+            self._link(own.stem, [own, *self._core], ["-fsanitize=fuzzer"])
+            for own in self._compile(_sources("cc/fuzz"), [])
+        ]
 
     def run(self) -> None:
         import ninja
@@ -157,8 +134,8 @@ class Build:
     def _compile_core(self) -> list[Path]:
         shared = [source for source in _sources("cc/core") if source.parent != KERNELS]
         objects = self._compile(shared, ["-O2"])
-        x86 = platform.machine() == "x86_64"
-        for name, flags in (_X86_INSTRUCTION_SETS if x86 else {"baseline": []}).items():
+        x86 = subprocess.check_output([*self._compiler, "-dumpmachine"]).startswith(b"x86_64")
+        for name, flags in (_FLAGS["X86_INSTRUCTION_SETS"] if x86 else {"baseline": []}).items():
             kernel_flags = ["-O2", f"-DTF_FUSED_ISA={name}", *flags]
             objects += self._compile(sorted(KERNELS.glob("*.cc")), kernel_flags, variant=name)
         return objects

@@ -1,0 +1,67 @@
+// Turns a fuzzer's bytes into sizes, shapes and equations, favouring those that might fit together.
+#pragma once
+
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include <string>
+#include <vector>
+
+#include "cc/core/arithmetic.h"
+#include "cc/core/tensor.h"
+
+namespace tf_fused::fuzz {
+
+class Draw {
+ public:
+  Draw(const uint8_t* data, size_t size) : bytes_(data, size) {}
+
+  int Below(int limit) { return bytes_.ConsumeIntegralInRange(0, limit - 1); }
+
+  int64_t Size() {
+    const int code = Below(256);
+    if (code < 160) return (code + 1) % 5;
+    if (code < 224) return code - 154;
+    return (int64_t{1} << Below(63)) - code % 2;
+  }
+
+  int64_t Integer() { return Below(8) < 7 ? Size() : bytes_.ConsumeIntegral<int64_t>(); }
+
+  // Often the start or the end of an earlier shape, with other sizes around it.
+  Shape NextShape(bool may_be_unknown) {
+    Shape shape;
+    const auto add = [&](int64_t size) {
+      if (shape.rank() < kMaxRank) shape.push_back(size);
+    };
+    const auto add_new = [&](int count) {
+      while (count-- > 0) add(may_be_unknown && Below(4) == 3 ? kUnknown : Size());
+    };
+    if (earlier_.empty() || Below(4) == 3) {
+      add_new(Below(16) < 15 ? Below(6) : Below(kMaxRank + 1));
+    } else {
+      const Shape& model = earlier_[Below(static_cast<int>(earlier_.size()))];
+      const int first = Below(model.rank() + 1),
+                end = model.rank() - Below(model.rank() - first + 1);
+      add_new(Below(2));
+      for (int i = first; i < end; ++i) add(model[i]);
+      add_new(Below(3));
+    }
+    earlier_.push_back(shape);
+    return shape;
+  }
+
+  std::string Text() {
+    constexpr const char* kPieces[] = {"i",  "j",   "k", "b",   "Z",  ",",
+                                       "->", "...", " ", "0.5", "1e9"};
+    std::string text;
+    for (int code; (code = Below(16)) > 0;) {
+      text += code < 15 ? kPieces[(code - 1) % std::size(kPieces)] : bytes_.ConsumeBytesAsString(1);
+    }
+    return text;
+  }
+
+ private:
+  FuzzedDataProvider bytes_;
+  std::vector<Shape> earlier_;
+};
+
+}  // namespace tf_fused::fuzz
