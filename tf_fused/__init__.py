@@ -30,3 +30,18 @@ __all__ = [
     "reference",
     "scaled_index_add",
 ]
+
+# Imported now, so that Keras can load the layers by name.
+try:
+    from tf_fused import layers
+    from tf_fused.layers._fuse import fuse
+
+    __all__ += ["fuse", "layers"]
+except ImportError as error:
+    # The ops work under any Keras backend, so only a use of the layers fails.
+    _layers_error = error
+
+    def __getattr__(name: str) -> object:
+        if name in ("fuse", "layers"):
+            raise _layers_error
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

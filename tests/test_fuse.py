@@ -1,0 +1,209 @@
+"""`tf_fused.fuse` on whole models."""
+
+import json
+import pickle
+import zipfile
+
+import keras
+import layer_checks
+import numpy as np
+import pytest
+import tensorflow as tf
+from layer_checks import assert_close, fused_ops, random, random_mask
+
+import tf_fused
+
+TOKENS = np.random.default_rng(0).integers(1, 20, (16, 6))
+TOKENS[::2, 4:] = 0
+LABELS = (TOKENS[:, :1] % 2).astype(np.float32)
+
+
+@keras.saving.register_keras_serializable("tests")
+class CachedAttention(keras.layers.MultiHeadAttention):
+    """Like KerasHub's: a `call` of its own, around the attention that it inherits."""
+
+    def call(self, query, value, key=None, attention_mask=None, training=None):
+        heads, _ = self._compute_attention(
+            query=self._query_dense(query),
+            key=self._key_dense(value),
+            value=self._value_dense(value),
+            attention_mask=attention_mask,
+            training=training,
+        )
+        return self._output_dense(heads) + query
+
+
+def embedding():
+    return keras.layers.Embedding(20, 8, keras.initializers.RandomNormal(0, 1), mask_zero=True)
+
+
+def classifier():
+    """Every kind of stand-in, one of them in a nested model, behind a padding mask."""
+    keras.utils.set_random_seed(0)
+    inner = keras.Input((6, 8))
+    attended = keras.layers.MultiHeadAttention(2, 4)(inner, inner, use_causal_mask=True)
+    tokens = keras.Input((6,), dtype="int32")
+    x = embedding()(tokens)
+    x = keras.layers.GroupQueryAttention(4, 4, 2)(x, x)
+    x = keras.layers.AdditiveAttention()([x, x])
+    x = keras.Model(inner, attended)(x)
+    return keras.Model(tokens, keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x)))
+
+
+def padded_classifier(library):
+    keras.utils.set_random_seed(0)
+    tokens = keras.Input((None,), dtype="int32")
+    x = embedding()(tokens)
+    x = library.layers.MultiHeadAttention(2, 4)(x, x)
+    return keras.Model(tokens, keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x)))
+
+
+def loss_curve(model, steps, jit_compile=False):
+    """The running mean of the loss, over one `fit` that sees the same batch again and again."""
+    model.compile(keras.optimizers.Adam(0.02), "mse", jit_compile=jit_compile)
+    losses, batches = [], tf.data.Dataset.from_tensors((TOKENS, LABELS)).repeat(steps)
+    record = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: losses.append(float(logs["loss"]))
+    )
+    model.fit(batches, callbacks=[record], shuffle=False, verbose=0)
+    return losses
+
+
+def test_it_reaches_every_layer_and_changes_no_weight_or_result():
+    model = layer_checks.randomize(classifier())
+    weights, expected = list(map(id, model.weights)), model(TOKENS)
+    assert tf_fused.fuse(tf_fused.fuse(model)) is model
+    assert list(map(id, model.weights)) == weights
+    assert_close(model(TOKENS), expected)
+    assert fused_ops(model, TOKENS) == [
+        "AdditiveScores",
+        *["Attention"] * 2,
+        *["QkvProjection"] * 2,
+    ]
+
+
+@pytest.mark.parametrize(
+    "jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["graph", "xla"]
+)
+def test_a_fused_model_follows_the_loss_curve_of_the_stock_one(jit_compile):
+    stock = loss_curve(classifier(), 40)
+    assert stock[-1] < stock[0] / 4
+    fused = loss_curve(tf_fused.fuse(classifier()), 40, jit_compile)
+    np.testing.assert_allclose(fused, stock, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("policy", "tolerance"), [("float32", 1e-4), ("mixed_float16", 1e-2)])
+def test_a_mask_from_an_embedding_is_heeded_in_fit(policy, tolerance):
+    with layer_checks.global_policy(policy):
+        stock, fused = (padded_classifier(x) for x in (keras, tf_fused))
+        np.testing.assert_allclose(loss_curve(fused, 5), loss_curve(stock, 5), rtol=tolerance)
+    np.testing.assert_allclose(fused(TOKENS[:1]), fused(TOKENS[:1, :4]), rtol=tolerance)
+
+
+def test_fit_evaluate_and_predict_use_the_kernels_although_they_ran_before(monkeypatch):
+    model = padded_classifier(keras)
+    model.compile("sgd", "mse", jit_compile=False)
+    runs = [
+        lambda: model.fit(TOKENS, LABELS, verbose=0),
+        lambda: model.evaluate(TOKENS, LABELS, verbose=0),
+        lambda: model.predict(TOKENS, verbose=0),
+    ]
+    for run in runs:
+        run()
+    tf_fused.fuse(model)
+    raw_ops, calls = tf_fused._library.raw_ops, []
+    kernel = raw_ops.tf_fused_attention
+    monkeypatch.setattr(raw_ops, "tf_fused_attention", lambda **x: calls.append(1) or kernel(**x))
+    for run in runs:
+        calls.clear()
+        run()
+        assert calls
+
+
+def test_a_fused_model_saves_as_the_stock_one(tmp_path):
+    def saved_config():
+        model.save(tmp_path / "model.keras")
+        return json.loads(zipfile.ZipFile(tmp_path / "model.keras").read("config.json"))
+
+    x = keras.Input((6,), dtype="int32")
+    model = keras.Model(x, CachedAttention(1, 2)(*[classifier()(x)[..., None]] * 2))
+    stock = saved_config()
+    tf_fused.fuse(model)
+    assert saved_config() == stock
+    for copy in (
+        keras.saving.load_model(tmp_path / "model.keras"),
+        pickle.loads(pickle.dumps(model)),
+    ):
+        assert fused_ops(copy, TOKENS) == []
+        assert_close(copy(TOKENS), model(TOKENS))
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_a_subclass_with_its_own_call_is_fused(policy):
+    layer, x = CachedAttention(2, 4, dtype=policy), random(2, 5, 8)
+    mask = tf.cast(random_mask(2, 5, 5), tf.int32)
+    expected = layer(x, x, attention_mask=mask)
+    tf_fused.fuse(layer)
+    assert isinstance(layer, CachedAttention)
+    assert fused_ops(lambda: layer(x, x, attention_mask=mask)) == ["Attention"]
+    rounding = 2**-7 if policy == "mixed_bfloat16" else 2**-23
+    actual, expected = (np.float32(y) for y in (layer(x, x, attention_mask=mask), expected))
+    np.testing.assert_allclose(actual, expected, atol=4 * rounding * np.abs(expected).max())
+
+
+def test_a_grouped_subclass_with_its_own_call_is_fused():
+    class Shifted(keras.layers.GroupQueryAttention):
+        def call(self, query, value, key=None):
+            heads = (self._query_dense(query), self._key_dense(value), self._value_dense(value))
+            return self._compute_attention(*heads, use_causal_mask=True)[0] + 1
+
+    layer, x = Shifted(4, 2, 2), random(2, 5, 8)
+    expected = layer(x, x)
+    assert fused_ops(tf_fused.fuse(layer), x, x) == ["Attention"]
+    assert_close(layer(x, x), expected)
+
+
+def test_a_fused_layer_takes_a_bias():
+    layer, x = keras.layers.MultiHeadAttention(2, 4), random(2, 5, 8)
+    mask = random_mask(5, 5)
+    expected = layer(x, x, attention_mask=mask)
+    assert_close(tf_fused.fuse(layer)(x, x, attention_bias=tf.where(mask, 0.0, -1e9)), expected)
+
+
+def test_layers_that_it_must_leave_are_logged(caplog):
+    class Doubled(keras.layers.MultiHeadAttention):
+        def _compute_attention(self, query, *arguments):
+            return super()._compute_attention(2 * query, *arguments)
+
+    class AttentionBlock(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = keras.layers.MultiHeadAttention(2, 4)
+
+        def call(self, x):
+            return self.inner(x, x)
+
+    x = keras.Input((5, 8))
+    y = keras.layers.Attention(name="dot")([Doubled(2, 4, name="doubled")(x, x), x])
+    model = tf_fused.fuse(keras.Model(x, AttentionBlock()(y)))
+    assert sorted(record.message for record in caplog.records if record.name == "tf_fused") == [
+        "fuse left Attention as it is, because it has no stand-in: dot",
+        "fuse left Doubled as it is, because it overrides _compute_attention: doubled",
+    ]
+    assert fused_ops(model, random(2, 5, 8)) == ["Attention", "QkvProjection"]
+
+
+def test_it_warns_of_an_unbuilt_model_and_refuses_other_objects(caplog):
+    tf_fused.fuse(keras.Sequential([keras.layers.Dense(1)], name="early"))
+    assert "early is not built" in caplog.text
+    with pytest.raises(TypeError, match="model is a Module"):
+        tf_fused.fuse(tf.Module())
+
+
+def test_an_export_on_the_reference_backend_has_stock_ops_only(tmp_path):
+    model = tf_fused.fuse(classifier())
+    with tf_fused.backend("reference"):
+        model.export(tmp_path, verbose=False)
+    assert b"TfFused" not in (tmp_path / "saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(tmp_path)
+    assert_close(loaded.serve(np.int32(TOKENS)), model(TOKENS))

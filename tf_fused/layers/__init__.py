@@ -1,0 +1,31 @@
+"""Keras layers on the fused ops."""
+
+import keras
+
+if keras.config.backend() != "tensorflow":
+    raise ImportError(
+        "tf_fused.layers and tf_fused.fuse need Keras's TensorFlow backend, but Keras runs on "
+        f"{keras.config.backend()!r}. Set KERAS_BACKEND=tensorflow before importing Keras."
+    )
+
+from tf_fused.layers.additive_attention import AdditiveAttention
+from tf_fused.layers.bahdanau_attention import BahdanauAttention
+from tf_fused.layers.block_sparse_dense import BlockSparseDense
+from tf_fused.layers.evoformer_attention import EvoformerAttention
+from tf_fused.layers.grouped_query_attention import GroupedQueryAttention
+from tf_fused.layers.multi_head_attention import MultiHeadAttention
+from tf_fused.layers.stochastic_depth import StochasticDepth
+
+# Keras exports its GroupedQueryAttention under this name.
+GroupQueryAttention = GroupedQueryAttention
+
+__all__ = [
+    "AdditiveAttention",
+    "BahdanauAttention",
+    "BlockSparseDense",
+    "EvoformerAttention",
+    "GroupQueryAttention",
+    "GroupedQueryAttention",
+    "MultiHeadAttention",
+    "StochasticDepth",
+]

@@ -1,0 +1,71 @@
+"""Attention over any axes, as attention over one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fused.layers._tensors import shape_of, share_batch
+from tf_fused.ops.attention import attention
+
+
+def attend_over(
+    axes: Sequence[int],
+    query: tf.Tensor,
+    key: tf.Tensor,
+    value: tf.Tensor,
+    biases: Sequence[tf.Tensor],
+    mask: tf.Tensor | None,
+    **options: Any,
+) -> tf.Tensor:
+    """`attention` among all the positions along `axes` of `[..., H, D]` tensors.
+
+    The biases and the mask broadcast to `[other axes..., H, query axes..., key axes...]`.
+    """
+    rank = query.shape.rank
+    batch_axes = [axis for axis in range(rank - 2) if axis not in axes]
+    order = [*batch_axes, *axes, rank - 2, rank - 1]
+    batch_rank = len(batch_axes)
+    query, key, value = share_batch([_permute(x, order) for x in (query, key, value)], batch_rank)
+    if len(axes) == 1:
+        result = attention(query, key, value, biases, mask=mask, **options)
+    else:
+        query_shape, key_shape = shape_of(query), shape_of(key)
+        grids = query_shape[batch_rank:-2], key_shape[batch_rank:-2]
+        result = attention(
+            *(_merge_positions(x, batch_rank) for x in (query, key, value)),
+            [_merge_pairs(bias, *grids) for bias in biases],
+            mask=None if mask is None else _merge_pairs(mask, *grids),
+            **options,
+        )
+        result = tf.reshape(result, [*query_shape[:-1], value.shape[-1]])
+    return _permute(result, np.argsort(order).tolist())
+
+
+def _permute(tensor: tf.Tensor, order: list[int]) -> tf.Tensor:
+    return tensor if order == sorted(order) else tf.transpose(tensor, order)
+
+
+def _merge_positions(tensor: tf.Tensor, batch_rank: int) -> tf.Tensor:
+    shape = shape_of(tensor)
+    return tf.reshape(tensor, [*shape[:batch_rank], math.prod(shape[batch_rank:-2]), *shape[-2:]])
+
+
+def _merge_pairs(tensor: tf.Tensor, query_grid: list[Any], key_grid: list[Any]) -> tf.Tensor:
+    """`[..., query axes..., key axes...]` to `[..., Lq, Lk]`, with 1 for a side that is shared."""
+    count = len(query_grid)
+    tensor = tensor[(None,) * max(0, 2 * count - tensor.shape.rank) + (...,)]
+    leading = shape_of(tensor)[: -2 * count]
+    sides = tensor.shape[-2 * count : -count], tensor.shape[-count:]
+    queries, keys = (
+        [1] * count if side.num_elements() == 1 else grid
+        for side, grid in zip(sides, (query_grid, key_grid), strict=True)
+    )
+    # Unlike tf.broadcast_to, tf.tile goes beyond rank 5.
+    sizes = zip([*queries, *keys], shape_of(tensor)[-2 * count :], strict=True)
+    tensor = tf.tile(tensor, [1] * len(leading) + [full // own for full, own in sizes])
+    return tf.reshape(tensor, [*leading, math.prod(queries), math.prod(keys)])

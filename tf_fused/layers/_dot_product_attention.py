@@ -1,0 +1,215 @@
+"""The fused path that the stand-ins for Keras's two multi-head layers share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_fused._conversion import accumulator_of
+from tf_fused.layers._attention_axes import attend_over
+from tf_fused.layers._stand_in import StandIn
+from tf_fused.layers._tensors import cast_inputs, masked_softmax, to_biases
+from tf_fused.ops.qkv_projection import qkv_projection
+
+
+@dataclasses.dataclass(frozen=True)
+class _BiasedMask:
+    """Carries biases through Keras's own `call`, which hands the mask on to the softmax unseen."""
+
+    mask: tf.Tensor | None
+    biases: list[tf.Tensor]
+
+
+class DotProductStandIn(StandIn):
+    """Keras builds the sublayers and the masks; `call` joins them with the kernels."""
+
+    _REPLACED_METHODS = (
+        "_build_attention",
+        "_compute_attention",
+        "_compute_attention_mask",
+        "_compute_causal_mask",
+        "_masked_softmax",
+    )
+
+    def _attended_axes(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def _logit_scale(self) -> float:
+        raise NotImplementedError
+
+    def _resolve_query_mask(
+        self, inputs: Sequence[tf.Tensor], query_mask: tf.Tensor | None
+    ) -> tf.Tensor | None:
+        return query_mask
+
+    @property
+    def autocast(self) -> bool:
+        """Off, as it would turn a bias of -1e9 into -inf, unless another `call` relies on it."""
+        return self.__dict__.get("autocast", True) and type(self).call is not DotProductStandIn.call
+
+    @autocast.setter
+    def autocast(self, value: bool) -> None:
+        self.__dict__["autocast"] = value
+
+    def call(
+        self,
+        query: tf.Tensor,
+        value: tf.Tensor,
+        key: tf.Tensor | None = None,
+        query_mask: tf.Tensor | None = None,
+        value_mask: tf.Tensor | None = None,
+        key_mask: tf.Tensor | None = None,
+        attention_mask: tf.Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+        attention_bias: Any = None,
+    ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+        inputs = cast_inputs([query, value, value if key is None else key], self.compute_dtype)
+        biases = to_biases("attention_bias", attention_bias, self.compute_dtype)
+        options: dict[str, Any] = {
+            "query_mask": query_mask,
+            "value_mask": value_mask,
+            "key_mask": key_mask,
+            "attention_mask": attention_mask,
+            "use_causal_mask": use_causal_mask,
+        }
+        if self._kernels_serve(inputs[0].shape.rank) and not return_attention_scores:
+            return self._fused_call(inputs, biases, training, **options)
+        if not biases:
+            return super().call(
+                *inputs,
+                return_attention_scores=return_attention_scores,
+                training=training,
+                **options,
+            )
+        if customized := self._customized_methods(type(self)):
+            raise ValueError(
+                f"attention_bias cannot be used, because {type(self).__name__} overrides "
+                f"{', '.join(customized)}"
+            )
+        # Keras goes through `_masked_softmax` for certain only when it is asked for the scores.
+        options["attention_mask"] = _BiasedMask(attention_mask, biases)
+        results = super().call(*inputs, return_attention_scores=True, training=training, **options)
+        return results if return_attention_scores else results[0]
+
+    def compute_output_spec(self, *args: Any, attention_bias: Any = None, **kwargs: Any) -> Any:
+        return super().compute_output_spec(*args, **kwargs)
+
+    def _kernels_serve(self, input_rank: int) -> bool:
+        axes = self._attended_axes()
+        return (
+            bool(axes)
+            and all(0 < axis < input_rank - 1 for axis in axes)
+            and self._dropout_layer.rate < 1
+            and not self._customized_methods(type(self))
+        )
+
+    def _fused_call(
+        self,
+        inputs: Sequence[tf.Tensor],
+        biases: list[tf.Tensor],
+        training: bool | None,
+        query_mask: tf.Tensor | None,
+        use_causal_mask: bool,
+        **masks: tf.Tensor | None,
+    ) -> tf.Tensor:
+        query, value, key = inputs
+        query_mask = self._resolve_query_mask(inputs, query_mask)
+        # On plain sequences, these two are applied without a mask of all pairs.
+        is_sequence = query.shape.rank == 3
+        mask = self._compute_attention_mask(
+            query,
+            value,
+            query_mask=None if is_sequence else query_mask,
+            use_causal_mask=use_causal_mask and not is_sequence,
+            **masks,
+        )
+        causal = bool(use_causal_mask) and is_sequence
+        heads = self._attend(self._project(query, key, value), mask, training, causal, biases)
+        if is_sequence and query_mask is not None:
+            is_query = tf.cast(query_mask, tf.bool)[..., None, None]
+            heads = tf.where(is_query, heads, tf.zeros([], heads.dtype))
+        if hasattr(self, "_gate_dense"):
+            heads *= self._gate_dense(query)
+        return self._output_dense(heads)
+
+    def _project(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> Sequence[tf.Tensor]:
+        layers = self._query_dense, self._key_dense, self._value_dense
+        if query is key is value and all(_is_plain(x, self.compute_dtype) for x in layers):
+            return qkv_projection(
+                query,
+                [tf.cast(x.kernel, query.dtype) for x in layers],
+                [None if x.bias is None else tf.cast(x.bias, query.dtype) for x in layers],
+            )
+        return [layer(x) for layer, x in zip(layers, (query, key, value), strict=True)]
+
+    def _attend(
+        self,
+        projected: Sequence[tf.Tensor],
+        mask: tf.Tensor | None,
+        training: bool | None,
+        causal: bool,
+        biases: Sequence[tf.Tensor] = (),
+    ) -> tf.Tensor:
+        axes, dropout = self._attended_axes(), self._dropout_layer
+        rate = dropout.rate if training else 0
+        query, key, value = (tf.cast(x, self.compute_dtype) for x in projected)
+        return attend_over(
+            axes,
+            query,
+            key,
+            value,
+            biases,
+            self._align_mask(mask, query.shape.rank + len(axes) - 1),
+            scale=self._logit_scale(),
+            causal=causal,
+            dropout_rate=rate,
+            seed=dropout.seed_generator.next() if rate else None,
+        )
+
+    def _align_mask(self, mask: tf.Tensor | None, logits_rank: int) -> tf.Tensor | None:
+        """By Keras's rule, the axes that a mask lacks are the heads and those just before them."""
+        if mask is None:
+            return None
+        mask = tf.cast(mask, tf.bool)
+        pair_rank = 2 * len(self._attended_axes())
+        for _ in range(logits_rank - mask.shape.rank):
+            mask = tf.expand_dims(mask, max(0, mask.shape.rank - pair_rank))
+        return mask
+
+    def _compute_attention_mask(self, *args: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
+        if isinstance(attention_mask, _BiasedMask):
+            mask = self._compute_attention_mask(*args, attention_mask=attention_mask.mask, **kwargs)
+            return dataclasses.replace(attention_mask, mask=mask)
+        if attention_mask is not None:
+            kwargs["attention_mask"] = attention_mask
+        return super()._compute_attention_mask(*args, **kwargs)
+
+    def _masked_softmax(self, attention_scores: tf.Tensor, attention_mask: Any = None) -> tf.Tensor:
+        if not isinstance(attention_mask, _BiasedMask):
+            return super()._masked_softmax(attention_scores, attention_mask)
+        dtype = attention_scores.dtype
+        terms = [attention_scores, *attention_mask.biases]
+        logits, *biases = (tf.cast(term, accumulator_of(dtype)) for term in terms)
+        mask = self._align_mask(attention_mask.mask, logits.shape.rank)
+        key_axes = list(range(-len(self._attended_axes()), 0))
+        return tf.cast(masked_softmax(sum(biases, logits), mask, key_axes), dtype)
+
+
+def _is_plain(projection: keras.layers.Layer, compute_dtype: str) -> bool:
+    """Whether a call would only apply `kernel`, which includes any LoRA update, and `bias`."""
+    return (
+        type(projection) is keras.layers.EinsumDense
+        and projection.compute_dtype == compute_dtype
+        and projection.quantization_mode is None
+        and projection.activity_regularizer is None
+        and projection.activation in (None, keras.activations.linear)
+        # Calibration for quantising listens to calls: Keras 3.15 in the first way, 3.16 the second.
+        and "call" not in vars(projection)
+        and getattr(projection, "_calibration_capture", None) is None
+    )

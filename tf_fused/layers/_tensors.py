@@ -1,0 +1,71 @@
+"""Small steps on tensors that several layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+
+from tf_fused._conversion import accumulator_of, to_tensor
+
+
+def shape_of(tensor: tf.Tensor) -> list[Any]:
+    """Python ints where the size is known while tracing, and scalar tensors elsewhere."""
+    if tensor.shape.is_fully_defined():
+        return tensor.shape.as_list()
+    dynamic = tf.shape(tensor)
+    return [dynamic[i] if size is None else size for i, size in enumerate(tensor.shape)]
+
+
+def cast_inputs(tensors: Sequence[tf.Tensor], dtype: str) -> list[tf.Tensor]:
+    """Keeps Keras masks, and gives one result for a tensor that is listed twice."""
+    results = {}
+    for tensor in tensors:
+        if id(tensor) not in results:
+            results[id(tensor)] = result = tf.cast(tensor, dtype)
+            set_keras_mask(result, get_keras_mask(tensor))
+    return [results[id(tensor)] for tensor in tensors]
+
+
+def to_biases(name: str, biases: Any, compute_dtype: str) -> list[tf.Tensor]:
+    """One bias or a list of them, in types that `attention` takes. Wide ones stay wide."""
+    dtype = tf.as_dtype(compute_dtype)
+    tensors = []
+    for bias in biases if isinstance(biases, (list, tuple)) else [biases]:
+        if bias is None:
+            continue
+        if isinstance(bias, (list, tuple, int, float)):
+            raise TypeError(f"{name} holds a {type(bias).__name__}, but must be tensors or arrays")
+        bias = to_tensor(name, bias)
+        if not bias.dtype.is_floating:
+            raise TypeError(f"{name} has type {bias.dtype.name}, but must be float")
+        tensors.append(bias if bias.dtype == dtype else tf.cast(bias, accumulator_of(dtype)))
+    return tensors
+
+
+def share_batch(tensors: Sequence[tf.Tensor], batch_rank: int) -> list[tf.Tensor]:
+    """Repeats leading dimensions of size 1, as of a learned query: the ops need equal ones."""
+    results = list(tensors)
+    for axis in range(batch_rank):
+        full = next((x for x in tensors if x.shape[axis] != 1), None)
+        for i, tensor in enumerate(results):
+            if full is not None and tensor.shape[axis] == 1:
+                shape = shape_of(tensor)
+                shape[axis] = shape_of(full)[axis]
+                results[i] = tf.broadcast_to(tensor, shape)
+    return results
+
+
+def masked_softmax(
+    logits: tf.Tensor, mask: tf.Tensor | None, axes: Sequence[int] = (-1,)
+) -> tf.Tensor:
+    """In at least float32. As in `attention`, a row with nothing to see gives zeros."""
+    logits = tf.cast(logits, accumulator_of(logits.dtype))
+    if mask is not None:
+        logits = tf.where(mask, logits, tf.constant(-np.inf, logits.dtype))
+    largest = tf.stop_gradient(tf.reduce_max(logits, axes, keepdims=True))
+    powers = tf.exp(logits - tf.maximum(largest, logits.dtype.min))
+    return tf.math.divide_no_nan(powers, tf.reduce_sum(powers, axes, keepdims=True))

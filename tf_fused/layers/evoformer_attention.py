@@ -1,0 +1,136 @@
+"""AlphaFold's gated self-attention."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import string
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common.masking import get_keras_mask
+
+from tf_fused import _conversion as convert
+from tf_fused.layers._tensors import to_biases
+from tf_fused.ops.attention import attention
+from tf_fused.ops.einsum import einsum
+from tf_fused.ops.qkv_projection import qkv_projection
+
+
+@keras.saving.register_keras_serializable("tf_fused")
+class EvoformerAttention(keras.layers.Layer):
+    """Gated self-attention along one axis, as in AlphaFold's row, column and triangle attention.
+
+    The weights have the shapes of AlphaFold's. The output projection starts at zero, and so a new
+    layer returns zeros.
+
+    Args:
+      num_heads: The number of heads, `H`.
+      head_dim: The size of each head.
+      gated: Whether a sigmoid of the input scales each head's result.
+      axis: The axis to attend along, of length `L`. All others but the channels are batch axes.
+
+    Call arguments:
+      x: `[..., C]`. The result has the same shape.
+      biases: One tensor or a list. Each broadcasts to `[batch axes..., H, L, L]`, and is not
+        rounded to a half type.
+      mask: Shaped like `x` without channels, and zero or False where a position is hidden as a
+        key. Defaults to the Keras mask on `x`.
+    """
+
+    def __init__(
+        self, num_heads: int, head_dim: int, gated: bool = True, axis: int = -2, **kwargs: Any
+    ) -> None:
+        # Autocasting would turn a bias of -1e9 into -inf.
+        super().__init__(**{**kwargs, "autocast": False})
+        if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
+            raise TypeError(f"axis is a {type(axis).__name__}, but must be a Python int")
+        self.num_heads: int = convert.to_positive_int("num_heads", num_heads)
+        self.head_dim: int = convert.to_positive_int("head_dim", head_dim)
+        self.gated: bool = convert.to_flag("gated", gated)
+        self.axis: int = int(axis)
+        self.supports_masking = True
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        self._position_axis(len(input_shape))
+        channels = input_shape[-1]
+        if channels is None:
+            raise ValueError(f"x has shape {input_shape}, but its last dimension must be known")
+        self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: channels})
+        heads = (self.num_heads, self.head_dim)
+        # Glorot's rule for the matrix [C, H * D]. Keras's initializer would see a convolution.
+        limit = math.sqrt(6 / (channels + math.prod(heads)))
+
+        def projection(name: str) -> keras.Variable:
+            initializer = keras.initializers.RandomUniform(-limit, limit)
+            return self.add_weight((channels, *heads), initializer, name=name)
+
+        self.query_kernel = projection("query_kernel")
+        self.key_kernel = projection("key_kernel")
+        self.value_kernel = projection("value_kernel")
+        if self.gated:
+            self.gate_kernel = self.add_weight((channels, *heads), "zeros", name="gate_kernel")
+            self.gate_bias = self.add_weight(heads, "ones", name="gate_bias")
+        self.output_kernel = self.add_weight((*heads, channels), "zeros", name="output_kernel")
+        self.output_bias = self.add_weight((channels,), "zeros", name="output_bias")
+
+    def call(self, x: tf.Tensor, biases: Any = (), mask: tf.Tensor | None = None) -> tf.Tensor:
+        def cast(tensor: Any) -> tf.Tensor:
+            return tf.cast(tensor, self.compute_dtype)
+
+        rank = len(x.shape)
+        axis = self._position_axis(rank)
+        order = [*(i for i in range(rank - 1) if i != axis), axis]
+        mask = get_keras_mask(x) if mask is None else mask
+        if mask is not None:
+            mask = tf.transpose(_checked_mask(mask, x), order)[..., None, None, :]
+        x = cast(x) if axis == rank - 2 else tf.transpose(cast(x), [*order, rank - 1])
+
+        kernels = [cast(self.query_kernel), cast(self.key_kernel), cast(self.value_kernel)]
+        # The gate reads the returned `x`, whose gradient the projection's backward op then adds.
+        query, key, value, x = qkv_projection(x, kernels, with_residual=True)
+        biases = to_biases("biases", biases, self.compute_dtype)
+        heads = attention(query, key, value, biases, mask=mask)
+        if self.gated:
+            gate = einsum("...c,chd->...hd", x, cast(self.gate_kernel))
+            heads *= tf.sigmoid(gate + cast(self.gate_bias))
+
+        # The product writes the axes in their first order, which saves transposing them back.
+        labels = string.ascii_uppercase[: rank - 1]
+        moved = "".join(labels[i] for i in order)
+        output = einsum(f"{moved}hd,hdc->{labels}c", heads, cast(self.output_kernel))
+        return tf.nn.bias_add(output, cast(self.output_bias))
+
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "num_heads": self.num_heads,
+            "head_dim": self.head_dim,
+            "gated": self.gated,
+            "axis": self.axis,
+        }
+
+    def _position_axis(self, rank: int) -> int:
+        axis = self.axis + rank if self.axis < 0 else self.axis
+        if not 0 <= axis < rank - 1:
+            raise ValueError(
+                f"axis is {self.axis}, but must be an axis of x before its channels; x has rank "
+                f"{rank}"
+            )
+        return axis
+
+
+def _checked_mask(mask: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    mask, positions = tf.cast(mask, tf.bool), x.shape[:-1]
+    if mask.shape.rank != positions.rank or any(
+        own not in (None, 1, full) and full is not None
+        for own, full in zip(mask.shape, positions, strict=True)
+    ):
+        raise ValueError(
+            f"mask has shape {mask.shape}, but must have that of x without channels, {positions}"
+        )
+    return mask

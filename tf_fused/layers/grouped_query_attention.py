@@ -1,0 +1,46 @@
+"""The stand-in for `keras.layers.GroupQueryAttention`."""
+
+from __future__ import annotations
+
+import keras
+import tensorflow as tf
+
+from tf_fused.layers._dot_product_attention import DotProductStandIn
+
+
+@keras.saving.register_keras_serializable("tf_fused")
+class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention):
+    """`keras.layers.GroupQueryAttention`, without repeating keys or storing attention weights.
+
+    Arguments, weight files and results are that layer's, except that dropout draws differently
+    and that a query which sees no key always attends to nothing.
+
+    Call arguments:
+      attention_bias: A float tensor, or a list of them, to add to the logits. Each broadcasts to
+        `[B, num_query_heads, Lq, Lk]`, and is not rounded to a half type.
+    """
+
+    _KERAS_CLASS = keras.layers.GroupQueryAttention
+
+    def _attended_axes(self) -> tuple[int, ...]:
+        return (1,)
+
+    def _logit_scale(self) -> float:
+        return self._inverse_sqrt_head_dim
+
+    def _compute_attention(
+        self,
+        query: tf.Tensor,
+        key: tf.Tensor,
+        value: tf.Tensor,
+        attention_mask: tf.Tensor | None = None,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Where a subclass with a `call` of its own, such as one with a cache, comes in."""
+        if self._return_attention_scores or not self._kernels_serve(len(query.shape) - 1):
+            arguments = query, key, value, attention_mask, training
+            # Older versions of Keras lack this argument.
+            options = {"use_causal_mask": True} if use_causal_mask else {}
+            return super()._compute_attention(*arguments, **options)
+        return self._attend((query, key, value), attention_mask, training, use_causal_mask), None

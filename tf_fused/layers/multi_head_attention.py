@@ -1,0 +1,59 @@
+"""The stand-in for `keras.layers.MultiHeadAttention`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+
+from tf_fused.layers._dot_product_attention import DotProductStandIn
+
+
+@keras.saving.register_keras_serializable("tf_fused")
+class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
+    """`keras.layers.MultiHeadAttention`, without storing the attention weights.
+
+    Arguments, weight files and results are that layer's, except that dropout draws differently
+    and that a query which sees no key always attends to nothing.
+
+    Call arguments:
+      attention_bias: A float tensor, or a list of them, to add to the logits. Each broadcasts to
+        `[B, H, Lq, Lk]`, and is not rounded to a half type.
+    """
+
+    _KERAS_CLASS = keras.layers.MultiHeadAttention
+
+    def _attended_axes(self) -> tuple[int, ...]:
+        return tuple(self._attention_axes)
+
+    def _logit_scale(self) -> float:
+        return self._inverse_sqrt_key_dim
+
+    def _resolve_query_mask(
+        self, inputs: Sequence[tf.Tensor], query_mask: tf.Tensor | None
+    ) -> tf.Tensor | None:
+        """Keras's layer heeds only the query's own mask, and strips its inputs of theirs."""
+        attached = get_keras_mask(inputs[0])
+        for tensor in inputs:
+            set_keras_mask(tensor, None)
+        return attached
+
+    def _compute_attention(
+        self,
+        query: tf.Tensor,
+        key: tf.Tensor,
+        value: tf.Tensor,
+        attention_mask: tf.Tensor | None = None,
+        training: bool | None = None,
+        return_attention_scores: bool = False,
+        use_causal_mask: bool = False,
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Where a subclass with a `call` of its own, such as one with a cache, comes in."""
+        if return_attention_scores or not self._kernels_serve(len(query.shape) - 1):
+            arguments = query, key, value, attention_mask, training
+            # Older versions of Keras lack this argument.
+            options = {"use_causal_mask": True} if use_causal_mask else {}
+            return super()._compute_attention(*arguments, return_attention_scores, **options)
+        return self._attend((query, key, value), attention_mask, training, use_causal_mask), None
