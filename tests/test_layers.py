@@ -1,5 +1,6 @@
 """The layers that Keras does not have, against their formulas in stock TensorFlow."""
 
+import every_layer
 import keras
 import layer_checks
 import numpy as np
@@ -290,6 +291,18 @@ def test_under_each_policy_and_compiler(name, policy, jit_compile):
 
     stock = results_and_gradients(in_half, layer, inputs)
     layer_checks.assert_as_accurate(actual, stock, exact, layer.compute_dtype)
+
+
+@pytest.mark.slow
+def test_every_layer_trains_in_fit_under_xla_with_a_short_last_batch():
+    model, tokens = every_layer.make(), np.tile(every_layer.TOKENS, (3, 1))
+    before = [weight.numpy() for weight in model.trainable_weights]
+    model.compile("adam", "mse", jit_compile=True)
+    history = model.fit(tokens, random(6, 5, 8).numpy(), batch_size=4, verbose=0).history
+    assert np.isfinite(history["loss"]).all()
+    for old, weight in zip(before, model.trainable_weights, strict=True):
+        # A key's bias shifts all of a query's logits alike, and so has no gradient.
+        assert weight.path.endswith("key/bias") or np.any(old != weight.numpy()), weight.path
 
 
 X = np.zeros((2, 5, 6), np.float32)

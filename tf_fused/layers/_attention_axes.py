@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused.layers._tensors import shape_of, share_batch
+from tf_fused._shapes import sizes_of
+from tf_fused.layers._tensors import share_batch
 from tf_fused.ops.attention import attention
 
 
@@ -34,7 +35,7 @@ def attend_over(
     if len(axes) == 1:
         result = attention(query, key, value, biases, mask=mask, **options)
     else:
-        query_shape, key_shape = shape_of(query), shape_of(key)
+        query_shape, key_shape = sizes_of(query), sizes_of(key)
         grids = query_shape[batch_rank:-2], key_shape[batch_rank:-2]
         result = attention(
             *(_merge_positions(x, batch_rank) for x in (query, key, value)),
@@ -51,7 +52,7 @@ def _permute(tensor: tf.Tensor, order: list[int]) -> tf.Tensor:
 
 
 def _merge_positions(tensor: tf.Tensor, batch_rank: int) -> tf.Tensor:
-    shape = shape_of(tensor)
+    shape = sizes_of(tensor)
     return tf.reshape(tensor, [*shape[:batch_rank], math.prod(shape[batch_rank:-2]), *shape[-2:]])
 
 
@@ -59,13 +60,13 @@ def _merge_pairs(tensor: tf.Tensor, query_grid: list[Any], key_grid: list[Any]) 
     """`[..., query axes..., key axes...]` to `[..., Lq, Lk]`, with 1 for a side that is shared."""
     count = len(query_grid)
     tensor = tensor[(None,) * max(0, 2 * count - tensor.shape.rank) + (...,)]
-    leading = shape_of(tensor)[: -2 * count]
+    leading = sizes_of(tensor)[: -2 * count]
     sides = tensor.shape[-2 * count : -count], tensor.shape[-count:]
     queries, keys = (
         [1] * count if side.num_elements() == 1 else grid
         for side, grid in zip(sides, (query_grid, key_grid), strict=True)
     )
     # Unlike tf.broadcast_to, tf.tile goes beyond rank 5.
-    sizes = zip([*queries, *keys], shape_of(tensor)[-2 * count :], strict=True)
+    sizes = zip([*queries, *keys], sizes_of(tensor)[-2 * count :], strict=True)
     tensor = tf.tile(tensor, [1] * len(leading) + [full // own for full, own in sizes])
     return tf.reshape(tensor, [*leading, math.prod(queries), math.prod(keys)])

@@ -10,14 +10,7 @@ import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from tf_fused._conversion import accumulator_of, to_tensor
-
-
-def shape_of(tensor: tf.Tensor) -> list[Any]:
-    """Python ints where the size is known while tracing, and scalar tensors elsewhere."""
-    if tensor.shape.is_fully_defined():
-        return tensor.shape.as_list()
-    dynamic = tf.shape(tensor)
-    return [dynamic[i] if size is None else size for i, size in enumerate(tensor.shape)]
+from tf_fused._shapes import sizes_of
 
 
 def cast_inputs(tensors: Sequence[tf.Tensor], dtype: str) -> list[tf.Tensor]:
@@ -53,8 +46,8 @@ def share_batch(tensors: Sequence[tf.Tensor], batch_rank: int) -> list[tf.Tensor
         full = next((x for x in tensors if x.shape[axis] != 1), None)
         for i, tensor in enumerate(results):
             if full is not None and tensor.shape[axis] == 1:
-                shape = shape_of(tensor)
-                shape[axis] = shape_of(full)[axis]
+                shape = sizes_of(tensor)
+                shape[axis] = sizes_of(full)[axis]
                 results[i] = tf.broadcast_to(tensor, shape)
     return results
 

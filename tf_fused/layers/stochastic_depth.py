@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.src.backend.common.masking import set_keras_mask
 
 from tf_fused import _conversion as convert
-from tf_fused.layers._tensors import shape_of
+from tf_fused._shapes import sizes_of
 from tf_fused.ops.index_select_cat import index_select_cat
 from tf_fused.ops.scaled_index_add import scaled_index_add
 
@@ -67,7 +67,7 @@ class StochasticDepth(keras.layers.Layer):
             # A copy, so that its mask can be set without touching the caller's tensor.
             update = self._run_branch(tf.identity(x), mask, training)
             return x + (update if self.scale is None else update * self.scale)
-        batch, *sample_shape = shape_of(x)
+        batch, *sample_shape = sizes_of(x)
         count = self._kept_count(batch)
         kept = keras.random.shuffle(tf.range(batch), seed=self.seed_generator)[:count]
         samples = tf.reshape(index_select_cat([x], [kept]), [count, *sample_shape])
@@ -83,7 +83,7 @@ class StochasticDepth(keras.layers.Layer):
             return min(batch, max(1, int(batch * share)))
         # In float64, to round as Python does.
         count = tf.cast(tf.cast(batch, tf.float64) * tf.constant(share, tf.float64), batch.dtype)
-        return tf.minimum(batch, tf.maximum(1, count))
+        return tf.minimum(batch, tf.maximum(count, 1))
 
     def _run_branch(self, x: tf.Tensor, mask: tf.Tensor | None, training: bool | None) -> tf.Tensor:
         set_keras_mask(x, mask)
