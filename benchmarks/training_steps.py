@@ -1,0 +1,191 @@
+"""Times whole training steps of Keras models, stock and fused, each with and without XLA."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
+
+import contenders
+import evoformer_block
+import keras
+import measure
+import report
+import step_comparison
+import tensorflow as tf
+import vit_block
+from absl import app, flags
+from step_comparison import Problem
+
+import tf_fused
+
+_WORKLOADS = flags.DEFINE_list(
+    "workloads", None, "Names, or shell patterns. Defaults to those that have a target."
+)
+_POLICY = flags.DEFINE_enum(
+    "policy", "float32", ["float32", "mixed_bfloat16", "mixed_float16"], "Keras's dtype policy."
+)
+_CSV = flags.DEFINE_string("csv", None, "Also write the table to this file.")
+_LIST = flags.DEFINE_bool("list", False, "Print the names of the workloads and stop.")
+
+_VOCABULARY = 30_522
+_SAME_COMPILER = {"fused": "stock", "fused_xla": "xla"}
+# `fuse` may cost any model 3%, whichever way it is compiled.
+_NO_SLOWER = 1 / 1.03
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    make: Callable[[], Problem]
+    # The least ratio to the faster baseline. _NO_SLOWER is to the one with the same compiler.
+    target: float | None = None
+    # The most memory, as a share of the faster baseline's.
+    memory_target: float | None = None
+    # Multiplies --rounds, for quick steps whose small differences need more samples.
+    turns: int = 1
+
+
+def _encoder_layer(x: tf.Tensor, attention: Callable[..., tf.Tensor], dropout: float) -> tf.Tensor:
+    """As in BERT."""
+
+    def add_and_normalize(x: tf.Tensor, update: tf.Tensor) -> tf.Tensor:
+        return keras.layers.LayerNormalization()(x + keras.layers.Dropout(dropout)(update))
+
+    x = add_and_normalize(x, attention(x, x))
+    hidden = keras.layers.Dense(4 * x.shape[-1], "gelu")(x)
+    return add_and_normalize(x, keras.layers.Dense(x.shape[-1])(hidden))
+
+
+def _fused_copy(make: Callable[[], keras.Model], inputs: object, shape: tuple[int, ...]) -> Problem:
+    stock, fused = make(), tf_fused.fuse(make())
+    fused.set_weights(stock.get_weights())
+    return Problem(stock, fused, inputs, keras.random.normal(shape))
+
+
+def _layer(batch: int, length: int, kind: str = "multi_head") -> Problem:
+    """256 channels in heads of 32, without dropout, which is the stock layer's fastest case."""
+
+    def make() -> keras.Model:
+        attention = {
+            "multi_head": keras.layers.MultiHeadAttention(8, 32),
+            "grouped": functools.partial(
+                keras.layers.GroupQueryAttention(32, 8, 2), use_causal_mask=True
+            ),
+            "additive": lambda *inputs: keras.layers.AdditiveAttention()(list(inputs)),
+        }[kind]
+        x = keras.Input((length, 256))
+        return keras.Model(x, _encoder_layer(x, attention, dropout=0))
+
+    shape = batch, length, 256
+    return _fused_copy(make, keras.random.normal(shape), shape)
+
+
+def _bert_base(batch: int, length: int) -> Problem:
+    """With its dropout, and a padding mask that hides nothing, so that no tile is skipped."""
+
+    def make() -> keras.Model:
+        ids, mask = keras.Input((length,), dtype="int32"), keras.Input((1, length), dtype="bool")
+        tokens, positions = (keras.layers.Embedding(n, 768) for n in (_VOCABULARY, length))
+        x = tokens(ids) + positions(keras.ops.cumsum(keras.ops.ones_like(ids), 1) - 1)
+        x = keras.layers.Dropout(0.1)(keras.layers.LayerNormalization()(x))
+        for _ in range(12):
+            attention = keras.layers.MultiHeadAttention(12, 64, dropout=0.1)
+            x = _encoder_layer(x, functools.partial(attention, attention_mask=mask), dropout=0.1)
+        return keras.Model([ids, mask], x)
+
+    ids = keras.random.randint((batch, length), 0, _VOCABULARY)
+    return _fused_copy(make, [ids, tf.ones((batch, 1, length), tf.bool)], (batch, length, 768))
+
+
+_TABLE = {
+    "evoformer_block": Workload(lambda: evoformer_block.make_problem(128, 256), 1.5, 0.5),
+    "layer_768": Workload(lambda: _layer(4, 768), 1.3, turns=2),
+    "layer_2048": Workload(lambda: _layer(1, 2048), 1.3),
+    "bert_base_512": Workload(lambda: _bert_base(1, 512), 1.1),
+    "short_8": Workload(lambda: _layer(64, 8), _NO_SLOWER, turns=7),
+    "short_16_single": Workload(lambda: _layer(1, 16), _NO_SLOWER, turns=7),
+    "short_64": Workload(lambda: _layer(8, 64), _NO_SLOWER, turns=7),
+    "short_grouped_16": Workload(lambda: _layer(32, 16, "grouped"), _NO_SLOWER, turns=7),
+    "short_additive_8": Workload(lambda: _layer(64, 8, "additive"), _NO_SLOWER, turns=7),
+    "bert_base_512_batch_4": Workload(lambda: _bert_base(4, 512)),
+    "vit_block": Workload(lambda: vit_block.make_problem(32, 0.4)),
+}
+
+
+def _verdict(workload: Workload, row: report.Row, rows: Mapping[str, report.Row]) -> str | None:
+    """How a fused row does against the workload's targets."""
+    own_kind = [_SAME_COMPILER[row.contender]]
+    names = own_kind if workload.target == _NO_SLOWER else contenders.BASELINES
+    if workload.target is None or not set(names) <= set(rows):
+        return None
+    baseline = min((rows[name] for name in names), key=lambda row: row.both_ms or 0)
+    assert baseline.both_ms and baseline.peak_mb and row.both_ms and row.peak_mb
+    ratio, memory = baseline.both_ms / row.both_ms, row.peak_mb / baseline.peak_mb
+    text, met = f"{ratio:.2f} of {workload.target:.2f}", ratio >= workload.target
+    if workload.memory_target:
+        text += f", memory {memory:.2f} of {workload.memory_target:.2f}"
+        met &= memory <= workload.memory_target
+    return f"{'met' if met else 'MISSED'} against {baseline.contender}: {text}"
+
+
+def _measure(name: str) -> list[report.Row]:
+    workload = _TABLE[name]
+    keras.utils.set_random_seed(0)
+    steps = workload.make().training_steps()
+    calls = {(version, "both"): step for version, step in steps.items()}
+    seconds = measure.median_seconds(calls, workload.turns * step_comparison.ROUNDS.value)
+    baselines = [seconds[version, "both"] for version in contenders.BASELINES if version in steps]
+    rows = {
+        version: report.Row(
+            name,
+            _POLICY.value,
+            version,
+            both_ms=1e3 * seconds[version, "both"],
+            both_ratio=min(baselines) / seconds[version, "both"] if baselines else None,
+            peak_mb=step.peak_megabytes,
+        )
+        for version, step in steps.items()
+    }
+    for version in set(rows) & set(_SAME_COMPILER):
+        rows[version].note = _verdict(workload, rows[version], rows)
+    return list(rows.values())
+
+
+def _chosen() -> list[str]:
+    if _WORKLOADS.value is None:
+        return [name for name, workload in _TABLE.items() if workload.target or _LIST.value]
+    for pattern in _WORKLOADS.value:
+        if not fnmatch.filter(_TABLE, pattern):
+            raise app.UsageError(f"no workload matches '{pattern}'; there are {', '.join(_TABLE)}")
+    return [name for name in _TABLE if any(fnmatch.fnmatch(name, p) for p in _WORKLOADS.value)]
+
+
+def main(_: list[str]) -> None:
+    names = _chosen()
+    if _LIST.value:
+        print("\n".join(names))
+        return
+    keras.config.set_dtype_policy(_POLICY.value)
+    isa = tf_fused.build_info()["isa"]
+    print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}, {isa}.")
+    print("The ratio is the faster baseline's time over the row's own.\n", flush=True)
+    rows: list[report.Row] = []
+    try:
+        for number, name in enumerate(names, 1):
+            print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
+            with tf_fused.backend("native"):
+                rows += _measure(name)
+            if _CSV.value:
+                report.write_csv(rows, _CSV.value)
+    finally:
+        # An interrupted run keeps what it has measured.
+        print(report.table(rows))
+
+
+if __name__ == "__main__":
+    step_comparison.run(main)

@@ -1,0 +1,98 @@
+"""Fuses KerasHub's pretrained BERT and GPT-2, and compares them with the stock models.
+
+The weights come from Hugging Face (about 1 GB on the first run).
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+import keras
+import step_comparison
+import tensorflow as tf
+from absl import app, flags, logging
+
+import tf_fused
+
+try:
+    import keras_hub
+except ImportError as error:
+    sys.exit(
+        f"KerasHub did not import ({error}). In the clone, run: pip install '.[examples,keras-hub]'"
+    )
+
+_MODELS = flags.DEFINE_list("models", "bert,gpt2", "Which of the two to run.")
+_BERT = flags.DEFINE_string("bert", "hf://google-bert/bert-base-uncased", "A preset or a folder.")
+_GPT2 = flags.DEFINE_string("gpt2", "hf://openai-community/gpt2", "A preset or a folder.")
+_LENGTH = flags.DEFINE_integer("length", 512, "Tokens in each input.", 16, 512)
+
+_PASSAGE = (
+    "The harbour froze early that year, and the ferries stayed tied to the quay until March. "
+    "Nobody in the village could remember a colder winter, although the baker said that his "
+    "grandfather had once walked across the ice to the mainland to buy flour. "
+)
+# One fills the input, and the other leaves some padding.
+_TEXTS = [12 * _PASSAGE, 9 * _PASSAGE]
+_PROMPTS = ["The harbour froze early that year, and", "Bees tell each other"]
+
+
+def _is_fused_throughout(backbone: keras.Model, inputs: dict[str, tf.Tensor]) -> bool:
+    graph = tf.function(backbone, autograph=False).get_concrete_function(inputs).graph
+    count = sum(op.type == "TfFusedAttention" for op in graph.get_operations())
+    print(f"fused attention in {count} of {backbone.num_layers} layers", flush=True)
+    return count == backbone.num_layers
+
+
+def _bert() -> bool:
+    stock, fused = (keras_hub.models.BertBackbone.from_preset(_BERT.value) for _ in range(2))
+    tf_fused.fuse(fused)
+    preprocess = keras_hub.models.BertTextClassifierPreprocessor.from_preset(
+        _BERT.value, sequence_length=_LENGTH.value
+    )
+    inputs = preprocess([_TEXTS[0], _PROMPTS[0]])
+    expected = stock(inputs)
+    verdicts = [
+        _is_fused_throughout(fused, inputs),
+        step_comparison.print_match("predictions", expected, fused(inputs)),
+    ]
+    batch = preprocess(_TEXTS)
+    step_comparison.Problem(stock, fused, batch, expected).print_times_and_memory()
+    return all(verdicts)
+
+
+def _gpt2() -> bool:
+    stock, fused = (keras_hub.models.GPT2CausalLM.from_preset(_GPT2.value) for _ in range(2))
+    tf_fused.fuse(fused)
+    inputs, next_tokens, _ = stock.preprocessor(_TEXTS, sequence_length=_LENGTH.value)
+    verdicts = [
+        _is_fused_throughout(fused.backbone, inputs),
+        step_comparison.print_match("predictions", stock(inputs), fused(inputs)),
+    ]
+    generations = []
+    for model in stock, fused:
+        model.compile(sampler="greedy")
+        generations.append(model.generate(_PROMPTS, max_length=32))
+    verdicts.append(generations[0] == generations[1])
+    print(f"greedy generations: {'match' if verdicts[-1] else 'MISMATCH'}")
+    print(*(f"  {text!r}" for text in generations[1]), sep="\n", flush=True)
+    loss = functools.partial(keras.losses.sparse_categorical_crossentropy, from_logits=True)
+    step_comparison.Problem(stock, fused, inputs, next_tokens, loss).print_times_and_memory()
+    return all(verdicts)
+
+
+def main(_: list[str]) -> int:
+    # Keeps download chatter out of the report.
+    logging.set_verbosity(logging.WARNING)
+    runs = {"bert": _bert, "gpt2": _gpt2}
+    if not _MODELS.value or not set(_MODELS.value) <= set(runs):
+        raise app.UsageError(f"--models must be among {', '.join(runs)}")
+    verdicts = []
+    for name in _MODELS.value:
+        print(f"== {flags.FLAGS[name].value}", flush=True)
+        verdicts.append(runs[name]())
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    step_comparison.run(main)

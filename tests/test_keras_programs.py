@@ -1,0 +1,98 @@
+"""The Keras examples, the benchmark of training steps and the Keras page of the docs all run."""
+
+import csv
+import os
+import re
+
+import checks
+import keras
+import pytest
+import tensorflow as tf
+
+SUPPORTED_KERAS = ("3.15.1", "3.16.0")
+# The newest that KerasHub 0.32 imports with, and what it needs beyond this project's examples.
+KERAS_HUB = (
+    "keras==3.15.1",
+    "keras-hub==0.32.0",
+    "kagglehub==1.0.3",
+    "kagglesdk==0.1.28",
+    "regex",
+    "tokenizers<1",
+    "tensorflow-text=={}.{}.*".format(*tf.__version__.split(".")),
+)
+LAYER_TESTS = [f"tests/test_{name}.py" for name in ("stand_ins", "layers", "fuse", "layer_files")]
+
+
+def with_packages(folder, *packages):
+    """The environment in which these packages hide the installed ones."""
+    checks.output_of("-m", "pip", "install", "--no-deps", "--target", folder, *packages)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+
+
+def example(name, *flags, versions=("fused",), **options):
+    program = checks.ROOT / f"examples/{name}.py"
+    timing = f"--versions={','.join(versions)}", "--rounds=1"
+    output = checks.output_of(program, *timing, *flags, **options)
+    assert set(re.findall(r"(\w+) +\d+ ms +\d+ MB", output)) == set(versions)
+    return output
+
+
+def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (checks.ROOT / "docs/keras.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert blocks
+    names = {}
+    for block in blocks:
+        exec(block, names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("evoformer_block", ["--sequences=5", "--residues=9"]), ("vit_block", ["--batch=3"])],
+)
+def test_a_block_has_the_outputs_and_gradients_of_the_stock_one(name, flags, tmp_path):
+    output = example(name, *flags, cwd=tmp_path)
+    assert "outputs: match" in output
+    assert "gradients: match" in output
+
+
+@pytest.mark.slow
+def test_the_gnmt_model_learns_to_rewrite_dates(tmp_path):
+    output = example("gnmt_dates", "--max_steps=600", versions=("stock", "fused"), cwd=tmp_path)
+    assert re.search(r"^solved: .* -> \d{4}-\d\d-\d\d$", output, re.MULTILINE)
+    assert "logits: match" in output
+    assert (tmp_path / "alignment.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_keras_hubs_bert_and_gpt2_are_fused_throughout_and_unchanged(tmp_path):
+    environment = with_packages(tmp_path / "packages", *KERAS_HUB)
+    flags = "--length=32", "--gpt2=hf://distilbert/distilgpt2"
+    output = example("keras_hub_models", *flags, cwd=tmp_path, **environment)
+    assert re.findall(r"in (\d+) of \1 layers", output) == ["12", "6"]
+    assert output.count("predictions: match") == 2
+    assert "greedy generations: match" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [x for x in SUPPORTED_KERAS if x != keras.__version__])
+def test_the_layers_under_another_version_of_keras(version, tmp_path):
+    environment = with_packages(tmp_path, f"keras=={version}")
+    in_use = checks.output_of("-c", "import keras; print(keras.__version__)", **environment)
+    assert in_use.strip() == version
+    # All but the two longest runs of `fit`.
+    chosen = "-m", "slow or not slow", "-k", "not loss_curve and not short_last_batch"
+    checks.output_of("-m", "pytest", "-q", *chosen, *LAYER_TESTS, **environment)
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_training_steps_fills_its_table(tmp_path):
+    flags = "--workloads=short_16_single", "--versions=stock,fused", "--rounds=1", "--csv=out.csv"
+    output = checks.output_of(checks.ROOT / "benchmarks/training_steps.py", *flags, cwd=tmp_path)
+    assert re.search(r"against stock: \d+\.\d\d of 0\.97", output)
+    with open(tmp_path / "out.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["contender"] for row in rows] == ["stock", "fused"]
+    assert all(float(row[name]) > 0 for row in rows for name in ("both_ms", "peak_mb"))
