@@ -38,6 +38,7 @@ def fuzz(effort: int) -> None:
     """libFuzzer on the equation parser, and on every op's validation and kernel."""
     # Clang would take many minutes to optimise the kernels with all this instrumentation.
     flags = ["-O0", "-fsanitize=fuzzer-no-link", *_SANITIZERS]
+    flags.append(f"-fsanitize-coverage-ignorelist={native.ROOT}/cc/fuzz/unguided.txt")
     build = native.Build(native.ROOT / "build/fuzz", flags, _CLANG)
     fuzzers = build.fuzzers()
     build.run()

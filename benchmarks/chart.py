@@ -1,0 +1,40 @@
+"""Draws the ratios in a benchmark's --csv file as a bar chart. It needs matplotlib."""
+
+from __future__ import annotations
+
+import csv
+
+from absl import app, flags
+
+_CSV = flags.DEFINE_string("csv", None, "What a benchmark wrote.", required=True)
+_PLOT = flags.DEFINE_string("plot", None, "The picture to write.", required=True)
+
+
+def main(_: list[str]) -> None:
+    from matplotlib.figure import Figure
+
+    with open(_CSV.value) as file:
+        rows = [r for r in csv.DictReader(file) if r["contender"] == "fused" and r["both_ratio"]]
+    if not rows:
+        raise app.UsageError(f"{_CSV.value} holds no ratio of the fused contender")
+    rows.sort(key=lambda row: (row["dtype"] != "float32", -float(row["both_ratio"])))
+    workloads, dtypes = (list(dict.fromkeys(r[key] for r in rows)) for key in ("workload", "dtype"))
+    figure = Figure(figsize=(7, 1 + 0.4 * len(workloads)), layout="constrained")
+    axes = figure.subplots()
+    height = 0.84 / len(dtypes)
+    for i, dtype in enumerate(dtypes):
+        own = [row for row in rows if row["dtype"] == dtype]
+        places = [workloads.index(row["workload"]) + (i + 0.5) * height - 0.42 for row in own]
+        bars = axes.barh(places, [float(row["both_ratio"]) for row in own], height, label=dtype)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
+    axes.axvline(1, color="gray", linestyle="--")
+    axes.set_yticks(range(len(workloads)), workloads)
+    axes.set_xlabel("times faster than the better of tf.function and XLA, forward and backward")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(_PLOT.value, dpi=110)
+
+
+if __name__ == "__main__":
+    app.run(main)
