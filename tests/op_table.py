@@ -1,4 +1,4 @@
-"""The table of ops that drives the shared checks. A new op, or a new form of one, is a new row.
+"""The table of ops that drives the shared checks: the rows of `op_rows`, made into cases.
 
 A case is an op as a function of its float inputs, three times over: through tf_fused, in float64
 NumPy, and in plain stock TensorFlow, whose error in a type sets the tolerance for that type.
@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+import op_rows
 import oracles
 import tensorflow as tf
 
@@ -115,11 +116,8 @@ def einsum(equation, *shapes):
     )
 
 
-def random_layout(rows, columns, size, share=0.4):
-    """With an empty row and an empty column, where there is room for them."""
-    mask = random_mask((rows, columns), share)
-    mask[1:2] = mask[:, 2:3] = False
-    return tf_fused.BlockLayout(mask, size)
+def random_layout(*arguments, **options):
+    return tf_fused.BlockLayout(*op_rows.random_layout(*arguments, **options))
 
 
 def packed_shape(shape, layout):
@@ -207,57 +205,20 @@ def additive_scores(leading, queries, keys, channels, biased=True, scale=1.0):
     )
 
 
-def random_mask(shape, share=0.7):
-    return np.random.default_rng(5).random(shape) < share
+def as_case(row):
+    def convert(x):
+        return tf_fused.BlockLayout(*x) if isinstance(x, op_rows.Layout) else x
+
+    return globals()[row.kind](*map(convert, row.arguments), **row.options)
 
 
-def random_index(count, rows):
-    return np.random.default_rng(6).integers(0, rows, count)
-
-
-TINY_LAYOUT = random_layout(3, 4, 2, 0.7)
-WIDE_LAYOUT = random_layout(11, 9, 32)
-NO_BLOCKS = random_layout(2, 3, 2, 0)
-
-# Small enough for numerical gradients.
-SMALL = {
-    "attention": attention((2, 3, 2, 4)),
-    "attention_evoformer": attention((1, 2, 3, 2, 2), biases=[(1, 2, 1, 1, 3), (1, 1, 2, 3, 3)]),
-    "attention_every_option": attention(
-        (2, 3, 4, 2),
-        (2, 5, 2, 2),
-        biases=[(3, 5), (4, 1, 5), (3, 1)],
-        value_size=3,
-        mask=random_mask((2, 1, 3, 5)),
-        scale=0.9,
-        causal=True,
-        query_offset=[2, 1],
-        dropout_rate=0.25,
-        seed=[3, -4],
-    ),
-    "qkv": qkv_projection((2, 3, 4), (2, 3)),
-    "qkv_heads_first": qkv_projection((2, 3, 4), (2, 3), heads_first=True, with_residual=True),
-    "qkv_keras": qkv_projection((3, 4), [(4, 2), (2, 2), (2, 3)], "keras", (True, False, True)),
-    "qkv_packed": qkv_projection((2, 1, 3, 4), (2, 2), "packed", with_residual=True),
-    "einsum": einsum("btc,ck->btk", (2, 3, 4), (4, 5)),
-    "einsum_batched": einsum("bchak,hank->bchan", (2, 2, 2, 2, 3), (2, 2, 4, 3)),
-    "einsum_diagonal": einsum("ijj,k->ik", (2, 3, 3), (4,)),
-    "einsum_lone_sum": einsum("ij,jk->k", (2, 3), (3, 4)),
-    "einsum_broadcast": einsum("...ij,...jk", (2, 1, 3, 1), (3, 4, 2)),
-    "einsum_one_operand": einsum("ijki->kj", (2, 3, 4, 2)),
-    "einsum_three_operands": einsum("ij, jK, Kl -> li", (2, 3), (3, 4), (4, 2)),
-    "block_weights": block_einsum("tc,ck->tk", (3, 6), (6, 8), "b", TINY_LAYOUT),
-    "block_scores": block_einsum("qhd,khd->hqk", (6, 2, 2), (8, 2, 2), "out", TINY_LAYOUT),
-    "block_mixing": block_einsum("hqk,kd->qhd", (2, 6, 8), (8, 3), "a", TINY_LAYOUT),
-    "block_pack": block_method("pack", (), TINY_LAYOUT),
-    "block_unpack": block_method("unpack", (2,), TINY_LAYOUT),
-    "block_softmax": block_method("softmax", (2,), TINY_LAYOUT),
-    "scaled_index_add": scaled_index_add((4, 2, 3), [2, 0, 2]),
-    "scaled_index_add_plain": scaled_index_add((3, 5), [1], scaled=False, alpha=1.0),
-    "index_select_cat": index_select_cat([(3, 4), (2, 2, 3), (4,)], [[2, 2, 0], [1], [3, 0]]),
-    "additive_scores": additive_scores((2,), 3, 5, 4),
-    "additive_scores_one_query": additive_scores((), 1, 3, 5, biased=False),
-}
+random_mask, random_index = op_rows.random_mask, op_rows.random_index
+TINY_LAYOUT = tf_fused.BlockLayout(*op_rows.TINY_LAYOUT)
+SMALL, LARGE, EMPTY = (
+    {name: as_case(row) for name, row in rows.items()}
+    for rows in (op_rows.SMALL, op_rows.LARGE, op_rows.EMPTY)
+)
+ALL = {**SMALL, **LARGE, **EMPTY}
 
 # One case of each native op, for checks that are slow.
 ONE_OF_EACH = {
@@ -275,92 +236,3 @@ ONE_OF_EACH = {
         "additive_scores",
     )
 }
-
-# Large enough for several tiles, blocks and threads, and for every way of splitting a sum.
-LARGE = {
-    "attention_shared_bias": attention(
-        (2, 9, 70, 2, 32), biases=[(2, 9, 1, 1, 70), (2, 1, 2, 70, 70)]
-    ),
-    "attention_float32_bias": attention((3, 50, 2, 20), biases=[(2, 50, 50)], float32_biases=True),
-    "attention_long_causal": attention((1, 620, 1, 24), biases=[(620, 620)], causal=True),
-    "attention_one_large_bias": attention(
-        (3, 300, 1, 8), biases=[(300, 300)], dropout_rate=0.1, seed=[1, 2]
-    ),
-    "attention_few_keys": attention(
-        (1, 1500, 2, 16), (1, 140, 1, 16), biases=[(140,), (1500, 140)]
-    ),
-    "attention_partly_hidden": attention((1, 512, 1, 32), causal=True),
-    "attention_long_cache": attention(
-        (2, 1, 6, 16), (2, 2500, 1, 16), causal=True, query_offset=[2400, 700]
-    ),
-    "attention_masked_dropout": attention(
-        (3, 77, 4, 16),
-        (3, 300, 2, 16),
-        value_size=40,
-        mask=random_mask((3, 1, 1, 300)) & (np.arange(300) // 64 != 2),
-        dropout_rate=0.1,
-        seed=[2**40, 7],
-    ),
-    "qkv_blocks": qkv_projection((3, 90, 130), (5, 20), heads_first=True, with_residual=True),
-    "qkv_many_tokens": qkv_projection((5, 900, 24), [(4, 8), (1, 8), (1, 5)], "keras"),
-    "qkv_deep": qkv_projection((13, 2200), (2, 40), "packed"),
-    "einsum_blocks": einsum("ik,kj->ij", (1100, 70), (70, 600)),
-    "einsum_deep": einsum("ki,jk->ij", (2500, 50), (90, 2500)),
-    "einsum_split_sum": einsum("abi,abj->ij", (70, 300, 9), (70, 300, 20)),
-    "einsum_many_batches": einsum("bij,bjk->bik", (700, 5, 7), (700, 7, 9)),
-    "einsum_triangle": einsum("ikc,jkc->ijc", (30, 150, 40), (27, 150, 40)),
-    "einsum_long_triangle": einsum("kic,kjc->ijc", (600, 9, 20), (600, 270, 20)),
-    "einsum_tiny_matrices": einsum("bij,bjk->bik", (3000, 3, 3), (3000, 3, 4)),
-    "einsum_matrix_vector": einsum("ik,jk->ij", (300, 4500), (2, 4500)),
-    "einsum_low_rank": einsum("btc,cr->btr", (3, 333, 301), (301, 7)),
-    "einsum_vocabulary": einsum("tc,vc->tv", (19, 200), (1001, 200)),
-    "einsum_vector_matrix": einsum("bk,bkj->bj", (2, 3001), (2, 3001, 70)),
-    "einsum_long_dot": einsum("ak,ak->", (3, 100_001), (3, 100_001)),
-    "einsum_trace_of_product": einsum("bij,bji->b", (2, 700, 300), (2, 300, 700)),
-    "einsum_narrow_dots": einsum("ij,ij->j", (50_000, 3), (50_000, 3)),
-    "einsum_elementwise": einsum("abc,ac->abc", (30, 70, 300), (30, 300)),
-    "einsum_transposed_product": einsum("ij,ji->ij", (300, 700), (700, 300)),
-    "einsum_outer": einsum("i,j->ij", (300,), (2500,)),
-    "block_weights_wide": block_einsum("btc,ck->btk", (2, 300, 352), (352, 288), "b", WIDE_LAYOUT),
-    "block_scores_wide": block_einsum(
-        "bqhd,bkhd->bhqk", (2, 352, 3, 40), (2, 288, 3, 40), "out", WIDE_LAYOUT
-    ),
-    "block_softmax_wide": block_method("softmax", (2, 3), WIDE_LAYOUT),
-    "scaled_index_add_wide": scaled_index_add((5, 3, 9001), [4, 1, 4, 4]),
-    "scaled_index_add_narrow": scaled_index_add((300, 170, 3), random_index(200, 300)),
-    "index_select_cat_many_rows": index_select_cat(
-        [(900, 301), (3, 50_000)], [random_index(700, 900), [2, 0, 2]]
-    ),
-    "additive_scores_decoder": additive_scores((70,), 1, 23, 300),
-    "additive_scores_many_queries": additive_scores((2, 1), 37, 42, 1100),
-}
-
-EMPTY = {
-    "attention_no_batch": attention((0, 3, 2, 4), biases=[(3, 3)]),
-    "attention_no_queries": attention((2, 0, 2, 4), (2, 3, 2, 4), biases=[(3,)]),
-    "attention_no_keys": attention((2, 3, 2, 4), (2, 0, 2, 4), biases=[(3, 1)]),
-    "attention_no_heads": attention((2, 3, 0, 4), biases=[(3, 3)]),
-    "attention_no_head_size": attention((2, 3, 2, 0), biases=[(3, 3)], value_size=2),
-    "attention_no_value_size": attention((2, 3, 2, 4), value_size=0),
-    "qkv_no_tokens": qkv_projection((2, 0, 4), (2, 3)),
-    "qkv_no_channels": qkv_projection((2, 3, 0), (2, 3), with_residual=True),
-    "qkv_no_features": qkv_projection((3, 4), [(2, 0), (1, 3), (0, 2)], "keras"),
-    "einsum_nothing_to_sum": einsum("ik,kj->ij", (2, 0), (0, 3)),
-    "einsum_no_rows": einsum("ik,kj->ij", (0, 2), (2, 3)),
-    "einsum_broadcast_to_nothing": einsum("ij,ij->j", (1, 3), (0, 3)),
-    "block_no_weights": block_einsum("tc,ck->tk", (3, 4), (4, 6), "b", NO_BLOCKS),
-    "block_no_scores": block_einsum("qd,kd->qk", (4, 2), (6, 2), "out", NO_BLOCKS),
-    "block_no_tokens": block_einsum("tc,ck->tk", (0, 6), (6, 8), "b", TINY_LAYOUT),
-    "block_pack_nothing": block_method("pack", (2,), NO_BLOCKS),
-    "block_softmax_of_nothing": block_method("softmax", (2,), NO_BLOCKS),
-    "scaled_index_add_no_index": scaled_index_add((3, 4), []),
-    "scaled_index_add_no_rows": scaled_index_add((0, 4), []),
-    "scaled_index_add_no_columns": scaled_index_add((3, 2, 0), [1]),
-    "index_select_cat_empty": index_select_cat([(3, 4), (0, 2), (2, 0), (2,)], [[], [], [1], [1]]),
-    "additive_scores_no_batch": additive_scores((0,), 3, 2, 4),
-    "additive_scores_no_queries": additive_scores((2,), 0, 2, 4),
-    "additive_scores_no_keys": additive_scores((2,), 3, 0, 4),
-    "additive_scores_no_channels": additive_scores((2,), 3, 2, 0),
-}
-
-ALL = {**SMALL, **LARGE, **EMPTY}
