@@ -1,5 +1,6 @@
 // The integer hash that decides which attention weights are dropped. It is part of the API
 // (docs/numerics.md), and tf_fused/reference/_dropout.py must match it bit for bit.
+// Being constexpr is what lets CUDA kernels call it too.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@ namespace tf_fused::dropout {
 
 // MurmurHash3's 32-bit finaliser. `Bits` is uint32_t or a vector of it.
 template <class Bits>
-[[gnu::always_inline]] inline Bits Mix(Bits x) {
+[[gnu::always_inline]] constexpr Bits Mix(Bits x) {
   x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
   x = (x ^ (x >> 13)) * 0xC2B2AE35u;
   return x ^ (x >> 16);
@@ -17,23 +18,23 @@ template <class Bits>
 inline constexpr uint32_t kGoldenRatio = 0x9E3779B9u;
 
 // Folds `word` into `state`, low half first.
-inline uint32_t Absorb(uint32_t state, int64_t word) {
+constexpr uint32_t Absorb(uint32_t state, int64_t word) {
   const uint64_t bits = static_cast<uint64_t>(word);
   state = Mix((state + kGoldenRatio) ^ static_cast<uint32_t>(bits));
   return Mix((state + kGoldenRatio) ^ static_cast<uint32_t>(bits >> 32));
 }
 
-inline uint32_t SeedState(int64_t first, int64_t second) {
+constexpr uint32_t SeedState(int64_t first, int64_t second) {
   return Absorb(Absorb(0, first), second);
 }
 
 // `row_state` is Absorb(SeedState(...), index of the row in the flattened [..., H, Lq]).
 template <class Bits>
-[[gnu::always_inline]] inline Bits Draw(uint32_t row_state, Bits key) {
+[[gnu::always_inline]] constexpr Bits Draw(uint32_t row_state, Bits key) {
   return Mix((key * kGoldenRatio) ^ row_state);
 }
 
 // A weight is kept if its draw is at least this.
-inline uint32_t Threshold(double rate) { return static_cast<uint32_t>(rate * 4294967296.0); }
+constexpr uint32_t Threshold(double rate) { return static_cast<uint32_t>(rate * 4294967296.0); }
 
 }  // namespace tf_fused::dropout

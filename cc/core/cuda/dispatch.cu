@@ -1,0 +1,34 @@
+#include "cc/core/cuda/dispatch.h"
+
+#include "cc/core/cuda/kernels.h"
+
+namespace tf_fused::cuda {
+namespace {
+
+#define TF_FUSED_KERNEL(name) Run##name,
+constexpr Status (*kKernels[])(const Call&, Context&) = {TF_FUSED_FOR_EACH_OP(TF_FUSED_KERNEL)};
+
+Status Run(const Op& op, const Call& call, Context& context) {
+  TF_FUSED_REQUIRE(call.input(0).dtype != DType::kFloat64, op.inputs[0].name,
+                   " has type float64, but on a GPU must be float16, bfloat16 or float32");
+  const auto kernel = kKernels[std::find(std::begin(kAllOps), std::end(kAllOps), &op) - kAllOps];
+  TF_FUSED_TRY(kernel(call, context));
+  TF_FUSED_REQUIRE(!context.launch_error, "a CUDA launch failed: ", context.launch_error);
+  return {};
+}
+
+}  // namespace
+
+Status ScratchBytes(const Op& op, const Call& call, int64_t& bytes) {
+  Context counting;
+  TF_FUSED_TRY(Run(op, call, counting));
+  bytes = counting.arena.peak();
+  return {};
+}
+
+Status Enqueue(const Op& op, const Call& call, void* stream, void* scratch) {
+  Context context(stream, scratch);
+  return Run(op, call, context);
+}
+
+}  // namespace tf_fused::cuda

@@ -1,0 +1,64 @@
+// Starts kernels. A kernel is a struct of its arguments that has
+//
+//   static constexpr int kThreads;                    the threads of a block
+//   static constexpr int kMinBlocks;                  how many a multiprocessor must hold
+//   struct Shared;                                    its shared memory
+//   void Run(int64_t block, Shared& shared) const;    what each thread does
+#pragma once
+
+#include "cc/core/cuda/context.h"
+#include "cc/core/cuda/hardware.cuh"
+#include "cc/core/tensor.h"
+
+namespace tf_fused::cuda {
+
+// The least that any card since sm_80 gives a block.
+inline constexpr int kMaxSharedBytes = 99 << 10;
+// About what fills a large card. Sums are split by this, not by the card at hand, so that their
+// order depends on shapes alone.
+inline constexpr int64_t kEnoughBlocks = 512;
+
+struct NoSharedMemory {};
+
+template <class Kernel>
+void Launch(const Kernel& kernel, int64_t blocks, Context& context) {
+  static_assert(sizeof(typename Kernel::Shared) <= kMaxSharedBytes);
+  static_assert(sizeof(Kernel) + sizeof(int64_t) <= 4096, "the limit on a kernel's arguments");
+  if (context.counts_only) return;
+  for (int64_t first = 0; first < blocks && !context.launch_error; first += kMaxGridBlocks) {
+    const cudaError_t error =
+        LaunchGrid(kernel, first, Min(kMaxGridBlocks, blocks - first), context.stream);
+    if (error != cudaSuccess) context.launch_error = cudaGetErrorString(error);
+  }
+}
+
+template <class Body>
+struct EachThread {
+  static constexpr int kThreads = 256;
+  static constexpr int kMinBlocks = 4;
+  using Shared = NoSharedMemory;
+
+  TF_FUSED_DEVICE void Run(int64_t block, Shared&) const {
+    const int64_t thread = block * kThreads + ThreadIndex();
+    if (thread < count) body(thread);
+  }
+
+  Body body;
+  int64_t count;
+};
+
+// Calls body(i) for each i below `count`. A body that shuffles needs a count of whole warps.
+template <class Body>
+void LaunchThreads(int64_t count, Context& context, const Body& body) {
+  Launch(EachThread<Body>{body, count}, CeilDiv(count, EachThread<Body>::kThreads), context);
+}
+
+// Calls visit(T()) for the storage type T of `dtype`.
+template <class Visit>
+void WithStorageType(DType dtype, const Visit& visit) {
+  if (dtype == DType::kFloat16) return visit(Float16());
+  if (dtype == DType::kBFloat16) return visit(BFloat16());
+  visit(float());
+}
+
+}  // namespace tf_fused::cuda

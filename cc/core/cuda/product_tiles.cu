@@ -1,0 +1,270 @@
+// The matrix product. A block owns a tile of c. It reads a and b through tables of offsets, which
+// do all the transposing, and writes through such tables too, which is how QKV lays out its heads.
+#include "cc/core/cuda/pipeline.cuh"
+#include "cc/core/cuda/product.cuh"
+#include "cc/core/cuda/split_sum.cuh"
+#include "cc/core/cuda/tile.cuh"
+
+namespace tf_fused::cuda {
+namespace {
+
+// In a table, for a position past the edge.
+constexpr int64_t kOutside = -1;
+
+// How a tensor's vectors lie in its matrix, which is [rows, depth], [columns, depth] or
+// [rows, columns].
+struct Grain {
+  // Along the first of the two, and not the second.
+  bool transposed;
+  // Whether the elements of each vector are neighbours in memory.
+  bool contiguous;
+};
+
+Grain GrainOf(const ProductPlan& plan, Operand operand, Loops first, Loops second, int vector,
+              bool second_repeats = false) {
+  const auto innermost = [&](Loops loops) {
+    return loops.begin == loops.end ? Axis{1, {}} : plan.axes[loops.end - 1];
+  };
+  const auto step = [&](Loops loops) { return innermost(loops).stride[operand]; };
+  const bool transposed = step(second) == 0 || (step(first) > 0 && step(first) < step(second));
+  const Loops along = transposed ? first : second;
+  const bool one_run = along.end - along.begin == 1 && (transposed || !second_repeats);
+  return {transposed, step(along) == 1 && (one_run || innermost(along).size % vector == 0)};
+}
+
+// A matrix in global memory: element (i, j) is at data[first[i] + second[j]].
+template <class T>
+struct Tabled {
+  // Starts loading it, and keeps its grain. Whatever is outside becomes zero.
+  template <int kFirst, int kSecond, int kThreads>
+  TF_FUSED_DEVICE void Load(Tile<T> tile) const {
+    ForEach<kFirst, kSecond, kThreads>([&](int i, int j, int64_t line, const int64_t* along) {
+      if (IsWhole(line, along)) return CopyAsync(tile.At(i, j), data + line + along[0]);
+      Gather(line, along).StoreAligned(tile.At(i, j));
+    });
+  }
+
+  // Calls visit(i, j, offset of its line, offsets along that) for each of its vectors.
+  template <int kFirst, int kSecond, int kThreads, class Visit>
+  TF_FUSED_DEVICE void ForEach(const Visit& visit) const {
+    if (grain.transposed) {
+      ForEachVector<T, kSecond, kFirst, kThreads>(
+          [&](int j, int i) { visit(i, j, second[j], first + i); });
+    } else {
+      ForEachVector<T, kFirst, kSecond, kThreads>(
+          [&](int i, int j) { visit(i, j, first[i], second + j); });
+    }
+  }
+
+  TF_FUSED_DEVICE bool IsWhole(int64_t line, const int64_t* along) const {
+    return grain.contiguous && line != kOutside && along[kVectorSize<T> - 1] != kOutside &&
+           Vector<T>::IsAligned(data + line + along[0]);
+  }
+  TF_FUSED_DEVICE Vector<T> Gather(int64_t line, const int64_t* along) const {
+    if (line == kOutside || along[0] == kOutside) return {};
+    if (IsWhole(line, along)) return Vector<T>::LoadAligned(data + line + along[0]);
+    return Vector<T>::Of([&](int k) { return along[k] == kOutside ? T() : data[line + along[k]]; });
+  }
+  TF_FUSED_DEVICE void Scatter(int64_t line, const int64_t* along, Vector<T> vector) const {
+    if (IsWhole(line, along)) return vector.StoreAligned(data + line + along[0]);
+    TF_FUSED_UNROLL
+    for (int k = 0; k < kVectorSize<T>; ++k) {
+      if (line != kOutside && along[k] != kOutside) data[line + along[k]] = vector.Stored(k);
+    }
+  }
+
+  T* data;
+  const int64_t* first;
+  const int64_t* second;
+  Grain grain;
+};
+
+// Room for a padded matrix that lies either way.
+template <class T, int kFirst, int kSecond>
+union EitherWay {
+  TF_FUSED_DEVICE Tile<T> With(Grain grain) {
+    return grain.transposed ? transposed[0].Transposed() : upright[0];
+  }
+
+  SharedTiles<T, kFirst, kSecond> upright;
+  SharedTiles<T, kSecond, kFirst> transposed;
+};
+
+struct Grains {
+  Grain a[3], b[3], c;
+};
+
+template <class T, int kRows, int kColumns>
+struct TiledProduct {
+  // A step is a cache line deep. Two of them, at 128 by 128, take 72 KB.
+  static constexpr int kDepth = 128 / sizeof(T);
+  static constexpr int kWarpRows = kRows + kColumns > 64 ? 32 : 16;
+  static constexpr int kWarpColumns = kRows + kColumns > 160 ? 64 : kWarpRows;
+  static constexpr int kThreads = kRows / kWarpRows * (kColumns / kWarpColumns) * kWarpSize;
+  static constexpr int kMinBlocks = kRows + kColumns <= 160 ? 3 : kIsHalf<T> ? 2 : 1;
+  using Sums = WarpTile<kWarpRows, kWarpColumns>;
+
+  struct Shared {
+    union {
+      struct {
+        EitherWay<T, kRows, kDepth> a;
+        EitherWay<T, kColumns, kDepth> b;
+      } stages[2];
+      EitherWay<float, kRows, kColumns> c;
+    };
+    int64_t rows[kRows], columns[kColumns];
+    // By stage, then for a and for b.
+    int64_t depths[2][2][kDepth];
+  };
+  struct Step {
+    TF_FUSED_DEVICE explicit operator bool() const { return exists; }
+    int64_t index;
+    bool exists;
+  };
+  struct Place {
+    ProductPlan::Matrix matrix;
+    int64_t row, column;
+  };
+
+  TF_FUSED_DEVICE static int WarpRow() { return Warp() % (kRows / kWarpRows) * kWarpRows; }
+  TF_FUSED_DEVICE static int WarpColumn() { return Warp() / (kRows / kWarpRows) * kWarpColumns; }
+
+  TF_FUSED_DEVICE void Run(int64_t block, Shared& shared) const {
+    const int64_t across = CeilDiv(plan.columns(), kColumns), down = CeilDiv(plan.rows(), kRows);
+    const int64_t copy = block / across / down;
+    const Place place = {plan.Locate(copy % plan.matrices()), block / across % down * kRows,
+                         block % across * kColumns};
+    Sums sums;
+    TF_FUSED_UNROLL_BY(1)
+    for (int term = 0; term < plan.term_count; ++term) {
+      Accumulate(sums, term, place, copy / plan.matrices(), shared);
+    }
+    if (parts == 1) return Finish(sums, place, shared);
+    sums.ForEach([&](int i, int j) {
+      const int64_t row = place.row + WarpRow() + sums.Row(i);
+      const int64_t column = place.column + WarpColumn() + sums.Column(j);
+      if (row >= plan.rows() || column >= plan.columns()) return;
+      partial_sums[(copy * plan.rows() + row) * plan.columns() + column] = sums.own[i][j];
+    });
+  }
+
+  TF_FUSED_DEVICE void Accumulate(Sums& sums, int t, const Place& place, int64_t part,
+                                  Shared& shared) const {
+    const ProductPlan::Term& term = plan.terms[t];
+    const Range depth =
+        Partition::Into(place.matrix.entries.size() * term.depth.extent, parts, kDepth)[part];
+    const auto tabulate_depth = [&](int64_t step, int stage) {
+      for (int i = ThreadIndex(); i < 2 * kDepth; i += kThreads) {
+        const Operand operand = i < kDepth ? kA : kB;
+        const int64_t k = depth.begin + step * kDepth + i % kDepth;
+        shared.depths[stage][operand][i % kDepth] =
+            k < depth.end ? plan.DepthOffset(place.matrix, term.depth, operand, k) : kOutside;
+      }
+    };
+    Tabulate(shared.rows, term.rows, kA, place.row);
+    Tabulate(shared.columns, term.columns, kB, place.column);
+    tabulate_depth(0, 0);
+    tabulate_depth(1, 1);
+    SyncBlock();
+
+    const Grain a = grains.a[t], b = grains.b[t];
+    Pipeline(
+        0, [&](int64_t step) { return Step{step, step * kDepth < depth.size()}; },
+        [&](Step, int stage) {
+          Tabled<T>{Origin(term.a, place, kA), shared.rows, shared.depths[stage][kA], a}
+              .template Load<kRows, kDepth, kThreads>(shared.stages[stage].a.With(a));
+          Tabled<T>{Origin(term.b, place, kB), shared.columns, shared.depths[stage][kB], b}
+              .template Load<kColumns, kDepth, kThreads>(shared.stages[stage].b.With(b));
+        },
+        [&](Step step, int stage) {
+          // This stage's table was last read before the barrier, and is next read after another.
+          tabulate_depth(step.index + 2, stage);
+          MultiplyAdd<kDepth>(sums, shared.stages[stage].a.With(a).From(WarpRow(), 0),
+                              shared.stages[stage].b.With(b).From(WarpColumn(), 0));
+        });
+  }
+
+  // Goes through shared memory, so that c is written in whole vectors whichever way it lies.
+  TF_FUSED_DEVICE void Finish(const Sums& sums, const Place& place, Shared& shared) const {
+    const Tile<float> tile = shared.c.With(grains.c);
+    const T* bias = static_cast<const T*>(plan.bias);
+    sums.ForEach([&](int i, int j) {
+      const int column = WarpColumn() + sums.Column(j);
+      const bool biased = bias && place.column + column < plan.columns();
+      *tile.At(WarpRow() + sums.Row(i), column) =
+          sums.own[i][j] + (biased ? Widen(bias[place.column + column]) : 0);
+    });
+    Tabulate(shared.rows, plan.terms[0].rows, kC, place.row);
+    Tabulate(shared.columns, plan.terms[0].columns, kC, place.column);
+    SyncBlock();
+
+    const Tabled<T> c = {Origin(plan.c, place, kC), shared.rows, shared.columns, grains.c};
+    c.template ForEach<kRows, kColumns, kThreads>(
+        [&](int i, int j, int64_t line, const int64_t* along) {
+          Vector<T> extra = {};
+          if (plan.addend) {
+            extra = Tabled<T>{Origin(plan.addend, place, kC), c.first, c.second, c.grain}.Gather(
+                line, along);
+          }
+          const auto values = Packed<float, kVectorSize<T>>::LoadAligned(tile.At(i, j));
+          c.Scatter(line, along, Vector<T>::Of([&](int k) { return values[k] + extra[k]; }));
+        });
+  }
+
+  template <int kCount>
+  TF_FUSED_DEVICE void Tabulate(int64_t (&table)[kCount], Loops loops, Operand operand,
+                                int64_t first) const {
+    for (int i = ThreadIndex(); i < kCount; i += kThreads) {
+      table[i] = first + i < loops.extent ? plan.Offset(loops, operand, first + i) : kOutside;
+    }
+  }
+
+  TF_FUSED_DEVICE static T* Origin(const void* data, const Place& place, Operand operand) {
+    return static_cast<T*>(const_cast<void*>(data)) + place.matrix.origin[operand];
+  }
+
+  ProductPlan plan;
+  Grains grains;
+  int64_t parts;
+  float* partial_sums;
+};
+
+Grains GrainsOf(const ProductPlan& plan, int vector) {
+  Grains grains = {};
+  for (int i = 0; i < plan.term_count; ++i) {
+    const ProductPlan::Term& term = plan.terms[i];
+    grains.a[i] = GrainOf(plan, kA, term.rows, term.depth, vector, plan.sparse == Sparse::kA);
+    grains.b[i] = GrainOf(plan, kB, term.columns, term.depth, vector, plan.sparse == Sparse::kA);
+  }
+  grains.c = GrainOf(plan, kC, plan.terms[0].rows, plan.terms[0].columns, vector);
+  return grains;
+}
+
+template <class T, int kRows, int kColumns>
+void LaunchTiles(const ProductPlan& plan, DType dtype, Context& context) {
+  const int64_t tiles =
+      plan.matrices() * CeilDiv(plan.rows(), kRows) * CeilDiv(plan.columns(), kColumns);
+  // Half as many blocks as usual fill a card, since few of this size fit on a multiprocessor.
+  const int64_t parts = PartsFor(2 * tiles, plan.terms[0].depth.extent, 512);
+  const Arena::Scope scope(context.arena);
+  float* sums = context.arena.Take<float>(plan.results(), parts == 1 ? 0 : parts);
+  Launch(TiledProduct<T, kRows, kColumns>{plan, GrainsOf(plan, kVectorSize<T>), parts, sums},
+         tiles * parts, context);
+  if (parts > 1) AddProductParts(plan, sums, parts, dtype, context);
+}
+
+}  // namespace
+
+void MultiplyByTiles(const ProductPlan& plan, DType dtype, Context& context) {
+  if (plan.results() == 0) return;
+  WithStorageType(dtype, [&](auto element) {
+    using T = decltype(element);
+    const bool tall = plan.rows() > 64, wide = plan.columns() > 64;
+    if (tall && wide) return LaunchTiles<T, 128, 128>(plan, dtype, context);
+    if (tall) return LaunchTiles<T, 128, 32>(plan, dtype, context);
+    if (wide) return LaunchTiles<T, 32, 128>(plan, dtype, context);
+    LaunchTiles<T, 32, 32>(plan, dtype, context);
+  });
+}
+
+}  // namespace tf_fused::cuda
