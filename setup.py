@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from build_support import native, tensorflow_installation
+from build_support import cuda, native, tensorflow_installation
 
 OP_LIBRARY = "tf_fused._op_library"
 PYTHON_MODULE = "tf_fused._core"
@@ -21,9 +21,19 @@ class BuildNative(build_ext):
         tensorflow = tensorflow_installation.require()
         # Not build_temp, which an editable install discards together with all object files.
         build = native.Build(native.ROOT / "build/native")
-        built = {OP_LIBRARY: build.op_library(tensorflow), PYTHON_MODULE: build.python_module()}
+        toolkit = cuda.find_toolkit(native.find_compiler())
+        built = {
+            OP_LIBRARY: build.op_library(tensorflow, toolkit),
+            PYTHON_MODULE: build.python_module(),
+        }
         build.run()
-        record = json.dumps({"tensorflow": tensorflow.version, "cuda": []})
+        record = json.dumps(
+            {
+                "tensorflow": tensorflow.version,
+                "cuda": cuda.ARCHITECTURES if toolkit else [],
+                "cuda_version": toolkit.version if toolkit else None,
+            }
+        )
         # The clone gets a copy too: in there, Python finds it before the installed package.
         for package in (Path(self.build_lib, "tf_fused"), native.ROOT / "tf_fused"):
             package.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Compiler flags. Bazel reads this as Starlark and native.py as Python, so it must be both."""
 
+# The standard comes first: nvcc takes it itself, and hands only the rest to its host compiler.
 COMMON_FLAGS = [
     "-std=c++17",
     "-fPIC",

@@ -1,4 +1,4 @@
-"""Compiles the C++ code with ninja, which runs in parallel and rebuilds only what changed."""
+"""Says how the C++ and CUDA code is compiled and linked."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from build_support import cuda, steps
 from build_support.tensorflow_installation import TensorFlow
 
 ROOT = Path(__file__).resolve().parent.parent
-KERNELS = ROOT / "cc/core/cpu/kernels"
+CUDA_MODULE = "cuda_core.so"
 
 _FLAGS = runpy.run_path(str(ROOT / "build_support/flags.bzl"))
-_COMMON_FLAGS = [*_FLAGS["COMMON_FLAGS"], f"-I{ROOT}"]
+_STANDARD, *_COMMON_FLAGS = _FLAGS["COMMON_FLAGS"]
 
 _COMPILER_CHECK = """
 #include <charconv>
@@ -58,12 +59,14 @@ def _python_headers() -> str:
     return folder
 
 
-def _sources(folder: str) -> list[Path]:
-    return sorted((ROOT / folder).rglob("*.cc"))
+def sources(folder: str, pattern: str = "**/*.cc") -> list[Path]:
+    return sorted((ROOT / folder).glob(pattern))
 
 
-def _escape(path: Path) -> str:
-    return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+def python_flags() -> list[str]:
+    import pybind11
+
+    return ["-O1", f"-isystem{pybind11.get_include()}", f"-isystem{_python_headers()}"]
 
 
 class Build:
@@ -72,91 +75,92 @@ class Build:
     def __init__(
         self, folder: Path, extra_flags: Sequence[str] = (), compiler: Sequence[str] = ()
     ) -> None:
-        self._folder = folder.resolve()
+        self.folder = folder.resolve()
         self._compiler = find_compiler(compiler)
-        strict = ["-Werror"] if os.environ.get("TF_FUSED_WERROR") == "1" else []
-        self._extra_flags = [*strict, *extra_flags]
-        self._statements: list[str] = []
-        self._core = self._compile_core()
+        self._strict = os.environ.get("TF_FUSED_WERROR") == "1"
+        self._extra_flags = [*["-Werror"] * self._strict, *extra_flags]
+        self._steps: dict[Path, steps.Step] = {}
 
-    def op_library(self, tensorflow: TensorFlow) -> Path:
+    def op_library(self, tensorflow: TensorFlow, toolkit: cuda.Toolkit | None = None) -> Path:
         flags = [
             "-O2",
             *(f"-isystem{tensorflow.root / folder}" for folder in _FLAGS["TENSORFLOW_HEADERS"]),
             *(f"-D{define}" for define in _FLAGS["TENSORFLOW_DEFINES"]),
             # A new TensorFlow in the same place must cause a rebuild.
             f"-DTF_FUSED_BUILT_FOR={tensorflow.distribution}-{tensorflow.version}",
+            f"-DTF_FUSED_WITH_CUDA={int(toolkit is not None)}",
         ]
+        objects = [*self.compile(sources("cc/tf", "*.cc"), flags), *self._cpu_core()]
+        if toolkit:
+            objects += [*self.compile(sources("cc/tf/cuda"), flags), *self.cuda_kernels(toolkit)]
         # The linker takes half a minute to read a real library, only to record its name. An empty
         # one of that name does the same, and the symbols are found when TensorFlow loads us.
         for name in _FLAGS["TENSORFLOW_LIBRARIES"]:
-            self._link(name, [], ["-shared", f"-Wl,-soname,{name}", "-xc", "/dev/null"])
-        stubs = map(Path, _FLAGS["TENSORFLOW_LIBRARIES"])
-        objects = [*self._compile(_sources("cc/tf"), flags), *self._core, *stubs]
-        return self._link("ops.so", objects, ["-shared"])
+            self.link(name, [], ["-shared", f"-Wl,-soname,{name}", "-xc", "/dev/null"])
+            objects.append(Path(name))
+        return self.link("ops.so", objects, ["-shared", *(toolkit.link_flags if toolkit else ())])
 
     def python_module(self) -> Path:
-        import pybind11
+        objects = self.compile(sources("cc/python", "*.cc"), python_flags())
+        return self.link("core.so", objects + self._cpu_core(), ["-shared"])
 
-        flags = ["-O1", f"-isystem{pybind11.get_include()}", f"-isystem{_python_headers()}"]
-        objects = self._compile(_sources("cc/python"), flags)
-        return self._link("core.so", objects + self._core, ["-shared"])
+    def cuda_module(self, toolkit: cuda.Toolkit) -> Path:
+        """The CUDA kernels for Python, without TensorFlow."""
+        objects = self.compile(sources("cc/python/cuda"), [*python_flags(), *toolkit.include_flags])
+        objects += [*self.descriptions(), *self.cuda_kernels(toolkit)]
+        return self.link(CUDA_MODULE, objects, ["-shared", *toolkit.link_flags])
 
     def core_tests(self) -> Path:
-        return self._link("core_test", self._compile(_sources("cc/tests"), []) + self._core, [])
+        return self.link("core_test", self.compile(sources("cc/tests"), []) + self._cpu_core(), [])
 
     def fuzzers(self) -> list[Path]:
         return [
-            self._link(own.stem, [own, *self._core], ["-fsanitize=fuzzer"])
-            for own in self._compile(_sources("cc/fuzz"), [])
+            self.link(own.stem, [own, *self._cpu_core()], ["-fsanitize=fuzzer"])
+            for own in self.compile(sources("cc/fuzz"), [])
         ]
 
     def run(self) -> None:
-        import ninja
-
-        rules = [
-            "rule compile",
-            "  command = $compiler -MMD -MF $out.d -c $in -o $out",
-            "  description = $in $variant",
-            "  depfile = $out.d",
-            "  deps = gcc",
-            "rule link",
-            "  command = $compiler $in $libraries -o $out",
-            "  description = $out",
-        ]
-        self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / "build.ninja").write_text("\n".join([*rules, *self._statements, ""]))
-        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-        if subprocess.run([program, "-C", str(self._folder), "-j", jobs]).returncode:
+        if not steps.run(list(self._steps.values()), self.folder):
             raise SystemExit("tf_fused failed to compile; the compiler's messages are above.")
 
-    def _compile_core(self) -> list[Path]:
-        shared = [source for source in _sources("cc/core") if source.parent != KERNELS]
-        objects = self._compile(shared, ["-O2"])
+    def descriptions(self) -> list[Path]:
+        """The part of the core that no device owns."""
+        return self.compile([*sources("cc/core", "*.cc"), *sources("cc/core/ops")], ["-O2"])
+
+    def cuda_kernels(self, toolkit: cuda.Toolkit) -> list[Path]:
+        """Beside each object lies a `.log` with its kernels' registers and spills."""
+        command = [*toolkit.command(self._compiler, _COMMON_FLAGS, self._strict), f"-I{ROOT}"]
+        return [
+            self._add_compile(command, source, "cuda", logged=True)
+            for source in sources("cc/core/cuda", "*.cu")
+        ]
+
+    def compile(self, files: list[Path], flags: list[str], variant: str = "") -> list[Path]:
+        command = [*self._compiler, _STANDARD, *flags, *_COMMON_FLAGS, f"-I{ROOT}"]
+        return [self._add_compile([*command, *self._extra_flags], file, variant) for file in files]
+
+    def link(self, name: str, objects: list[Path], flags: list[str]) -> Path:
+        command = [*self._compiler, "-pthread", "-Wl,--no-as-needed", *self._extra_flags]
+        text = shlex.join([*command, *map(str, objects), *flags, "-o", name])
+        self._steps[Path(name)] = steps.Step(Path(name), objects, text)
+        return self.folder / name
+
+    def _cpu_core(self) -> list[Path]:
+        objects = self.descriptions() + self.compile(sources("cc/core/cpu", "*.cc"), ["-O2"])
         x86 = subprocess.check_output([*self._compiler, "-dumpmachine"]).startswith(b"x86_64")
         for name, flags in (_FLAGS["X86_INSTRUCTION_SETS"] if x86 else {"baseline": []}).items():
             kernel_flags = ["-O2", f"-DTF_FUSED_ISA={name}", *flags]
-            objects += self._compile(sorted(KERNELS.glob("*.cc")), kernel_flags, variant=name)
+            objects += self.compile(sources("cc/core/cpu/kernels"), kernel_flags, variant=name)
         return objects
 
-    def _command(self, flags: Iterable[str]) -> str:
-        return shlex.join([*self._compiler, *flags, *self._extra_flags]).replace("$", "$$")
-
-    def _compile(self, sources: list[Path], flags: list[str], variant: str = "") -> list[Path]:
-        objects = [Path(variant, source.relative_to(ROOT).with_suffix(".o")) for source in sources]
-        for source, target in zip(sources, objects, strict=True):
-            self._statements += [
-                f"build {_escape(target)}: compile {_escape(source)}",
-                f"  compiler = {self._command([*_COMMON_FLAGS, *flags])}",
-                f"  variant = {variant}",
-            ]
-        return objects
-
-    def _link(self, name: str, objects: list[Path], libraries: list[str]) -> Path:
-        self._statements += [
-            f"build {name}: link {' '.join(map(_escape, objects))}",
-            f"  compiler = {self._command(['-pthread', '-Wl,--no-as-needed'])}",
-            f"  libraries = {shlex.join(libraries).replace('$', '$$')}",
-        ]
-        return self._folder / name
+    def _add_compile(
+        self, command: list[str], source: Path, variant: str, logged: bool = False
+    ) -> Path:
+        target = Path(variant, source.relative_to(ROOT).with_suffix(".o"))
+        files = ["-MMD", "-MF", f"{target}.d", "-c", str(source), "-o", str(target)]
+        text = shlex.join([*command, *files])
+        if logged:
+            log = shlex.quote(str(target.with_suffix(".log")))
+            text += f" 2>{log} || {{ cat {log}; false; }}"
+        self._steps[target] = steps.Step(target, [source], text, lists_headers=True)
+        return target

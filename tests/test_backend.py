@@ -4,12 +4,14 @@ import inspect
 import threading
 
 import checks
+import numpy as np
 import op_table
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import kernels
 
 import tf_fused
-from tf_fused import _backend, _library
+from tf_fused import _backend, _gpu, _library
 
 
 @pytest.fixture
@@ -80,7 +82,17 @@ def test_a_gradient_follows_its_forward_op():
     assert "TfFusedEinsumGrad" in {op.type for op in graph.get_operations()}
 
 
-def test_auto_leaves_a_gpu_graph_on_the_gpu_and_warns_once(without_gpu, monkeypatch):
+def pretend_build(monkeypatch, architectures, version):
+    monkeypatch.setitem(_library._record, "cuda", architectures)
+    monkeypatch.setitem(_library._record, "cuda_version", version)
+
+
+@pytest.fixture
+def without_cuda(monkeypatch):
+    pretend_build(monkeypatch, [], None)
+
+
+def test_auto_leaves_a_gpu_graph_on_the_gpu_and_warns_once(without_gpu, without_cuda, monkeypatch):
     _backend._warn_once.cache_clear()
     with pytest.warns(UserWarning, match="no GPU kernels") as caught:
         assert not uses_kernels("/GPU:0")
@@ -92,7 +104,7 @@ def test_auto_leaves_a_gpu_graph_on_the_gpu_and_warns_once(without_gpu, monkeypa
         assert uses_kernels()
 
 
-def test_native_raises_on_a_device_without_kernels():
+def test_native_raises_on_a_device_without_kernels(without_cuda):
     with tf_fused.backend("native"), pytest.raises(ValueError, match="no GPU kernels"):
         uses_kernels("/GPU:0")
 
@@ -140,6 +152,73 @@ def test_auto_keeps_what_amx_would_not_help(case, with_amx):
     assert "TfFused" in op_types(case, tf.bfloat16)
 
 
+@pytest.fixture
+def with_gpu(without_gpu, monkeypatch):
+    """Enough of one to trace for."""
+    pretend_build(monkeypatch, ["sm_80", "sm_90"], [13, 0])
+    monkeypatch.setattr(_backend, "_default_device_type", lambda: "GPU")
+    monkeypatch.setattr(_gpu, "_driver_major", lambda: 13)
+    monkeypatch.setattr(_gpu, "_visible_capabilities", lambda: [(9, 0), (8, 0)])
+    _backend._warn_once.cache_clear()
+
+
+@checks.every_case(op_table.ONE_OF_EACH)
+def test_auto_uses_the_gpu_kernels_but_not_in_float64(case, with_gpu):
+    assert "TfFused" in op_types(case, tf.float16)
+    with pytest.warns(UserWarning, match="no GPU kernels for float64"):
+        assert "TfFused" not in op_types(case, tf.float64)
+
+
+def test_arrays_count_as_float64_only_without_a_tensor_beside_them(with_gpu):
+    assert _backend.uses_native_kernels(np.ones(2), [tf.ones(2), None])
+    assert _backend.uses_native_kernels([1.0, 2.0], np.ones(2, int))
+    with pytest.warns(UserWarning, match="float64"):
+        assert not _backend.uses_native_kernels(np.ones(2, int), np.ones(2))
+
+
+def test_heads_that_are_too_wide_for_a_gpu(with_gpu):
+    assert "TfFused" in op_types(op_table.attention((2, 1, 256)), tf.float16)
+    wide = op_table.attention((2, 1, 8), value_size=257)
+    with pytest.warns(UserWarning, match="head sizes over 256"):
+        assert "TfFused" not in op_types(wide, tf.float16)
+    with tf_fused.backend("native"), tf.device("GPU"), pytest.raises(ValueError, match="over 256"):
+        op_types(wide, tf.float16)
+
+
+@pytest.mark.parametrize(
+    ("query", "answer", "message"),
+    [
+        ("_driver_major", 12, "built with CUDA 13, and the driver runs only CUDA 12"),
+        ("_visible_capabilities", [(9, 0), (7, 5)], "compute capabilities below 8.0"),
+    ],
+)
+def test_auto_passes_over_a_gpu_that_cannot_run_the_kernels(
+    query, answer, message, with_gpu, monkeypatch
+):
+    monkeypatch.setattr(_gpu, query, lambda: answer)
+    with pytest.warns(UserWarning, match=message):
+        assert not uses_kernels()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        op_table.einsum("btc,ck->btk", (2, 20, 40), (40, 33)),
+        op_table.einsum("bik,bkj->bij", (2, 32, 40), (2, 40, 33)),
+        op_table.qkv_projection((2, 20, 40), (4, 8)),
+    ],
+)
+def test_auto_leaves_a_dense_product_on_a_gpu_to_tensorflow(case, with_gpu, monkeypatch):
+    assert "TfFused" not in op_types(case, tf.float16)
+    checks.assert_matches_oracle(case, tf.float16)
+    for uses_tf32 in (False, True):
+        query = "tensor_float_32_execution_enabled"
+        monkeypatch.setattr(tf.config.experimental, query, lambda answer=uses_tf32: answer)
+        assert ("TfFused" in op_types(case, tf.float32)) == uses_tf32
+    with tf.device("CPU"):
+        assert "TfFused" in op_types(case, tf.float16)
+
+
 @pytest.mark.parametrize("name", tf_fused.reference.__all__)
 def test_the_reference_has_the_same_signature(name):
     native, reference = (
@@ -153,7 +232,25 @@ def test_build_info():
     info = tf_fused.build_info()
     assert info["tensorflow"].split(".")[:2] == tf.__version__.split(".")[:2]
     assert info["isa"] in info["available_isas"]
-    assert info["cuda"] == []
+    assert info["cuda"] in ([], ["sm_80", "sm_90"])
+    assert (info["cuda_version"] is None) == (not info["cuda"])
+
+
+@pytest.mark.parametrize("device_type", ["GPU", "XLA_GPU_JIT"])
+def test_every_op_has_gpu_kernels_if_and_only_if_the_build_says_so(device_type):
+    def types_on(device_type):
+        return {
+            kernel.op: [list(c.allowed_values.list.type) for c in kernel.constraint]
+            for kernel in kernels.get_all_registered_kernels().kernel
+            if kernel.op.startswith("TfFused") and kernel.device_type == device_type
+        }
+
+    types = [[dtype.as_datatype_enum for dtype in (tf.float16, tf.bfloat16, tf.float32)]]
+    ops = types_on("CPU")
+    assert len(ops) == 18
+    assert types_on(device_type) == dict.fromkeys(
+        ops if tf_fused.build_info()["cuda"] else (), types
+    )
 
 
 def test_another_tensorflow_minor_is_explained():

@@ -13,6 +13,9 @@ import tensorflow as tf
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.util import _pywrap_util_port
 
+from tf_fused import _gpu
+from tf_fused._conversion import TensorLike
+
 _NAMES = ("auto", "native", "reference")
 _VARIABLE = "TF_FUSED_BACKEND"
 
@@ -32,8 +35,8 @@ def backend(name: str) -> Iterator[None]:
 
     Args:
       name: "native" uses the kernels or raises. "reference" uses stock TensorFlow ops only.
-        "auto" is "native", except on a device that this build has no kernels for, and for
-        plain bfloat16 matrix products on a processor with AMX. Outside any block, the
+        "auto" is "native", except where the device has no kernel for a call, and for plain
+        matrix products on a GPU, or in bfloat16 on a processor with AMX. Outside any block, the
         environment variable `TF_FUSED_BACKEND` decides, and its default is "auto".
     """
     block = object()
@@ -67,10 +70,10 @@ def _default_device_type() -> str:
 
 
 @functools.cache
-def _warn_once(device_type: str) -> None:
+def _warn_once(reason: str) -> None:
     warnings.warn(
-        f"This build of tf_fused has no {device_type} kernels, so ops on that device use stock "
-        "TensorFlow (tf_fused.reference) instead of moving their tensors to the host.",
+        f"{reason}, so such ops use stock TensorFlow (tf_fused.reference) on that device instead "
+        "of moving their tensors to the host.",
         stacklevel=4,
     )
 
@@ -89,23 +92,32 @@ def _tensorflow_uses_amx() -> bool:
     return has_amx and _pywrap_util_port.IsMklEnabled()
 
 
+def runs_on_gpu() -> bool:
+    return (_requested_device_type() or _default_device_type()) == "GPU"
+
+
 def vendor_library_wins(dtype: tf.DType) -> bool:
     """Whether "auto" is in force, and TensorFlow's dense product has hardware that ours lacks."""
-    return dtype == tf.bfloat16 and _tensorflow_uses_amx() and _current_name() == "auto"
+    if _current_name() != "auto":
+        return False
+    if runs_on_gpu():
+        # Float32 must not turn into TF32, which TensorFlow's products use unless told otherwise.
+        return dtype != tf.float32 or not tf.config.experimental.tensor_float_32_execution_enabled()
+    return dtype == tf.bfloat16 and _tensorflow_uses_amx()
 
 
-def uses_native_kernels() -> bool:
+def uses_native_kernels(*operands: TensorLike, has_heads: bool = False) -> bool:
+    """`operands` are the op's float inputs. With `has_heads`, their last size is a head size."""
     name = _current_name()
     if name == "reference":
         return False
-    requested = _requested_device_type()
-    if name == "native":
-        if requested not in (None, "CPU"):
-            raise ValueError(
-                f"The backend is 'native', but this build of tf_fused has no {requested} kernels"
-            )
+    # Without a device of its own, a native op is placed wherever it has a kernel.
+    device_type = _requested_device_type() or (_default_device_type() if name == "auto" else "CPU")
+    if device_type == "CPU":
         return True
-    device_type = requested or _default_device_type()
-    if device_type != "CPU":
-        _warn_once(device_type)
-    return device_type == "CPU"
+    reason = _gpu.why_no_kernel(device_type, operands, has_heads)
+    if reason and name == "native":
+        raise ValueError(f"{reason}, but the backend is 'native'")
+    if reason:
+        _warn_once(reason)
+    return not reason

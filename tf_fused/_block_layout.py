@@ -60,15 +60,15 @@ class BlockLayout:
 
     def pack(self, dense: TensorLike, *, name: str | None = None) -> tf.Tensor:
         """`[..., R * bs, C * bs]` to `[..., num_blocks, bs, bs]`."""
-        return _implementation().pack(self, dense, name)
+        return _implementation(dense).pack(self, dense, name)
 
     def unpack(self, blocks: TensorLike, *, name: str | None = None) -> tf.Tensor:
         """The inverse of `pack`, with zeros outside the kept blocks."""
-        return _implementation().unpack(self, blocks, name)
+        return _implementation(blocks).unpack(self, blocks, name)
 
     def softmax(self, blocks: TensorLike, *, name: str | None = None) -> tf.Tensor:
         """Softmax along each row, over the kept blocks. A row of only `-inf` gives zeros."""
-        return _implementation().softmax(self, blocks, name)
+        return _implementation(blocks).softmax(self, blocks, name)
 
     def _key(self) -> tuple[Any, ...]:
         return self._block_size, self._mask.shape, self._mask.tobytes()
@@ -84,5 +84,5 @@ class BlockLayout:
         return f"BlockLayout({self._num_blocks} of {rows}x{columns} blocks of {self._block_size})"
 
 
-def _implementation() -> Any:
-    return native if uses_native_kernels() else reference
+def _implementation(operand: TensorLike) -> Any:
+    return native if uses_native_kernels(operand) else reference

@@ -45,13 +45,15 @@ def build_info() -> dict[str, Any]:
 
     Returns:
       A dict of `tensorflow` (the version built against), `isa` (the instruction set in use),
-      `available_isas` (those this machine can run), `cuda` (the GPU architectures built) and
-      `library` (the op library's path).
+      `available_isas` (those this machine can run), `cuda` (the GPU architectures built),
+      `cuda_version` (the toolkit's major and minor version, or None) and `library` (the op
+      library's path).
     """
     return {
         "tensorflow": _record["tensorflow"],
         "isa": _isa,
         "available_isas": _core.available_isas(),
         "cuda": list(_record["cuda"]),
+        "cuda_version": tuple(_record["cuda_version"]) if _record["cuda"] else None,
         "library": _path,
     }

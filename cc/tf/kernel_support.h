@@ -25,9 +25,12 @@ inline absl::Status CheckOutputType(const Node& node, int index, tensorflow::Dat
       Status::Invalid(output->name, " was asked for as ", ToCore(asked), ", but must be ", needed));
 }
 
-// Registers Kernel(op, construction) for each core op.
+inline constexpr tensorflow::DataType kGpuTypes[] = {tensorflow::DT_HALF, tensorflow::DT_BFLOAT16,
+                                                     tensorflow::DT_FLOAT};
+
+// Registers Kernel(op, construction) for each core op: in `types`, or without them in every type.
 template <class Kernel>
-bool RegisterEveryOp(const char* device) {
+bool RegisterEveryOp(const char* device, absl::Span<const tensorflow::DataType> types = {}) {
   class Factory final : public tensorflow::kernel_factory::OpKernelFactory {
    public:
     explicit Factory(const Op& op) : op_(op) {}
@@ -39,9 +42,10 @@ bool RegisterEveryOp(const char* device) {
     const Op& op_;
   };
   for (const Op* op : kAllOps) {
+    tensorflow::KernelDefBuilder definition(OpName(*op).c_str());
+    if (!types.empty()) definition.TypeConstraint("T", types);
     tensorflow::kernel_factory::OpKernelRegistrar(
-        tensorflow::KernelDefBuilder(OpName(*op).c_str()).Device(device).Build(),
-        "tf_fused::Kernel", std::make_unique<Factory>(*op));
+        definition.Device(device).Build(), "tf_fused::Kernel", std::make_unique<Factory>(*op));
   }
   return true;
 }

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "cc/core/cpu/dispatch.h"
+#include "cc/core/cuda/dispatch.h"
 #include "cc/tf/kernel_support.h"
 #include "cc/tf/xla_call.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
@@ -38,6 +39,9 @@ class XlaKernel : public tensorflow::XlaOpKernel {
     XlaCall compiled = {node_};
     int64_t scratch_bytes = 0;
     OP_REQUIRES_OK(context, ToTensorFlow(Plan(context, storage.call, compiled, scratch_bytes)));
+    OP_REQUIRES(context, scratch_bytes < kMaxSize / 2,
+                absl::InvalidArgumentError(absl::StrCat(
+                    OpName(*node_.op), " needs more scratch memory than can be addressed")));
     SetOutputs(context, storage, Emit(context, storage, compiled, scratch_bytes));
   }
 
@@ -124,8 +128,6 @@ class XlaCpuKernel final : public XlaKernel {
         context->op_kernel_context()->device()->tensorflow_cpu_worker_threads()->num_threads;
     scratch_bytes =
         cpu::ScratchBytes(instruction_set->KernelFor(*compiled.node.op), call, compiled.workers);
-    TF_FUSED_REQUIRE(scratch_bytes < kMaxSize / 2, OpName(*compiled.node.op),
-                     " needs more scratch memory than can be addressed");
     return {};
   }
 };
@@ -133,6 +135,22 @@ class XlaCpuKernel final : public XlaKernel {
 // Not through REGISTER_XLA_OP: TensorFlow reads that list once, and so would miss this library if
 // any function had run before it was loaded.
 [[maybe_unused]] const bool kRegistered = RegisterEveryOp<XlaCpuKernel>("XLA_CPU_JIT");
+
+#if TF_FUSED_WITH_CUDA
+class XlaGpuKernel final : public XlaKernel {
+ public:
+  using XlaKernel::XlaKernel;
+
+ private:
+  Status Plan(XlaOpKernelContext*, const Call& call, XlaCall& compiled,
+              int64_t& scratch_bytes) const override {
+    return cuda::ScratchBytes(*compiled.node.op, call, scratch_bytes);
+  }
+};
+
+[[maybe_unused]] const bool kRegisteredOnGpu =
+    RegisterEveryOp<XlaGpuKernel>("XLA_GPU_JIT", kGpuTypes);
+#endif
 
 }  // namespace
 }  // namespace tf_fused::tf

@@ -36,7 +36,7 @@ def additive_scores(
     Returns:
       A tensor of shape `[..., Tq, Tk]`.
     """
-    if not uses_native_kernels():
+    if not uses_native_kernels(query, keys, weight, bias):
         return reference.additive_scores(query, keys, weight, bias, name=name)
     arguments = _arguments.additive_scores(query, keys, weight, bias)
     return raw_ops.tf_fused_additive_scores(**arguments, name=name)

@@ -54,7 +54,7 @@ def attention(
     Returns:
       A tensor of shape `[..., Lq, H, Dv]`.
     """
-    if not uses_native_kernels():
+    if not uses_native_kernels(query, key, value, has_heads=True):
         return reference.attention(
             query,
             key,

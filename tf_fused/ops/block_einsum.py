@@ -51,7 +51,7 @@ def block_einsum(
       out_layout: The layout of the result.
       name: A name for the op.
     """
-    if not uses_native_kernels():
+    if not uses_native_kernels(a, b):
         return reference.block_einsum(
             equation, a, b, a_layout=a_layout, b_layout=b_layout, out_layout=out_layout, name=name
         )

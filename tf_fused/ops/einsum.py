@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_fused import _arguments, reference
-from tf_fused._backend import uses_native_kernels, vendor_library_wins
+from tf_fused._backend import runs_on_gpu, uses_native_kernels, vendor_library_wins
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import plan_pairs
 from tf_fused._library import raw_ops
@@ -25,12 +25,14 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
         that `opt_einsum` chooses.
       name: A name for the op.
     """
-    if not uses_native_kernels():
+    if not uses_native_kernels(*operands):
         return reference.einsum(equation, *operands, name=name)
     tensors = _arguments.einsum_operands(equation, operands)
     with failing_like_a_kernel():
         steps = plan_pairs(equation, tuple(tuple(tensor.shape) for tensor in tensors))
-    if vendor_library_wins(tensors[0].dtype) and (plain := as_dense_product(equation, tensors)):
+    if vendor_library_wins(tensors[0].dtype) and (
+        plain := as_dense_product(equation, tensors, batched=runs_on_gpu())
+    ):
         return tf.einsum(plain, *tensors, name=name)
     if len(tensors) == 2 and len(steps) == 1:
         return raw_ops.tf_fused_einsum(a=tensors[0], b=tensors[1], equation=equation, name=name)

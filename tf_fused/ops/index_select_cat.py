@@ -25,7 +25,7 @@ def index_select_cat(
       indices: For each source, an int32 or int64 vector of its rows. Repeats are allowed.
       name: A name for the op.
     """
-    if not uses_native_kernels():
+    if not uses_native_kernels(sources):
         return reference.index_select_cat(sources, indices, name=name)
     arguments = _arguments.index_select_cat(sources, indices)
     return raw_ops.tf_fused_index_select_cat(**arguments, name=name)

@@ -51,7 +51,7 @@ def qkv_projection(
     Returns:
       `(query, key, value)`, and `x` after them if `with_residual`.
     """
-    if not uses_native_kernels():
+    if not uses_native_kernels(x, kernels, biases):
         return reference.qkv_projection(
             x,
             kernels,

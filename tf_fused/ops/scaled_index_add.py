@@ -32,7 +32,7 @@ def scaled_index_add(
       alpha: A number, or a scalar tensor of any float type. It gets no gradient.
       name: A name for the op.
     """
-    if not uses_native_kernels():
+    if not uses_native_kernels(input, source, scaling):
         return reference.scaled_index_add(input, index, source, scaling, alpha, name=name)
     arguments = _arguments.scaled_index_add(input, index, source, scaling, alpha)
     return raw_ops.tf_fused_scaled_index_add(**arguments, name=name)

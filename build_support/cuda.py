@@ -1,0 +1,112 @@
+"""Finds a CUDA toolkit, and says how to compile and link with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+ARCHITECTURES = ("sm_80", "sm_90")
+
+_SWITCH = "TF_FUSED_CUDA"
+_OLDEST_MAJOR = 12
+# TensorFlow's wheels are built with this one, so a driver that runs them runs it too.
+_PREFERRED_MAJOR = 12
+
+
+class _UnusableError(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Toolkit:
+    nvcc: str
+    version: tuple[int, int]
+    include_flags: Sequence[str]
+    link_flags: Sequence[str]
+
+    def command(self, host: Sequence[str], host_flags: Sequence[str], strict: bool) -> list[str]:
+        return [
+            self.nvcc,
+            f"-ccbin={host[-1]}",
+            "-std=c++17",
+            "-O2",
+            "--expt-relaxed-constexpr",
+            "--extended-lambda",
+            # Only the FMAs that are written out, so that every kernel gets the same logits.
+            "-fmad=false",
+            # Later cards compile the PTX when they load it.
+            f"-gencode=arch=compute_80,code=[{','.join(ARCHITECTURES)},compute_80]",
+            "-Xfatbin=-compress-all",
+            "-Xptxas=-v",
+            f"-Xcompiler={','.join([*host_flags, *['-Werror'] * strict])}",
+            *["-Werror=all-warnings"] * strict,
+        ]
+
+
+def find_toolkit(host: Sequence[str], required: bool = False) -> Toolkit | None:
+    """The toolkit to build with, given the C++ compiler. None means a build for the CPU alone."""
+    switch = "1" if required else os.environ.get(_SWITCH, "")
+    if switch not in ("", "0", "1"):
+        raise SystemExit(f"{_SWITCH} is {switch!r}, but must be 1, 0 or unset.")
+    if switch == "0":
+        return None
+    toolkits, reasons = [], []
+    for nvcc in _candidates():
+        try:
+            toolkits.append(_probe(nvcc, host))
+        except (_UnusableError, OSError) as error:
+            reasons.append(f"{nvcc} cannot be used: {error}")
+    if toolkits:
+        return min(toolkits, key=lambda toolkit: toolkit.version[0] != _PREFERRED_MAJOR)
+    why = "\n".join(reasons) or "No nvcc was found on the PATH or in /usr/local/cuda*."
+    if switch == "1":
+        raise SystemExit(
+            f"{why}\nThe CUDA kernels need CUDA {_OLDEST_MAJOR} or newer. Install it, or name its "
+            "folder in CUDA_HOME."
+        )
+    print(f"{why}\nBuilding tf_fused for the CPU alone.")
+    return None
+
+
+def _candidates() -> list[str]:
+    if home := os.environ.get("CUDA_HOME"):
+        return [str(Path(home, "bin/nvcc"))]
+    found = [shutil.which("nvcc"), *sorted(Path("/usr/local").glob("cuda*/bin/nvcc"), reverse=True)]
+    return list(dict.fromkeys(os.path.realpath(path) for path in found if path))
+
+
+def _probe(nvcc: str, host: Sequence[str]) -> Toolkit:
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    release = re.search(r"release (\d+)\.(\d+)", banner)
+    if not release or int(release[1]) < _OLDEST_MAJOR:
+        raise _UnusableError(f"it is not CUDA {_OLDEST_MAJOR} or newer")
+    # Each release accepts only some host compilers. Its verbose output names its own folders.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "probe.cu").write_text("#include <cmath>\nint main() {}\n")
+        command = [nvcc, "-v", f"-ccbin={host[-1]}", "-std=c++17", "-arch=sm_80", "probe.cu"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        lines = [line for line in done.stderr.splitlines() if not line.startswith("#$")]
+        raise _UnusableError("\n".join(lines[-5:]))
+
+    def folders(variable: str, flag: str) -> list[str]:
+        words = shlex.split(" ".join(re.findall(rf"^#\$ {variable}=(.*)", done.stderr, re.M)))
+        return [word.removeprefix(flag) for word in words if word.startswith(flag)]
+
+    return Toolkit(
+        nvcc,
+        (int(release[1]), int(release[2])),
+        [f"-isystem{folder}" for folder in folders("INCLUDES", "-I")],
+        # A runtime of our own, hidden from TensorFlow's, lets the library load without a driver.
+        [
+            *(f"-L{folder}" for folder in folders("LIBRARIES", "-L")),
+            *("-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"),
+        ],
+    )
