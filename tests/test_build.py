@@ -8,8 +8,8 @@ import pytest
 
 
 def ask_backend(expression, python=sys.executable, **environment):
-    program = f"from build_support import native, tensorflow_installation as t; print({expression})"
-    done = checks.run_python("-c", program, python=python, **environment)
+    imports = "from build_support import cuda, native, tensorflow_installation as t"
+    done = checks.run_python("-c", f"{imports}; print({expression})", python=python, **environment)
     return done.stdout.strip() + done.stderr
 
 
@@ -52,3 +52,71 @@ def test_the_users_own_tensorflow_is_pinned_even_from_an_isolated_build(environm
 def test_an_unsupported_tensorflow_is_refused(environment_with):
     message = ask_backend("t.find()", environment_with("tensorflow", "2.19.0"))
     assert "supports TensorFlow 2.20 to 2.22, but tensorflow 2.19.0 is installed" in message
+
+
+FIND_TOOLKIT = "cuda.find_toolkit(['g++'])"
+
+
+def toolkit_with(folder, release, compiles=True):
+    """An nvcc that only says what it is."""
+    nvcc = folder / "bin/nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(
+        f"#!/bin/sh\necho 'release {release}'\necho 'unsupported GNU version' >&2\n"
+        f"exit {int(not compiles)}\n"
+    )
+    nvcc.chmod(0o755)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "reason"),
+    [
+        (None, "No such file"),
+        (("11.8",), "not CUDA 12 or newer"),
+        (("12.4", False), "unsupported GNU version"),
+    ],
+)
+def test_without_a_usable_nvcc_the_build_is_for_the_cpu_unless_forced(nvcc, reason, tmp_path):
+    home = toolkit_with(tmp_path, *nvcc) if nvcc else str(tmp_path)
+    automatic = ask_backend(FIND_TOOLKIT, CUDA_HOME=home, TF_FUSED_CUDA="")
+    assert reason in automatic and automatic.endswith("for the CPU alone.\nNone")
+    forced = ask_backend(FIND_TOOLKIT, CUDA_HOME=home, TF_FUSED_CUDA="1")
+    assert reason in forced and "name its folder in CUDA_HOME" in forced
+
+
+def test_the_cuda_switch(tmp_path):
+    home = toolkit_with(tmp_path, "13.0")
+    assert "version=(13, 0)" in ask_backend(FIND_TOOLKIT, CUDA_HOME=home, TF_FUSED_CUDA="")
+    assert ask_backend(FIND_TOOLKIT, CUDA_HOME=home, TF_FUSED_CUDA="0") == "None"
+    assert "must be 1, 0 or unset" in ask_backend(FIND_TOOLKIT, TF_FUSED_CUDA="yes")
+
+
+def test_cuda_12_is_preferred(tmp_path):
+    found = [
+        toolkit_with(tmp_path / release, release) + "/bin/nvcc" for release in ("13.0", "12.9")
+    ]
+    expression = f"setattr(cuda, '_candidates', lambda: {found}) or {FIND_TOOLKIT}.version"
+    assert ask_backend(expression, TF_FUSED_CUDA="") == "(12, 9)"
+
+
+def test_steps_run_in_order_without_ninja(tmp_path):
+    program = """
+import sys
+from pathlib import Path
+from build_support import steps
+steps._find_ninja = lambda: None
+first = steps.Step(Path("in/first"), [], sys.argv[2])
+second = steps.Step(Path("second"), [first.output], "cp in/first second")
+print(steps.run([first, second], Path(sys.argv[1])))
+"""
+    assert checks.output_of("-c", program, tmp_path, "false").endswith("in/first\nFalse\n")
+    assert checks.output_of("-c", program, tmp_path, "sleep 0.2; echo 7 >in/first").endswith(
+        "True\n"
+    )
+    assert (tmp_path / "second").read_text() == "7\n"
+
+
+def test_the_gpu_check_says_so_if_there_is_no_gpu():
+    done = checks.run_python("-m", "build_support.check_cuda", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 1 and "no usable GPU" in done.stderr

@@ -1,0 +1,188 @@
+"""Inputs that have broken other libraries' kernels, and calls that a device cannot refuse."""
+
+import cases
+import cuda_core
+import device
+import numpy as np
+import op_rows
+import pytest
+from device import Array
+from numpy.testing import assert_allclose, assert_array_equal
+
+every_type = pytest.mark.parametrize("dtype", device.FLOAT_TYPES)
+
+SHAPE = (1, 1, 4, 1, 8)
+VALUES = np.broadcast_to(np.arange(1.0, 5)[:, None, None], SHAPE)
+LAST_ROW_HIDDEN = np.where(np.arange(4)[:, None] == 3, -np.inf, np.zeros((4, 4)))
+
+
+def attend(biases=(), dtype="float32", query_and_key=0.0, skip=(), **options):
+    """Even weights over the values 1 to 4, and an upstream gradient of ones."""
+    case = cases.attention(SHAPE, biases=[np.shape(bias) for bias in biases], **options)
+    operand = np.full(SHAPE, query_and_key)
+    return cases.evaluate(case, dtype, [operand, operand, VALUES, *biases], skip=skip)
+
+
+def assert_rows(tensor, rows):
+    assert_allclose(tensor, np.broadcast_to(np.reshape(rows, (-1, 1, 1)), tensor.shape), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"biases": [np.full((4, 4), -1e9)]},
+        {"biases": [np.full((4, 4), np.finfo(np.float32).min)]},
+        {"biases": [np.full(4, -1e9)], "dtype": "float16", "float32_biases": True},
+        {"biases": [np.full(4, -32.0), np.full(4, -65504.0)], "dtype": "float16"},
+        {"query_and_key": 1e4},
+        {"query_and_key": 1e4, "dtype": "float16"},
+    ],
+)
+def test_huge_logits_are_just_numbers(options):
+    output, _, _, dvalue, *_ = attend(**options)
+    assert_rows(output, 2.5)
+    assert_rows(dvalue, 1)
+
+
+@every_type
+def test_a_query_that_sees_nothing(dtype):
+    output, dquery, dkey, dvalue, dbias = attend([LAST_ROW_HIDDEN], dtype)
+    assert_rows(output, [2.5, 2.5, 2.5, 0])
+    assert_rows(dvalue, 0.75)
+    assert all(np.isfinite(x).all() for x in (dquery, dkey, dbias))
+    case = cases.attention(SHAPE, biases=[(4, 4)])
+    cases.assert_matches_oracle(case, dtype, [*cases.random_inputs(case)[:3], LAST_ROW_HIDDEN])
+
+
+@every_type
+def test_the_first_key_tiles_are_hidden_by_a_bias(dtype):
+    case = cases.attention((1, 1, 8), (256, 1, 8), biases=[(256,)])
+    bias = np.where(np.arange(256) < 128, -np.inf, 0)
+    values = np.broadcast_to(np.arange(256.0)[:, None, None], (256, 1, 8))
+    output, *_ = cases.evaluate(case, dtype, [np.zeros((1, 1, 8)), 0 * values, values, bias])
+    assert_rows(output, device.rounded(191.5, dtype))
+    cases.assert_matches_oracle(case, dtype, [*cases.random_inputs(case)[:3], bias])
+
+
+@pytest.mark.parametrize("beside", [{}, {"mask": np.ones(4, bool)}, {"biases": [np.zeros(4)]}])
+def test_causal_holds_on_every_path(beside):
+    assert_rows(attend(causal=True, **beside)[0], [1, 1.5, 2, 2.5])
+
+
+@every_type
+@pytest.mark.parametrize(
+    "hiding",
+    [
+        {"mask": np.arange(70) < 69},
+        {"mask": op_rows.random_mask((40, 70)) & (np.arange(70) < 69)},
+        {"causal": True, "query_offset": 29},
+    ],
+)
+def test_a_hidden_key_may_hold_anything(hiding, dtype):
+    case = cases.attention((40, 1, 8), (70, 1, 8), biases=[(40, 70)], **hiding)
+    query, key, value, bias = inputs = cases.random_inputs(case)
+    clean = cases.evaluate(case, dtype, inputs)
+    key[-1] = value[-1] = bias[:, -1] = np.nan
+    for actual, expected in zip(
+        cases.evaluate(case, dtype, [query, key, value, bias]), clean, strict=True
+    ):
+        assert np.isfinite(actual).all()
+        assert_array_equal(actual, expected)
+
+
+def test_a_shared_bias_sums_its_gradient_in_float32():
+    cases.assert_matches_oracle(cases.attention((1024, 4, 1, 8), biases=[(4, 4)]), "bfloat16")
+
+
+def test_only_the_bias_is_trained():
+    *_, dbias = attend([np.zeros((4, 4))], skip=[0, 1, 2])
+    assert_allclose(dbias, np.tile([-3, -1, 1, 3], (4, 1)), rtol=1e-6)
+
+
+def test_repeated_indices_add_up_in_float32():
+    case = cases.scaled_index_add((2, 8), [0] * 4096, scaled=False, alpha=1.0)
+    output, *_ = cases.evaluate(case, "float16", [np.zeros((2, 8)), np.ones((4096, 8))])
+    assert_array_equal(output, [[4096] * 8, [0] * 8])
+
+
+@pytest.mark.parametrize("bad", [3, -1, 2**32, -(2**63)])
+def test_a_bad_index_gathers_zeros_and_scatters_nothing(bad):
+    x = np.arange(24.0).reshape(3, 8)
+    scatter = cases.scaled_index_add((3, 8), [bad, 1], alpha=1.0)
+    output, _, dsource, dscaling = cases.evaluate(scatter, "float32", [x, x[1:], np.ones(8)])
+    assert_array_equal(output, [x[0], x[1] + x[2], x[2]])
+    assert_array_equal(dsource, [[0] * 8, [1] * 8])
+    assert_array_equal(dscaling, x[2])
+
+    gather = cases.index_select_cat([(1,), (3, 8)], [[], [bad, 1]])
+    output, _, dx = cases.evaluate(gather, "float32", [np.ones(1), x])
+    assert_array_equal(output, [*[0] * 8, *x[1]])
+    assert_array_equal(dx, [[0] * 8, [1] * 8, [0] * 8])
+
+
+def test_offsets_pass_32_bits():
+    rows, size = 2**21 + 1, 1024
+    source = Array("float16", (rows, size), poisoned=False)
+    source.write(np.arange(size), first=(rows - 1) * size)
+    (row,) = device.run("IndexSelectCat", {"sources": [source], "indices": [Array.of([rows - 1])]})
+    assert_array_equal(row.values(), np.arange(size))
+
+
+def test_a_product_reads_past_32_bits():
+    size, depth = 2**10, 2**11 + 8
+    a, picked = Array("float16", (size, size, depth), poisoned=False), np.arange(size) % 7
+    for i, value in enumerate(picked):
+        a.write(np.where(np.arange(depth) == i, value, 0), first=i * (size + 1) * depth)
+    b = Array.of(np.ones(depth), "float16")
+    (sums,) = device.run("Einsum", {"a": a, "b": b, "equation": "iik,k->i"})
+    assert_array_equal(sums.values(), picked)
+
+
+@every_type
+@pytest.mark.parametrize(("key", "expected"), [(0.0, 6.0), (-100.0, 0.0)])
+def test_tanh_saturates(key, expected, dtype):
+    inputs = [np.full((1, 3), 100.0), np.full((1, 3), key), np.arange(1.0, 4)]
+    scores, *gradients = cases.evaluate(cases.additive_scores((), 1, 1, 3, False), dtype, inputs)
+    assert scores == expected
+    assert all(np.isfinite(x).all() for x in gradients)
+
+
+def test_an_output_may_take_the_place_of_the_input_that_it_reuses():
+    def both_ways(op, arguments, reused):
+        expected, *others = device.run(op, arguments)
+        device.launch(cuda_core.Call(op, arguments), [arguments[reused], *others])
+        assert_array_equal(arguments[reused].bits(), expected.bits())
+
+    def random(*shape):
+        return Array.of(np.random.default_rng(shape).standard_normal(shape), "float16")
+
+    scatter = {"input": random(5, 20), "source": random(3, 20), "alpha": Array.of(0.5)}
+    both_ways("ScaledIndexAdd", {**scatter, "index": Array.of([4, 1, 4])}, "input")
+    heads = {name: random(40, 2, 4) for name in ("dquery", "dkey", "dvalue")}
+    qkv = {"x": random(40, 9), "kernels": random(9, 24), "num_heads": 2, "dresidual": random(40, 9)}
+    both_ways("QkvProjectionGrad", {**qkv, **heads}, "dresidual")
+
+
+@pytest.mark.parametrize("claimed", [2, 10])
+def test_a_mask_that_disagrees_with_num_blocks_stays_in_bounds(claimed):
+    mask = Array.of(np.arange(12).reshape(3, 4) % 2 == 0)
+    arguments = {"block_mask": mask, "block_size": 2, "num_blocks": claimed}
+    blocks, dense = (Array.of(np.ones(shape), "float32") for shape in ((claimed, 2, 2), (6, 8)))
+    product = {"a": blocks, "b": dense, "equation": "rc,tc->rt", "packed": 0}
+    for op, tensors in {
+        "BlockPack": {"dense": dense},
+        "BlockUnpack": {"blocks": blocks},
+        "BlockSoftmax": {"blocks": blocks},
+        "BlockEinsum": product,
+        "BlockEinsumGrad": {**product, "upstream": Array.of(np.ones((6, 6)), "float32")},
+    }.items():
+        assert all(np.isfinite(x.values()).all() for x in device.run(op, {**arguments, **tensors}))
+
+
+def test_what_has_no_kernel_is_refused():
+    wide = Array("float16", (1, 1, 257))
+    with pytest.raises(ValueError, match="head sizes 257 and 257, but on a GPU the limit is 256"):
+        cuda_core.Call("Attention", {"query": wide, "key": wide, "value": wide})
+    double = Array("float64", (2,))
+    with pytest.raises(ValueError, match="a has type float64, but on a GPU must be"):
+        cuda_core.Call("Einsum", {"a": double, "b": double, "equation": "i,i"})

@@ -1,0 +1,160 @@
+"""Every kernel against float64: the op table, and the edges of the CUDA kernels' own tiles."""
+
+import cases
+import device
+import numpy as np
+import op_rows
+import pytest
+from op_rows import (
+    additive_scores,
+    attention,
+    block_einsum,
+    block_method,
+    einsum,
+    index_select_cat,
+    qkv_projection,
+    random_index,
+    random_layout,
+    random_mask,
+    scaled_index_add,
+)
+
+# Python makes an einsum of more operands out of those of two.
+TABLE = {
+    name: row
+    for name, row in {**op_rows.SMALL, **op_rows.LARGE, **op_rows.EMPTY}.items()
+    if row.kind != "einsum" or len(row.arguments) <= 3
+}
+
+EVERY_OPTION = {"causal": True, "query_offset": 70, "dropout_rate": 0.2, "seed": [5, 6]}
+TILE_EDGES = {
+    **{
+        f"attention_heads_of_{size}": attention(
+            (1, 77, 2, size),
+            (1, 133, 1, size),
+            biases=[(2, 77, 133)],
+            mask=random_mask((77, 133)),
+            **EVERY_OPTION,
+        )
+        for size in (1, 8, 40, 64, 128, 160, 256)
+    },
+    **{f"attention_length_{n}": attention((2, n, 1, 8), biases=[(n, n)]) for n in (1, 17, 64, 257)},
+    "attention_every_bias_shape": attention(
+        (2, 3, 70, 2, 8),
+        (2, 3, 66, 2, 8),
+        biases=[(), (66,), (70, 1), (2, 1, 1), (3, 1, 70, 66), (2, 1, 2, 1, 66), (2, 3, 2, 70, 66)],
+    ),
+    "attention_most_biases": attention((2, 5, 2, 4), biases=[(2, 1, 5, 5), (2, 1, 5)] * 16),
+    "attention_hidden_queries": attention((2, 130, 2, 8), mask=random_mask((2, 2, 130, 1), 0.5)),
+    "attention_hidden_tiles": attention(
+        (1, 200, 1, 8),
+        biases=[(200, 200)],
+        mask=np.arange(200)[:, None] // 64 == np.arange(200) // 64,
+    ),
+    "attention_offsets_past_either_end": attention(
+        (4, 70, 1, 8), causal=True, query_offset=[-(2**40), -66, 3, 2**40]
+    ),
+    "einsum_aligned": einsum("ik,kj->ij", (136, 200), (200, 144)),
+    "einsum_aligned_transposed": einsum("ki,jk->ji", (200, 136), (144, 200)),
+    "einsum_short_runs": einsum("aibk,kcbj->jaci", (9, 4, 5, 12), (12, 7, 5, 4)),
+    "einsum_diagonal_of_a_product": einsum("iik,kj->ij", (20, 20, 16), (16, 24)),
+    "einsum_broadcast_gradient": einsum("ijk,kl->il", (20, 8, 16), (16, 24)),
+    "qkv_aligned": qkv_projection((2, 72, 80), (5, 16), heads_first=True, with_residual=True),
+    "qkv_split_with_residual": qkv_projection((5, 16), (9, 128), with_residual=True),
+    **{
+        f"block_{packed}_of_{size}": block_einsum(
+            "hrc,hct->hrt" if packed == "a" else "hrt,hct->hrc",
+            (2, 4 * size, 3 * size if packed == "a" else 40),
+            (2, 3 * size, 40),
+            packed,
+            random_layout(4, 3, size, 0.7),
+        )
+        for packed in ("a", "out")
+        for size in (1, 12, 72)
+    },
+    "block_split_sum": block_einsum("tr,tc->rc", (1100, 6), (1100, 8), "out", op_rows.TINY_LAYOUT),
+    "block_large_mask": block_einsum("tc,ck->tk", (3, 80), (80, 66), "b", random_layout(40, 33, 2)),
+    "block_pack_wide": block_method("pack", (2,), random_layout(3, 4, 24)),
+    "block_unpack_odd": block_method("unpack", (2,), random_layout(30, 40, 3)),
+    "scaled_index_add_long_index": scaled_index_add((50, 16), random_index(2100, 50)),
+    "index_select_cat_long_index": index_select_cat([(3000,)], [random_index(1500, 3000)]),
+    "additive_scores_long_keys": additive_scores((), 3, 300, 24),
+    "additive_scores_long_queries": additive_scores((), 100, 3, 20),
+}
+
+
+def drawn_einsum(random):
+    """Labels in any order, with diagonals, lone sums and broadcasts."""
+    sizes = dict(zip("abcd", random.choice([1, 2, 3, 8, 16, 19], 4), strict=True))
+    terms = [random.choice(list(sizes), random.integers(1, 4)) for _ in range(2)]
+    labels = sorted({*terms[0], *terms[1]})
+    output = random.permutation(labels)[: random.integers(len(labels) // 2, len(labels) + 1)]
+    broadcast = random.choice([*labels, *"wxyz"])
+    a = tuple(1 if label == broadcast else int(sizes[label]) for label in terms[0])
+    b = tuple(int(sizes[label]) for label in terms[1])
+    return einsum("{},{}->{}".format(*map("".join, (*terms, output))), a, b)
+
+
+def drawn_attention(random):
+    """Biases and a mask that broadcast in any way."""
+    batch, key_heads, group = map(int, random.integers(1, 3, 3))
+    queries, keys, size = map(int, random.choice([1, 15, 33, 64, 66], 3))
+    logits = (batch, key_heads * group, queries, keys)
+    first, second, mask = (tuple(np.where(random.random(4) < 0.5, logits, 1)) for _ in range(3))
+    return attention(
+        (batch, queries, key_heads * group, size),
+        (batch, keys, key_heads, size),
+        biases=[first, second],
+        mask=random.random(mask) < 0.8,
+        causal=bool(random.integers(2)),
+        query_offset=random.integers(-3, keys, batch),
+    )
+
+
+DRAWN = {
+    f"{draw.__name__}_{seed}": draw(np.random.default_rng(seed))
+    for draw, count in ((drawn_einsum, 40), (drawn_attention, 12))
+    for seed in range(count)
+}
+
+# One for each gradient op, with every gradient that it has.
+PARTLY_TRAINED = (
+    "attention_every_option",
+    "qkv_keras",
+    "qkv_packed",
+    "einsum_diagonal",
+    "block_mixing",
+    "scaled_index_add",
+    "index_select_cat",
+    "additive_scores",
+    "additive_scores_long_queries",
+)
+ROWS = {**TABLE, **TILE_EDGES, **DRAWN}
+
+
+@pytest.mark.parametrize("dtype", device.FLOAT_TYPES)
+@pytest.mark.parametrize("name", ROWS)
+def test_results_and_gradients(name, dtype):
+    cases.assert_matches_oracle(cases.from_row(ROWS[name]), dtype)
+
+
+@pytest.mark.parametrize("name", PARTLY_TRAINED)
+def test_each_gradient_alone(name):
+    case = cases.from_row(ROWS[name])
+    for wanted in range(len(case.shapes)):
+        skip = [i for i in range(len(case.shapes)) if i != wanted]
+        cases.assert_matches_oracle(case, "float16", skip=skip)
+
+
+@pytest.mark.skipif(device.EMULATED, reason="small tests pass the emulator's limit on a grid")
+@pytest.mark.parametrize(
+    "row",
+    [
+        attention((65_537, 2, 1, 8), biases=[(2, 2)]),
+        einsum("bij,bjk->bik", (65_537, 5, 4), (65_537, 4, 5)),
+        additive_scores((65_537,), 5, 2, 8),
+    ],
+    ids=lambda row: row.kind,
+)
+def test_a_batch_beyond_the_second_grid_dimension(row):
+    cases.assert_matches_oracle(cases.from_row(row), "float16")

@@ -1,0 +1,93 @@
+"""Runs an op on the GPU or on the emulator, whichever `cuda_core` was built for."""
+
+import os
+import types
+from unittest import mock
+
+import cuda_core
+import numpy as np
+
+EMULATED = "TF_FUSED_EMULATOR_ORDER" in os.environ
+FLOAT_TYPES = ("float32", "float16", "bfloat16")
+ROUNDING = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+# All ones is NaN in every float type.
+_POISON = 0xFF
+
+
+def _storage(dtype):
+    # NumPy has no bfloat16.
+    return np.dtype(np.uint16 if dtype == "bfloat16" else dtype)
+
+
+def encode(values, dtype):
+    if dtype != "bfloat16":
+        return np.asarray(values).astype(dtype)
+    bits = np.asarray(values, np.float32).view(np.uint32).astype(np.int64)
+    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def decode(stored, dtype):
+    if dtype == "bfloat16":
+        stored = np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float64)
+
+
+def rounded(values, dtype):
+    return decode(encode(values, dtype), dtype)
+
+
+class Array:
+    """A tensor in device memory."""
+
+    def __init__(self, dtype, shape, poisoned=True):
+        self.dtype = types.SimpleNamespace(name=dtype)
+        self.shape = tuple(shape)
+        self._storage = _storage(dtype)
+        self._bytes = int(np.prod(shape, dtype=np.int64)) * self._storage.itemsize
+        self._buffer = cuda_core.Buffer(self._bytes)
+        self.address = self._buffer.address
+        if poisoned:
+            self._buffer.fill(_POISON)
+
+    @classmethod
+    def of(cls, values, dtype=None):
+        values = np.asarray(values)
+        array = cls(dtype or values.dtype.name, values.shape)
+        array.write(values)
+        return array
+
+    def write(self, values, first=0):
+        stored = encode(values, self.dtype.name).ravel()
+        self._buffer.write(stored.view(np.uint8), first * stored.itemsize)
+
+    def bits(self):
+        return self._buffer.read(self._bytes)
+
+    def values(self):
+        return decode(self.bits().view(self._storage), self.dtype.name).reshape(self.shape)
+
+
+def launch(call, outputs):
+    scratch = Array("uint8", [call.scratch_bytes])
+    call.launch([0 if x is None else x.address for x in outputs], scratch.address)
+    cuda_core.synchronize()
+    return outputs
+
+
+def run(op, arguments, skip=()):
+    """The outputs, with None for a skipped one. The op runs twice, and must give the same bits.
+
+    On the emulator, the second run takes blocks, warps and lanes in reverse.
+    """
+    call = cuda_core.Call(op, arguments, list(skip))
+
+    def once(order):
+        outputs = [None if i in skip else Array(*spec) for i, spec in enumerate(call.outputs)]
+        with mock.patch.dict(os.environ, TF_FUSED_EMULATOR_ORDER=order):
+            return launch(call, outputs)
+
+    first, second = once("forward"), once("reverse")
+    for i, (a, b) in enumerate(zip(first, second, strict=True)):
+        assert a is None or np.array_equal(a.bits(), b.bits()), f"{op}'s output {i} is a race"
+    return first
