@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import statistics
 import time
@@ -66,23 +67,40 @@ def median_seconds(calls: Mapping[_Key, Callable[[], Any]], rounds: int) -> dict
     }
 
 
+def _kilobytes(path: str, field: str) -> int:
+    return int(Path(path).read_text().split(field)[1].split()[0])
+
+
 def _with_peak_megabytes(call: Callable[[], list[Any]]) -> tuple[list[Any], float | None]:
-    """Also the most that TensorFlow's allocator held beyond the inputs, if it keeps count."""
-    tf.config.experimental.reset_memory_stats("CPU:0")
+    """Also the most that TensorFlow's allocator held beyond the inputs."""
+    try:
+        tf.config.experimental.reset_memory_stats("CPU:0")
+    except ValueError:
+        return _with_resident_megabytes(call)
     before = tf.config.experimental.get_memory_info("CPU:0")["current"]
     results = call()
     peak = tf.config.experimental.get_memory_info("CPU:0")["peak"]
     return results, (peak - before) / 1e6 if peak > before else None
 
 
+def _with_resident_megabytes(call: Callable[[], list[Any]]) -> tuple[list[Any], float | None]:
+    """Without oneDNN, TensorFlow uses malloc and keeps no count. So this watches the process."""
+    # The first call also traces and compiles.
+    call()
+    try:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    except (AttributeError, OSError):
+        return call(), None
+    before = _kilobytes("/proc/self/status", "VmRSS:")
+    results = call()
+    return results, (_kilobytes("/proc/self/status", "VmHWM:") - before) * 1024 / 1e6
+
+
 def _usable_bytes() -> int:
     """What is free, plus what this process holds and its allocators will reuse."""
-
-    def kilobytes(path: str, field: str) -> int:
-        return int(Path(path).read_text().split(field)[1].split()[0])
-
-    free = kilobytes("/proc/meminfo", "MemAvailable:")
-    usable = 1024 * (free + kilobytes("/proc/self/status", "VmRSS:"))
+    free = _kilobytes("/proc/meminfo", "MemAvailable:")
+    usable = 1024 * (free + _kilobytes("/proc/self/status", "VmRSS:"))
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else ""
     return min(usable, int(text)) if text.isdigit() else usable
