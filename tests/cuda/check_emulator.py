@@ -30,22 +30,33 @@ FAULTS = [
 ]
 
 
+def run_with(folder, program):
+    path = os.pathsep.join(map(str, (folder, HERE, HERE.parent)))
+    environment = {**os.environ, **emulated.environment(), "PYTHONPATH": path}
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_planted_fault_fails_a_test(fault):
-    def outcome(folder):
-        program = (
-            "import cases;"
-            "case = cases.einsum('ik,kj->ij', (40, 200), (200, 40));"
-            "cases.assert_matches_oracle(case, 'float16')"
-        )
-        path = os.pathsep.join(map(str, (folder, HERE, HERE.parent)))
-        environment = {**os.environ, **emulated.environment(), "PYTHONPATH": path}
-        command = [sys.executable, "-c", program]
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
-
-    assert outcome(emulated.build()).returncode == 0
-    last_line = outcome(emulated.build(fault)).stderr.splitlines()[-1]
+    program = """
+import cases
+cases.assert_matches_oracle(cases.einsum("ik,kj->ij", (40, 200), (200, 40)), "float16")
+"""
+    assert run_with(emulated.build(), program).returncode == 0
+    last_line = run_with(emulated.build(fault), program).stderr.splitlines()[-1]
     assert last_line.startswith("AssertionError") and last_line.endswith(("a race", "is wrong"))
+
+
+@pytest.mark.parametrize("depth", [16, 15], ids=["asynchronous", "plain"])
+def test_a_read_out_of_bounds_is_caught(depth):
+    program = f"""
+import device
+short = device.Array("float16", (15, {depth}))
+short.shape = (16, {depth})
+device.run("Einsum", {{"a": short, "b": short, "equation": "ik,jk->ij"}})
+"""
+    assert "heap-buffer-overflow" in run_with(emulated.build(), program).stderr
 
 
 def test_the_fragment_layouts_are_those_of_cute(tmp_path):

@@ -1,7 +1,6 @@
 // Compares the emulator's fragment layouts with CuTe's, and prints how many elements agree.
 #include <cstdio>
-#include <cute/atom/copy_atom.hpp>
-#include <cute/atom/mma_atom.hpp>
+#include <cute/tensor.hpp>
 
 #include "tests/cuda/emulator/layouts.h"
 
