@@ -63,7 +63,13 @@ def _build_for_gpu() -> Path:
 
 def _pytest(files: tuple[str, ...]) -> list[str]:
     # tests/conftest.py needs TensorFlow. Capturing less keeps a sanitizer's last words.
-    options = ["-q", "--tb=short", f"--confcutdir={_CHECKS}", "--capture=sys"]
+    options = [
+        "-q",
+        "--override-ini=addopts=",
+        "--tb=short",
+        f"--confcutdir={_CHECKS}",
+        "--capture=sys",
+    ]
     return [sys.executable, "-m", "pytest", *options, *(str(_CHECKS / file) for file in files)]
 
 

@@ -170,6 +170,49 @@ def test_a_fused_layer_takes_a_bias():
     assert_close(tf_fused.fuse(layer)(x, x, attention_bias=tf.where(mask, 0.0, -1e9)), expected)
 
 
+def test_a_bias_that_could_not_be_loaded_again_is_refused():
+    layer, x = tf_fused.fuse(keras.layers.MultiHeadAttention(2, 4)), keras.Input((5, 8))
+    with pytest.raises(ValueError, match=r"use the layer from tf_fused\.layers"):
+        layer(x, x, attention_bias=keras.Input((2, 5, 5)))
+
+
+def test_a_lone_layer_pickles_as_the_stock_one():
+    layer, x = keras.layers.MultiHeadAttention(2, 4), random(2, 5, 8)
+    expected = layer(x, x)
+    restored = pickle.loads(pickle.dumps(tf_fused.fuse(layer)))
+    assert type(restored) is keras.layers.MultiHeadAttention
+    assert_close(restored(x, x), expected)
+
+
+@pytest.mark.parametrize("built_first", [False, True])
+def test_a_subclass_keeps_its_own_softmax_layer(built_first, caplog):
+    class Sigmoid(keras.layers.Layer):
+        def call(self, logits, mask=None):
+            return tf.sigmoid(logits)
+
+    class Gating(keras.layers.MultiHeadAttention):
+        def build(self, query_shape, value_shape, key_shape=None):
+            super().build(query_shape, value_shape, key_shape)
+            self._softmax = Sigmoid()
+
+    stock, layer, x = Gating(2, 4, dropout=0.1), Gating(2, 4, dropout=0.1), random(2, 5, 8)
+    expected = stock(x, x)
+    if built_first:
+        layer(x, x)
+    tf_fused.fuse(layer)(x, x)
+    layer.set_weights(stock.get_weights())
+    assert_close(layer(x, x), expected)
+    assert ("overrides _softmax" in caplog.text) == built_first
+
+
+def test_additive_attention_broadcasts_a_batch_of_unknown_size():
+    layer, query, values = keras.layers.AdditiveAttention(), random(1, 5, 8), random(3, 7, 8)
+    expected = layer([query, values])
+    specs = [tf.TensorSpec([None, None, 8])] * 2
+    traced = tf.function(lambda *xs: tf_fused.fuse(layer)(list(xs)), specs, autograph=False)
+    assert_close(traced(query, values), expected)
+
+
 def test_layers_that_it_must_leave_are_logged(caplog):
     class Doubled(keras.layers.MultiHeadAttention):
         def _compute_attention(self, query, *arguments):

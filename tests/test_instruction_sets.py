@@ -30,7 +30,7 @@ def test_the_instruction_sets_are_those_that_linux_reports():
 
 @pytest.mark.parametrize("isa", [isa for isa in INFO["available_isas"] if isa != INFO["isa"]])
 def test_the_kernel_tests_pass_under(isa):
-    arguments = ["-m", "pytest", "-q", "-x", "-m", "kernels", "-p", "no:cacheprovider"]
+    arguments = ["-m", "pytest", "-q", "-x", "-n0", "-m", "kernels", "-p", "no:cacheprovider"]
     assert " passed" in checks.output_of(*arguments, TF_FUSED_MAX_ISA=isa)
 
 

@@ -84,7 +84,7 @@ def test_the_layers_under_another_version_of_keras(version, tmp_path):
     assert in_use.strip() == version
     # All but the two longest runs of `fit`.
     chosen = "-m", "slow or not slow", "-k", "not loss_curve and not short_last_batch"
-    checks.output_of("-m", "pytest", "-q", *chosen, *LAYER_TESTS, **environment)
+    checks.output_of("-m", "pytest", "-q", "-n0", *chosen, *LAYER_TESTS, **environment)
 
 
 @pytest.mark.slow

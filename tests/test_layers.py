@@ -331,3 +331,24 @@ BAD_USES = {
 def test_bad_use_is_explained(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD_USES[message]()
+
+
+def test_a_functional_model_returns_the_weights_beside_projected_keys():
+    layer, inputs = BahdanauAttention(4), [keras.Input((8,)), keras.Input((5, 8))]
+    model = keras.Model(inputs, layer(*inputs, keys=layer.project_keys(inputs[1])))
+    operands = [random(3, 8), random(3, 5, 8)]
+    assert_close(model(operands)[1], layer(*operands)[1])
+
+
+def test_bahdanau_attention_follows_a_later_change_of_policy():
+    layer, operands = BahdanauAttention(4, normalize=True), [random(3, 8), random(3, 5, 8)]
+    expected = layer(*operands)[0]
+    layer.dtype_policy = "mixed_float16"
+    context = layer(*operands)[0]
+    assert context.dtype == tf.float16
+    np.testing.assert_allclose(context, expected, atol=2e-2)
+
+
+def test_a_mask_that_broadcasts_is_passed_on_in_full():
+    y = EvoformerAttention(2, 4)(random(3, 5, 8), mask=tf.constant([[1.0], [0.0], [1.0]]))
+    assert y._keras_mask.numpy().tolist() == [[True] * 5, [False] * 5, [True] * 5]

@@ -48,7 +48,9 @@ def test_one_command_runs_every_family():
     assert {*families, "bahdanau_nvidia"} <= set(names)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/deployment.md", "docs/migration.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/deployment.md", "docs/migration.md"]
+)
 def test_the_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (checks.ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -34,6 +34,10 @@ class DotProductStandIn(StandIn):
         "_compute_causal_mask",
         "_masked_softmax",
     )
+    _REPLACED_SUBLAYERS = (
+        ("_softmax", keras.layers.Softmax),
+        ("_dropout_layer", keras.layers.Dropout),
+    )
 
     def _attended_axes(self) -> tuple[int, ...]:
         raise NotImplementedError
@@ -98,6 +102,11 @@ class DotProductStandIn(StandIn):
         return results if return_attention_scores else results[0]
 
     def compute_output_spec(self, *args: Any, attention_bias: Any = None, **kwargs: Any) -> Any:
+        if attention_bias is not None and self.__class__ is not type(self):
+            raise ValueError(
+                "attention_bias cannot be saved with a layer that fuse switched, which loads as "
+                "Keras's own; in a functional model, use the layer from tf_fused.layers"
+            )
         return super().compute_output_spec(*args, **kwargs)
 
     def _kernels_serve(self, input_rank: int) -> bool:
@@ -105,6 +114,7 @@ class DotProductStandIn(StandIn):
         return (
             bool(axes)
             and all(0 < axis < input_rank - 1 for axis in axes)
+            and not self._customized_sublayers(self)
             and self._dropout_layer.rate < 1
             and not self._customized_methods(type(self))
         )

@@ -39,7 +39,7 @@ def fuse(model: _Model) -> _Model:
     everything = model._flatten_layers()
     for layer in everything:
         stand_in = _stand_in_for(layer)
-        if stand_in and not stand_in._customized_methods(type(layer)):
+        if stand_in and not _customizations(layer, stand_in):
             _switch(layer, _fused_class(type(layer), stand_in))
         if isinstance(layer, keras.Model):
             _forget_traces(layer)
@@ -61,13 +61,19 @@ def _stand_in_for(layer: keras.layers.Layer) -> type[StandIn] | None:
     return next((x for x in _STAND_INS if isinstance(layer, x._KERAS_CLASS)), None)
 
 
-def _fused_class(original: type, stand_in: type[StandIn]) -> type:
+def _customizations(layer: keras.layers.Layer, stand_in: type[StandIn]) -> list[str]:
+    return stand_in._customized_methods(type(layer)) + stand_in._customized_sublayers(layer)
+
+
+def _fused_class(original: type[keras.layers.Layer], stand_in: type[StandIn]) -> type:
     """The stand-in goes directly above the Keras class, so a subclass's own methods still win."""
     bases = (stand_in,) if original is stand_in._KERAS_CLASS else (original, stand_in)
     namespace = {
         "__module__": original.__module__,
         # Keras saves and clones by `__class__`, whereas Python finds methods by `type`.
         "__class__": property(lambda _: original),
+        # Pickle would look for the class made here, by its name.
+        "__reduce__": lambda self: (original._unpickle_model, original.__reduce__(self)[1]),
     }
     return type(original.__name__, bases, namespace)
 
@@ -87,7 +93,7 @@ def _forget_traces(model: keras.Model) -> None:
 
 def _reason_left(layer: keras.layers.Layer) -> str | None:
     if stand_in := _stand_in_for(layer):
-        return f"it overrides {', '.join(stand_in._customized_methods(type(layer)))}"
+        return f"it overrides {', '.join(_customizations(layer, stand_in))}"
     # Other libraries' attention layers share no base class, only the word.
     if not any("Attention" in base.__name__ for base in type(layer).__mro__):
         return None

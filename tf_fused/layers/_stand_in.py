@@ -17,6 +17,17 @@ class StandIn(keras.layers.Layer):
     _KERAS_CLASS: ClassVar[type]
     # Its methods whose work the kernels take over.
     _REPLACED_METHODS: ClassVar[tuple[str, ...]]
+    # Likewise its sublayers: each one's attribute and class.
+    _REPLACED_SUBLAYERS: ClassVar[tuple[tuple[str, type], ...]] = ()
+
+    @classmethod
+    def _customized_sublayers(cls, layer: keras.layers.Layer) -> list[str]:
+        """Those that `layer` has swapped for something else."""
+        return [
+            name
+            for name, kind in cls._REPLACED_SUBLAYERS
+            if hasattr(layer, name) and type(getattr(layer, name)) is not kind
+        ]
 
     @classmethod
     def _customized_methods(cls, subclass: type) -> list[str]:

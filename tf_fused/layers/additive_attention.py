@@ -26,4 +26,10 @@ class AdditiveAttention(StandIn, keras.layers.AdditiveAttention):
             # Only Keras's code broadcasts channels and ranks.
             return super()._calculate_scores(query, key)
         weight = tf.cast(self.scale if self.use_scale else tf.ones([channels]), query.dtype)
+        if not (query.shape[:-2] + key.shape[:-2]).is_fully_defined():
+            # A size that is unknown may turn out to be 1. If neither does, this copies nothing.
+            batch = tf.broadcast_dynamic_shape(tf.shape(query)[:-2], tf.shape(key)[:-2])
+            query, key = (
+                tf.broadcast_to(x, tf.concat([batch, tf.shape(x)[-2:]], 0)) for x in (query, key)
+            )
         return additive_scores(*share_batch([query, key], rank - 2), weight)

@@ -58,7 +58,7 @@ class BahdanauAttention(keras.layers.Layer):
     def project_keys(self, values: tf.Tensor) -> tf.Tensor:
         """`[B, Tk, V]` to the `keys` of later calls, `[B, Tk, units]`."""
         # As a call of this layer, or a functional model would save `key_dense` as a second one.
-        return self(query=None, values=values)
+        return self(query=None, values=values)[0]
 
     def call(
         self,
@@ -66,17 +66,19 @@ class BahdanauAttention(keras.layers.Layer):
         values: tf.Tensor,
         keys: tf.Tensor | None = None,
         mask: tf.Tensor | None = None,
-    ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         _check_rank("values", values, (3,), "[B, Tk, V]")
         if query is None:
-            return self.key_dense(values)
+            # Two results, because a functional model expects as many of every call of one layer.
+            keys = self.key_dense(values)
+            return keys, tf.identity(keys)
         _check_rank("query", query, (2, 3), "[B, Q] or [B, Tq, Q]")
         mask = get_keras_mask(values) if mask is None else mask
         if mask is not None:
             mask = tf.cast(mask, tf.bool)
             _check_rank("mask", mask, (2,), "[B, Tk]")
             mask = mask[:, None, :]
-        keys = self.key_dense(values) if keys is None else keys
+        keys = tf.cast(self.key_dense(values) if keys is None else keys, values.dtype)
         if not keys.shape.is_compatible_with([*values.shape[:2], self.units]):
             raise ValueError(
                 f"keys has shape {keys.shape}, but must be project_keys(values), of shape "
@@ -84,7 +86,7 @@ class BahdanauAttention(keras.layers.Layer):
             )
 
         one_step = len(query.shape) == 2
-        queries = self.query_dense(query)
+        queries = tf.cast(self.query_dense(query), values.dtype)
         weight, bias = self.weight, None
         if self.normalize:
             weight, bias = self.gain * tf.math.l2_normalize(weight), self.bias
@@ -101,7 +103,7 @@ class BahdanauAttention(keras.layers.Layer):
 
     def compute_mask(self, query: tf.Tensor | None, previous_mask: Any) -> Any:
         """The results lie along the queries, whereas `previous_mask` may be that of the values."""
-        return None if query is None else [get_keras_mask(query)] * 2
+        return [None if query is None else get_keras_mask(query)] * 2
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "units": self.units, "normalize": self.normalize}

@@ -102,6 +102,12 @@ class EvoformerAttention(keras.layers.Layer):
         output = einsum(f"{moved}hd,hdc->{labels}c", heads, cast(self.output_kernel))
         return tf.nn.bias_add(output, cast(self.output_bias))
 
+    def compute_mask(self, x: tf.Tensor, previous_mask: Any) -> Any:
+        """Later layers count a mask's entries, so one that broadcasts goes on in full."""
+        if previous_mask is None:
+            return None
+        return keras.ops.logical_and(previous_mask, keras.ops.ones_like(x[..., 0], "bool"))
+
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return input_shape
 
