@@ -26,7 +26,13 @@ class BuildNative(build_ext):
             OP_LIBRARY: build.op_library(tensorflow, toolkit),
             PYTHON_MODULE: build.python_module(),
         }
-        build.run()
+        try:
+            build.run()
+        except SystemExit as failure:
+            hint = (
+                " If those are nvcc's, TF_FUSED_CUDA=0 builds for the CPU alone." if toolkit else ""
+            )
+            raise SystemExit(f"{failure}{hint}") from None
         record = json.dumps(
             {
                 "tensorflow": tensorflow.version,

@@ -154,6 +154,11 @@ def _report(workload: Workload, bandwidth: float) -> bool:
         rival.workload.eager, backend="eager" if _EMULATED.value else "inductor"
     )
     baselines = {"eager": rival.workload.eager, "compiled": compiled, **workload.other_baselines}
+    try:
+        rival.both(compiled)
+    except torch._dynamo.exc.TorchDynamoException as failure:
+        print(f"{workload.name}: torch.compile is left out: {str(failure).splitlines()[0]}")
+        del baselines["compiled"]
     own_seconds = []
     for own, mode in zip(fused, (rival.forward, rival.both), strict=True):
         jobs = {name: functools.partial(mode, function) for name, function in baselines.items()}

@@ -46,9 +46,12 @@ def _require_gpu() -> None:
 
 
 def _sanitizer(tool: str) -> list[str]:
-    program = shutil.which("compute-sanitizer")
+    toolkit = cuda.find_toolkit(native.find_compiler(), required=True)
+    assert toolkit
+    folders = os.pathsep.join([str(Path(toolkit.nvcc).parent), *os.get_exec_path()])
+    program = shutil.which("compute-sanitizer", path=folders)
     if program is None:
-        raise SystemExit("compute-sanitizer is not on the PATH. It comes with the CUDA toolkit.")
+        raise SystemExit("compute-sanitizer is neither beside nvcc nor on the PATH.")
     return [program, "--tool", tool, "--error-exitcode", "1"]
 
 

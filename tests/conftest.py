@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# These are the tests of the CPU. Those of a GPU are in tests/cuda.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import hypothesis
 import pytest
@@ -19,7 +21,7 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def native_kernels():
-    """On a machine with a GPU, "auto" would quietly test the reference."""
+    """With AMX, "auto" would quietly test stock ops."""
     with tf_fused.backend("native"):
         yield
 

@@ -157,7 +157,7 @@ def with_gpu(without_gpu, monkeypatch):
     """Enough of one to trace for."""
     pretend_build(monkeypatch, ["sm_80", "sm_90"], [13, 0])
     monkeypatch.setattr(_backend, "_default_device_type", lambda: "GPU")
-    monkeypatch.setattr(_gpu, "_driver_major", lambda: 13)
+    monkeypatch.setattr(_gpu, "_driver_version", lambda: (13, 0))
     monkeypatch.setattr(_gpu, "_visible_capabilities", lambda: [(9, 0), (8, 0)])
     _backend._warn_once.cache_clear()
 
@@ -188,7 +188,7 @@ def test_heads_that_are_too_wide_for_a_gpu(with_gpu):
 @pytest.mark.parametrize(
     ("query", "answer", "message"),
     [
-        ("_driver_major", 12, "built with CUDA 13, and the driver runs only CUDA 12"),
+        ("_driver_version", (12, 9), "built with CUDA 13.0, and the driver runs only CUDA 12.9"),
         ("_visible_capabilities", [(9, 0), (7, 5)], "compute capabilities below 8.0"),
     ],
 )
@@ -198,6 +198,33 @@ def test_auto_passes_over_a_gpu_that_cannot_run_the_kernels(
     monkeypatch.setattr(_gpu, query, lambda: answer)
     with pytest.warns(UserWarning, match=message):
         assert not uses_kernels()
+    with tf_fused.backend("native"), pytest.raises(ValueError, match=message):
+        uses_kernels()
+
+
+def test_only_a_card_that_compiles_ptx_needs_the_toolkits_minor_version(with_gpu, monkeypatch):
+    pretend_build(monkeypatch, ["sm_80", "sm_90"], [13, 1])
+    assert uses_kernels()
+    monkeypatch.setattr(_gpu, "_visible_capabilities", lambda: [(12, 0)])
+    with pytest.warns(UserWarning, match=r"the driver runs only CUDA 13\.0"):
+        assert not uses_kernels()
+
+
+@pytest.mark.parametrize(("capability", "device"), [((7, 5), "CPU"), ((8, 0), None)])
+@checks.every_case(op_table.ONE_OF_EACH)
+def test_the_gradient_of_a_cpu_op_avoids_an_unfit_gpu(
+    case, capability, device, with_gpu, monkeypatch
+):
+    monkeypatch.setattr(_gpu, "_visible_capabilities", lambda: [capability])
+
+    def on_cpu(*inputs):
+        with tf.device("CPU"):
+            return case.fused(*inputs)
+
+    step = tf.function(lambda xs: checks.run(on_cpu, xs, None), autograph=False)
+    graph = step.get_concrete_function([tf.TensorSpec(shape) for shape in case.shapes]).graph
+    _, backward = (op for op in graph.get_operations() if op.type.startswith("TfFused"))
+    assert tf.DeviceSpec.from_string(backward.device).device_type == device
 
 
 @pytest.mark.parametrize(

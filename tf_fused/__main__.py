@@ -23,7 +23,7 @@ _CHECKS: dict[str, tuple[Callable[..., Any], _Shapes]] = {
     ),
     "qkv_projection": (
         lambda ops, x, kernel, bias: tf.stack(ops.qkv_projection(x, kernel, bias, num_heads=4)),
-        [(2, 19, 40), (40, 120), (120,)],
+        [(2, 15, 40), (40, 120), (120,)],
     ),
     "einsum": (
         lambda ops, a, b: ops.einsum("bik,kbj->bij", a, b),
@@ -57,14 +57,18 @@ def _result_and_gradients(call: Callable[..., Any], ops: Any, inputs: list[tf.Te
     # Quarters are exact in every type.
     upstream = np.random.default_rng(1).integers(-8, 8, result.shape) / 4
     gradients = tape.gradient(result, inputs, tf.cast(upstream, result.dtype))
-    return [tf.cast(tensor, tf.float64).numpy() for tensor in (result, *gradients)]
+    return [tf.cast(tensor, tf.float64) for tensor in (result, *gradients)]
 
 
-def _error(call: Callable[..., Any], shapes: _Shapes, dtype: tf.DType) -> float:
+def _error(call: Callable[..., Any], shapes: _Shapes, dtype: tf.DType, xla: bool) -> float:
     """The largest error of the result and the gradients, against the reference in float64."""
     random = np.random.default_rng(0)
     inputs = [tf.cast(random.normal(size=shape), dtype) for shape in shapes]
-    actual = _result_and_gradients(call, tf_fused, inputs)
+
+    def step(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        return _result_and_gradients(call, tf_fused, inputs)
+
+    actual = (tf.function(step, jit_compile=True, autograph=False) if xla else step)(inputs)
     exact = [tf.cast(tensor, tf.float64) for tensor in inputs]
     expected = _result_and_gradients(call, tf_fused.reference, exact)
     pairs = zip(actual, expected, strict=True)
@@ -72,18 +76,25 @@ def _error(call: Callable[..., Any], shapes: _Shapes, dtype: tf.DType) -> float:
 
 
 def main() -> int:
+    # Where the reference stands in on a GPU, TF32 would make it look wrong.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    tf.get_logger().setLevel("ERROR")
     for key, value in tf_fused.build_info().items():
         print(f"{key}: {value}")
     failures = 0
     for device in tf.config.list_logical_devices():
         print(f"\n{device.name}: largest relative error of results and gradients")
-        print(" " * 18 + "".join(f"{dtype.name:>14}" for dtype in _TOLERANCES))
+        print(
+            " " * 18
+            + "".join(f"{dtype.name:>14}" for dtype in _TOLERANCES)
+            + "float32, XLA".rjust(14)
+        )
         for name, (call, shapes) in _CHECKS.items():
             cells = []
-            for dtype, tolerance in _TOLERANCES.items():
+            for dtype, xla in [*((dtype, False) for dtype in _TOLERANCES), (tf.float32, True)]:
                 with tf.device(device.name):
-                    error = _error(call, shapes, dtype)
-                passed = error <= tolerance
+                    error = _error(call, shapes, dtype, xla)
+                passed = error <= _TOLERANCES[dtype]
                 failures += not passed
                 cells.append(f"{error:.0e} {'ok' if passed else 'WRONG'}".rjust(14))
             print(name.ljust(18) + "".join(cells))

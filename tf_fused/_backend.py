@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tensorflow as tf
@@ -111,8 +111,8 @@ def uses_native_kernels(*operands: TensorLike, has_heads: bool = False) -> bool:
     name = _current_name()
     if name == "reference":
         return False
-    # Without a device of its own, a native op is placed wherever it has a kernel.
-    device_type = _requested_device_type() or (_default_device_type() if name == "auto" else "CPU")
+    stays_on_host = name == "native" and not _gpu.attracts(operands)
+    device_type = _requested_device_type() or ("CPU" if stays_on_host else _default_device_type())
     if device_type == "CPU":
         return True
     reason = _gpu.why_no_kernel(device_type, operands, has_heads)
@@ -121,3 +121,13 @@ def uses_native_kernels(*operands: TensorLike, has_heads: bool = False) -> bool:
     if reason:
         _warn_once(reason)
     return not reason
+
+
+def off_an_unfit_gpu(
+    operands: Sequence[TensorLike], has_heads: bool
+) -> contextlib.AbstractContextManager[object]:
+    """A scope for the gradient of a native op, which a tape would not keep on that op's device."""
+    at_risk = _default_device_type() == "GPU" and _gpu.attracts(operands)
+    if at_risk and _gpu.why_no_kernel("GPU", operands, has_heads):
+        return tf.device("CPU")
+    return contextlib.nullcontext()

@@ -13,7 +13,13 @@ from tf_fused._conversion import TensorLike, is_plain_data
 from tf_fused._library import build_info
 
 _OLDEST_CAPABILITY = (8, 0)
+_NEWEST_MAJOR = 9
 _MAX_HEAD_SIZE = 256
+
+
+def attracts(operands: Sequence[TensorLike]) -> bool:
+    """Whether TensorFlow, left to itself, would place a native op on a GPU. It sees only types."""
+    return bool(build_info()["cuda"]) and not _becomes_float64(operands)
 
 
 def why_no_kernel(device_type: str, operands: Sequence[TensorLike], has_heads: bool) -> str | None:
@@ -21,9 +27,12 @@ def why_no_kernel(device_type: str, operands: Sequence[TensorLike], has_heads: b
     info = build_info()
     if device_type != "GPU" or not info["cuda"]:
         return f"This build of tf_fused has no {device_type} kernels"
-    major = info["cuda_version"][0]
-    if (driver := _driver_major()) is not None and driver < major:
-        return f"tf_fused was built with CUDA {major}, and the driver runs only CUDA {driver}"
+    built, driver = tuple(info["cuda_version"]), _driver_version()
+    # A later card compiles the PTX itself, and for that the minor version counts too.
+    compiles_ptx = any(capability[0] > _NEWEST_MAJOR for capability in _visible_capabilities())
+    if driver and driver < (built if compiles_ptx else built[:1]):
+        ours, theirs = (".".join(map(str, version)) for version in (built, driver))
+        return f"tf_fused was built with CUDA {ours}, and the driver runs only CUDA {theirs}"
     if any(capability < _OLDEST_CAPABILITY for capability in _visible_capabilities()):
         return "tf_fused has no GPU kernels for compute capabilities below 8.0"
     if _becomes_float64(operands):
@@ -34,14 +43,14 @@ def why_no_kernel(device_type: str, operands: Sequence[TensorLike], has_heads: b
 
 
 @functools.cache
-def _driver_major() -> int | None:
+def _driver_version() -> tuple[int, int] | None:
     """None on a machine without a driver, which may still trace a graph for one that has it."""
     version = ctypes.c_int()
     try:
         failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     except OSError:
         return None
-    return None if failed else version.value // 1000
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)
 
 
 def _visible_capabilities() -> list[tuple[int, int]]:

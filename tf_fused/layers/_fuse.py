@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import inspect
 import logging
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import keras
 
@@ -65,7 +65,7 @@ def _customizations(layer: keras.layers.Layer, stand_in: type[StandIn]) -> list[
     return stand_in._customized_methods(type(layer)) + stand_in._customized_sublayers(layer)
 
 
-def _fused_class(original: type[keras.layers.Layer], stand_in: type[StandIn]) -> type:
+def _fused_class(original: Any, stand_in: type[StandIn]) -> type:
     """The stand-in goes directly above the Keras class, so a subclass's own methods still win."""
     bases = (stand_in,) if original is stand_in._KERAS_CLASS else (original, stand_in)
     namespace = {

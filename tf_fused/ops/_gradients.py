@@ -12,8 +12,25 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
+from tf_fused._backend import off_an_unfit_gpu
+
 # A gradient or None for each input of an op.
 Gradients: TypeAlias = list[tf.Tensor | None]
+
+
+def gradient_of(op_type: str) -> Callable[[Callable[..., Gradients]], Callable[..., Gradients]]:
+    """`tf.RegisterGradient`, on a device that can run the kernels."""
+    has_heads = op_type.startswith("TfFusedAttention")
+
+    def register(function: Callable[..., Gradients]) -> Callable[..., Gradients]:
+        @tf.RegisterGradient(op_type)
+        def placed(op: tf.Operation, *upstreams: tf.Tensor) -> Gradients:
+            with off_an_unfit_gpu(op.inputs[: 3 if has_heads else 1], has_heads):
+                return function(op, *upstreams)
+
+        return function
+
+    return register
 
 
 def _positions(op: tf.Operation) -> dict[str, int | range]:

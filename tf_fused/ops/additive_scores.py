@@ -9,7 +9,7 @@ from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import Gradients, backpropagate
+from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
 from tf_fused.reference._additive_scores import score
 
 
@@ -42,11 +42,11 @@ def additive_scores(
     return raw_ops.tf_fused_additive_scores(**arguments, name=name)
 
 
-@tf.RegisterGradient("TfFusedAdditiveScores")
+@gradient_of("TfFusedAdditiveScores")
 def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return backpropagate(op, raw_ops.tf_fused_additive_scores_grad, upstream=upstream)
 
 
-@tf.RegisterGradient("TfFusedAdditiveScoresGrad")
+@gradient_of("TfFusedAdditiveScoresGrad")
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     return higher.through_reference(op, directions, score)

@@ -11,7 +11,13 @@ from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike, accumulator_of
 from tf_fused._library import raw_ops
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import Gradients, attributes_of, backpropagate, named_inputs
+from tf_fused.ops._gradients import (
+    Gradients,
+    attributes_of,
+    backpropagate,
+    gradient_of,
+    named_inputs,
+)
 from tf_fused.reference._attention import attend
 
 _ATTRIBUTES = ("scale", "causal", "dropout_rate")
@@ -75,7 +81,7 @@ def attention(
     return raw_ops.tf_fused_attention(**arguments, Taccumulator=accumulator, name=name).output
 
 
-@tf.RegisterGradient("TfFusedAttention")
+@gradient_of("TfFusedAttention")
 def _gradient(op: tf.Operation, upstream: tf.Tensor, _: tf.Tensor) -> Gradients:
     return backpropagate(
         op,
@@ -87,7 +93,7 @@ def _gradient(op: tf.Operation, upstream: tf.Tensor, _: tf.Tensor) -> Gradients:
     )
 
 
-@tf.RegisterGradient("TfFusedAttentionGrad")
+@gradient_of("TfFusedAttentionGrad")
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     arguments = {**named_inputs(op), **attributes_of(op, _ATTRIBUTES)}
     return higher.through_reference(op, directions, lambda **trained: attend(arguments | trained))

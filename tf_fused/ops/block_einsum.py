@@ -16,7 +16,7 @@ from tf_fused._equations import spell_out
 from tf_fused._library import raw_ops
 from tf_fused._shapes import as_shape, check, expand, sizes_of, widened, with_sizes
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import Gradients, backpropagate
+from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
 from tf_fused.ops.block_layout import LAYOUT_ATTRIBUTES
 
 if TYPE_CHECKING:
@@ -167,12 +167,12 @@ def _scatter_blocks(blocks: tf.Tensor, positions: _Positions, size: int) -> tf.T
     return tf.reshape(sums, as_shape(lengths + sizes_of(blocks)[elements.ndim :]))
 
 
-@tf.RegisterGradient("TfFusedBlockEinsum")
+@gradient_of("TfFusedBlockEinsum")
 def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return backpropagate(op, raw_ops.tf_fused_block_einsum_grad, _ATTRIBUTES, upstream=upstream)
 
 
-@tf.RegisterGradient("TfFusedBlockEinsumGrad")
+@gradient_of("TfFusedBlockEinsumGrad")
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     ops = raw_ops.tf_fused_block_einsum, raw_ops.tf_fused_block_einsum_grad
     return higher.of_product(op, directions, *ops, _ATTRIBUTES)

@@ -16,6 +16,7 @@ from tf_fused.ops._gradients import (
     Gradients,
     attributes_of,
     backpropagate,
+    gradient_of,
     in_input_order,
     named_inputs,
 )
@@ -51,17 +52,17 @@ def _undo(
     return [inverse(**tensors, **attributes_of(op, LAYOUT_ATTRIBUTES)), None]
 
 
-@tf.RegisterGradient("TfFusedBlockPack")
+@gradient_of("TfFusedBlockPack")
 def _pack_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return _undo(op, raw_ops.tf_fused_block_unpack, "blocks", upstream)
 
 
-@tf.RegisterGradient("TfFusedBlockUnpack")
+@gradient_of("TfFusedBlockUnpack")
 def _unpack_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return _undo(op, raw_ops.tf_fused_block_pack, "dense", upstream)
 
 
-@tf.RegisterGradient("TfFusedBlockSoftmax")
+@gradient_of("TfFusedBlockSoftmax")
 def _softmax_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     gradient_op = raw_ops.tf_fused_block_softmax_grad
     return backpropagate(
@@ -69,7 +70,7 @@ def _softmax_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     )
 
 
-@tf.RegisterGradient("TfFusedBlockSoftmaxGrad")
+@gradient_of("TfFusedBlockSoftmaxGrad")
 def _softmax_second_derivative(op: tf.Operation, direction: tf.Tensor) -> Gradients:
     """The op computes `y * (u - row_sums(y * u))`."""
     inputs = named_inputs(op)

@@ -11,7 +11,7 @@ from tf_fused._equations import plan_pairs
 from tf_fused._library import raw_ops
 from tf_fused._shapes import failing_like_a_kernel
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import Gradients, backpropagate
+from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
 from tf_fused.ops._vendor import as_dense_product
 
 
@@ -44,12 +44,12 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
     return tensors[-1]
 
 
-@tf.RegisterGradient("TfFusedEinsum")
+@gradient_of("TfFusedEinsum")
 def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return backpropagate(op, raw_ops.tf_fused_einsum_grad, ("equation",), upstream=upstream)
 
 
-@tf.RegisterGradient("TfFusedEinsumGrad")
+@gradient_of("TfFusedEinsumGrad")
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     ops = raw_ops.tf_fused_einsum, raw_ops.tf_fused_einsum_grad
     return higher.of_product(op, directions, *ops, ("equation",))

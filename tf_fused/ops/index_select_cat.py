@@ -11,7 +11,13 @@ from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import Gradients, backpropagate, in_input_order, named_inputs
+from tf_fused.ops._gradients import (
+    Gradients,
+    backpropagate,
+    gradient_of,
+    in_input_order,
+    named_inputs,
+)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -40,7 +46,7 @@ def _empty_with_shape_of(source: tf.Tensor) -> tf.Tensor:
     return empty
 
 
-@tf.RegisterGradient("TfFusedIndexSelectCat")
+@gradient_of("TfFusedIndexSelectCat")
 def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return backpropagate(
         op,
@@ -50,7 +56,7 @@ def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     )
 
 
-@tf.RegisterGradient("TfFusedIndexSelectCatGrad")
+@gradient_of("TfFusedIndexSelectCatGrad")
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     inputs = named_inputs(op)
     # Summed over its empty first dimension, each of these is zeros in its source's shape.

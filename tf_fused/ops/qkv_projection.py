@@ -15,6 +15,7 @@ from tf_fused.ops._gradients import (
     Gradients,
     attributes_of,
     backpropagate,
+    gradient_of,
     in_input_order,
     named_inputs,
 )
@@ -73,7 +74,7 @@ def qkv_projection(
     return (*heads, *residual)
 
 
-@tf.RegisterGradient("TfFusedQkvProjection")
+@gradient_of("TfFusedQkvProjection")
 def _gradient(
     op: tf.Operation, dquery: tf.Tensor, dkey: tf.Tensor, dvalue: tf.Tensor, *dresidual: tf.Tensor
 ) -> Gradients:
@@ -88,7 +89,7 @@ def _gradient(
     )
 
 
-@tf.RegisterGradient("TfFusedQkvProjectionGrad")
+@gradient_of("TfFusedQkvProjectionGrad")
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     inputs, along = named_inputs(op), higher.named_directions(op, directions)
     biased = attributes_of(op, _ATTRIBUTES)

@@ -9,7 +9,13 @@ from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
 from tf_fused.ops import _higher_derivatives as higher
-from tf_fused.ops._gradients import Gradients, backpropagate, in_input_order, named_inputs
+from tf_fused.ops._gradients import (
+    Gradients,
+    backpropagate,
+    gradient_of,
+    in_input_order,
+    named_inputs,
+)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -38,14 +44,14 @@ def scaled_index_add(
     return raw_ops.tf_fused_scaled_index_add(**arguments, name=name)
 
 
-@tf.RegisterGradient("TfFusedScaledIndexAdd")
+@gradient_of("TfFusedScaledIndexAdd")
 def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     upstream = tf.convert_to_tensor(upstream)
     gradients = backpropagate(op, raw_ops.tf_fused_scaled_index_add_grad, upstream=upstream)
     return [upstream, *gradients[1:]]
 
 
-@tf.RegisterGradient("TfFusedScaledIndexAddGrad")
+@gradient_of("TfFusedScaledIndexAddGrad")
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     inputs, along = named_inputs(op), higher.named_directions(op, directions)
     fixed = {"index": inputs["index"], "alpha": inputs["alpha"]}
