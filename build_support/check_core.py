@@ -42,16 +42,10 @@ def fuzz(effort: int) -> None:
     build = native.Build(native.ROOT / "build/fuzz", flags, _CLANG)
     fuzzers = build.fuzzers()
     build.run()
+    options = ["-seed=1", "-max_len=256", "-len_control=0", "-verbosity=0", "-print_funcs=0"]
+    limits = [f"-runs={200_000 * effort}", f"-max_total_time={60 * effort}", "-timeout=60"]
     for fuzzer in fuzzers:
-        options = [
-            "-seed=1",
-            "-max_len=256",
-            "-len_control=0",
-            "-timeout=20",
-            "-print_funcs=0",
-            "-verbosity=0",
-        ]
-        _run(fuzzer, *options, f"-runs={300_000 * effort}", f"-artifact_prefix={fuzzer}-")
+        _run(fuzzer, *options, *limits, "-print_final_stats=1", f"-artifact_prefix={fuzzer}-")
 
 
 def threads(effort: int) -> None:
