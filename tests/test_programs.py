@@ -41,6 +41,16 @@ def test_a_benchmark_fills_its_table(program, shape, extra_column, tmp_path):
     assert float(rows[0]["error"]) < 1e-5
 
 
+def test_the_chart_is_drawn_from_a_benchmarks_file(tmp_path):
+    table = tmp_path / "out.csv"
+    command = checks.ROOT / "benchmarks/chart.py", "--csv=out.csv", "--plot=out.png"
+    table.write_text("workload,dtype,contender,both_ratio\nevoformer,float32,xla,1\n")
+    assert "holds no ratio" in checks.run_python(*command, cwd=tmp_path).stderr
+    table.write_text(table.read_text() + "evoformer,float32,fused,2\n")
+    checks.output_of(*command, cwd=tmp_path)
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_one_command_runs_every_family():
     names = checks.output_of("benchmarks/run_all.py", "--list").split()
     assert len(names) == len(set(names))
