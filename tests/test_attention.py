@@ -54,6 +54,18 @@ def test_lengths_across_tile_edges(length, dtype):
         checks.assert_matches_oracle(case, dtype)
 
 
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("keys", [2, 5, 64])
+def test_the_rounding_of_the_output_stays_out_of_the_gradients_over_few_keys(keys, dtype):
+    case = op_table.attention((2, 9, 2, 8), (2, keys, 2, 8))
+    query, key, value = checks.inputs_of(case, dtype)
+    # A shared offset coarsens the output, and cancels in the gradients.
+    inputs, upstreams, exact = checks.prepare(case, dtype, [query, key, value + 64])
+    rounding = 2**-10 if dtype == tf.float16 else 2**-7
+    for actual, expected in zip(checks.run(case.fused, inputs, upstreams), exact, strict=True):
+        assert checks.largest_error(actual, expected) <= 2 * rounding * np.abs(expected).max()
+
+
 @SWEEP_TYPES
 @pytest.mark.parametrize("size", HEAD_SIZES)
 def test_head_sizes_across_tile_edges(size, dtype):

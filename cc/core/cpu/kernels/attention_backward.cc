@@ -78,7 +78,8 @@ class Worker {
         products_(TakeMatrix<T>(arena, kStrip, kKeyBlock)),
         dweights_(TakeMatrix<T>(arena, kStrip, kKeyBlock)),
         paired_along_keys_(arena.Take<Word>(kRowsPerWord == 2 ? kStrip : 0, kKeyBlock / 2)),
-        keep_scale_(static_cast<T>(1 / (1 - p.dropout_rate))) {}
+        keep_scale_(static_cast<T>(1 / (1 - p.dropout_rate))),
+        sums_means_(SizeOf(call.input(kQuery).dtype) == 2 && p.keys <= kKeyTile) {}
 
   void Run(int64_t index) {
     task_ = tasks_[index];
@@ -137,7 +138,7 @@ class Worker {
         const S* output = call_.input(kSavedOutput).template as<S>() + token * size;
         const S* upstream = call_.input(kUpstream).template as<S>() + token * size;
         Vec<T> dot = {};
-        for (int64_t i = 0; i < size; i += kLanes<T>) {
+        for (int64_t i = 0; i < size && !sums_means_; i += kLanes<T>) {
           dot = Fma(Load(output + i, size - i), Load(upstream + i, size - i), dot);
         }
         row_terms_[row] = {statistics[0], 1 / statistics[1], SumOfLanes(dot)};
@@ -205,6 +206,7 @@ class Worker {
   [[gnu::noinline]] void DifferentiateSoftmax(Range strip, Range run) {
     for (int64_t line = 0; line < strip.size(); ++line) {
       lookahead_.Step();
+      if (sums_means_) SumMeanDWeight<Logits>(strip.begin + line, line, run);
       DifferentiateRow<Logits>(strip.begin + line, line, run);
     }
     if constexpr (kRowsPerWord == 2) {
@@ -215,6 +217,35 @@ class Worker {
         }
       }
     }
+  }
+
+  template <class Logits>
+  TF_FUSED_INLINE static void Weigh(const Logits& logits, const RowTerms& terms, int64_t key,
+                                    const T* products, Chunk<T>& weights) {
+    logits.Compute(key, products, weights);
+    TF_FUSED_UNROLL
+    for (Vec<T>& x : weights) x = Exp<Math::kPrecision>(x - terms.largest) * terms.inverse_total;
+  }
+
+  // `run` holds all of the row's keys.
+  template <class Logits>
+  [[gnu::noinline]] void SumMeanDWeight(int64_t row, int64_t line, Range run) const {
+    const Logits logits(window_, row);
+    Vec<T> sum = {};
+    for (int64_t i = 0, key = run.begin; key < run.end; i += kChunkKeys<T>, key += kChunkKeys<T>) {
+      Chunk<T> terms;
+      Weigh(logits, row_terms_[row], key, products_.row(line) + i, terms);
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kChunkVectors; ++v) {
+        terms[v] *= Load(dweights_.row(line) + i + v * kLanes<T>);
+        if (window_.drops()) {
+          terms[v] = KeptByDropout(window_, row, key + v * kLanes<T>) ? terms[v] : 0;
+        }
+      }
+      logits.Hide(key, 0, terms);
+      sum += (terms[0] + terms[1]) + (terms[2] + terms[3]);
+    }
+    row_terms_[row].mean_dweight = SumOfLanes(sum) * keep_scale_;
   }
 
   template <class Logits>
@@ -236,9 +267,7 @@ class Worker {
     for (int64_t i = 0, key = run.begin; key < run.end; i += kChunkKeys<T>, key += kChunkKeys<T>) {
       Chunk<T> weights, dlogits;
       ahead.Prefetch(i);
-      logits.Compute(key, products + i, weights);
-      TF_FUSED_UNROLL
-      for (Vec<T>& x : weights) x = Exp<Math::kPrecision>(x - terms.largest) * terms.inverse_total;
+      Weigh(logits, terms, key, products + i, weights);
       const auto finish = [&](bool with_dropout) TF_FUSED_LAMBDA {
         TF_FUSED_UNROLL
         for (int v = 0; v < kChunkVectors; ++v) {
@@ -337,6 +366,9 @@ class Worker {
   Matrix<T> products_, dweights_;
   Word* paired_along_keys_;
   T keep_scale_;
+  // Over few keys an output is as large as a value, and in a half type its rounding would be the
+  // gradients' largest error. So mean_dweight then comes from the weights, in one more pass.
+  bool sums_means_;
   Lookahead lookahead_;
   typename Schedule::Task task_ = {};
 };
