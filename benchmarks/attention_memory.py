@@ -5,6 +5,7 @@ The default is AlphaFold's extra-MSA shape, whose float32 logits alone would tak
 
 from __future__ import annotations
 
+import contextlib
 import resource
 import time
 
@@ -37,8 +38,9 @@ def main(_: list[str]) -> None:
     print(f"time: {seconds:.1f} s")
     print(f"inputs, outputs and gradients: {tensors / 1e6:.1f} MB")
     # The allocator keeps count only when oneDNN is on.
-    if held := tf.config.experimental.get_memory_info("CPU:0")["peak"]:
-        print(f"allocated beyond them: {(held - tensors) / 1e6:.1f} MB")
+    with contextlib.suppress(ValueError):
+        if held := tf.config.experimental.get_memory_info("CPU:0")["peak"]:
+            print(f"allocated beyond them: {(held - tensors) / 1e6:.1f} MB")
     print(f"process peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6:.0f} MB")
 
 

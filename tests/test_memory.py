@@ -69,6 +69,11 @@ def test_the_extra_msa_shape_runs_in_under_6_gb():
     assert 4000 < float(re.search(r"process peak: (\d+) MB", output)[1]) < 6000
 
 
+def test_the_memory_program_runs_where_the_allocator_keeps_no_count():
+    arguments = "benchmarks/attention_memory.py", "--shape=2,9,2,8"
+    assert "process peak" in checks.output_of(*arguments, TF_ENABLE_ONEDNN_OPTS="0")
+
+
 @pytest.mark.parametrize("equation", ["ik,kj->ij", "ki,jk->ji", "ikc,jkc->ijc"])
 def test_einsum_scratch_is_bounded(equation):
     for size in (2000, 20_000, 200_000):
