@@ -29,9 +29,14 @@ def _test(build: native.Build, rounds: int, launcher: Sequence[str] = ()) -> Non
     _run(*launcher, program, rounds)
 
 
+def _instrumented(name: str, flags: Sequence[str]) -> native.Build:
+    """Such a build is slow, so it leaves out the kernels that could not run here."""
+    return native.Build(native.ROOT / "build" / name, flags, isa_count=native.count_runnable_isas())
+
+
 def sanitize(effort: int) -> None:
     """Under ASan and UBSan."""
-    _test(native.Build(native.ROOT / "build/sanitized", ["-O1", *_SANITIZERS]), 40 * effort)
+    _test(_instrumented("sanitized", ["-O1", *_SANITIZERS]), 40 * effort)
 
 
 def fuzz(effort: int) -> None:
@@ -39,7 +44,8 @@ def fuzz(effort: int) -> None:
     # Clang would take many minutes to optimise the kernels with all this instrumentation.
     flags = ["-O0", "-fsanitize=fuzzer-no-link", *_SANITIZERS]
     flags.append(f"-fsanitize-coverage-ignorelist={native.ROOT}/cc/fuzz/unguided.txt")
-    build = native.Build(native.ROOT / "build/fuzz", flags, _CLANG)
+    isa_count = native.count_runnable_isas() if effort > 1 else 1
+    build = native.Build(native.ROOT / "build/fuzz", flags, _CLANG, isa_count)
     fuzzers = build.fuzzers()
     build.run()
     options = ["-seed=1", "-max_len=256", "-len_control=0", "-verbosity=0", "-print_funcs=0"]
@@ -50,8 +56,7 @@ def fuzz(effort: int) -> None:
 
 def threads(effort: int) -> None:
     """Under TSan."""
-    flags = ["-O1", "-g1", "-fsanitize=thread"]
-    _test(native.Build(native.ROOT / "build/threads", flags), 12 * effort)
+    _test(_instrumented("threads", ["-O1", "-g1", "-fsanitize=thread"]), 12 * effort)
 
 
 def clang(effort: int) -> None:

@@ -63,6 +63,12 @@ def sources(folder: str, pattern: str = "**/*.cc") -> list[Path]:
     return sorted((ROOT / folder).glob(pattern))
 
 
+def count_runnable_isas() -> int:
+    """Linux names a processor's features as the compiler's flags do, but for underscores."""
+    features = {f"-m{word}" for word in Path("/proc/cpuinfo").read_text().replace("_", "").split()}
+    return sum(set(flags) <= features for flags in _FLAGS["X86_INSTRUCTION_SETS"].values())
+
+
 def python_flags() -> list[str]:
     import pybind11
 
@@ -73,8 +79,14 @@ class Build:
     """Collects targets for one build folder, then runs them."""
 
     def __init__(
-        self, folder: Path, extra_flags: Sequence[str] = (), compiler: Sequence[str] = ()
+        self,
+        folder: Path,
+        extra_flags: Sequence[str] = (),
+        compiler: Sequence[str] = (),
+        isa_count: int | None = None,
     ) -> None:
+        """`isa_count` keeps only that many instruction sets, from the oldest."""
+        self._isa_count = isa_count
         self.folder = folder.resolve()
         self._compiler = find_compiler(compiler)
         self._strict = os.environ.get("TF_FUSED_WERROR") == "1"
@@ -146,9 +158,11 @@ class Build:
         return self.folder / name
 
     def _cpu_core(self) -> list[Path]:
-        objects = self.descriptions() + self.compile(sources("cc/core/cpu", "*.cc"), ["-O2"])
         x86 = subprocess.check_output([*self._compiler, "-dumpmachine"]).startswith(b"x86_64")
-        for name, flags in (_FLAGS["X86_INSTRUCTION_SETS"] if x86 else {"baseline": []}).items():
+        isas = list(_FLAGS["X86_INSTRUCTION_SETS"].items())[: self._isa_count if x86 else 1]
+        count = f"-DTF_FUSED_ISA_COUNT={len(isas)}"
+        objects = self.descriptions() + self.compile(sources("cc/core/cpu", "*.cc"), ["-O2", count])
+        for name, flags in isas:
             kernel_flags = ["-O2", f"-DTF_FUSED_ISA={name}", *flags]
             objects += self.compile(sources("cc/core/cpu/kernels"), kernel_flags, variant=name)
         return objects

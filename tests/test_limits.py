@@ -2,6 +2,7 @@
 
 import gc
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import checks
@@ -16,20 +17,22 @@ NO_BLOCKS = tf_fused.BlockLayout([[False]], 1 << 23)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-@pytest.mark.parametrize(
-    ("call", "shape"),
-    [
-        (lambda x: tf_fused.einsum("ik,jk->ij", x, x), (1 << 23, 0)),
-        (NO_BLOCKS.unpack, (0, 1 << 23, 1 << 23)),
-        (lambda x: tf_fused.additive_scores(x, x, x[0]), (1 << 23, 0)),
-    ],
-    ids=["einsum", "unpack", "additive_scores"],
-)
-def test_a_result_that_no_machine_can_hold(call, shape, mode):
-    if mode != "eager":
-        call = tf.function(call, autograph=False, jit_compile=mode == "xla")
-    with pytest.raises(tf.errors.ResourceExhaustedError):
-        call(tf.zeros(shape)).numpy()
+def test_a_result_that_no_machine_can_hold(mode):
+    def attempt(call, shape):
+        if mode != "eager":
+            call = tf.function(call, autograph=False, jit_compile=mode == "xla")
+        with pytest.raises(tf.errors.ResourceExhaustedError):
+            call(tf.zeros(shape)).numpy()
+
+    # All at once, since TensorFlow's allocator waits ten seconds before it gives up.
+    with ThreadPoolExecutor() as pool:
+        attempts = [
+            pool.submit(attempt, lambda x: tf_fused.einsum("ik,jk->ij", x, x), (1 << 23, 0)),
+            pool.submit(attempt, NO_BLOCKS.unpack, (0, 1 << 23, 1 << 23)),
+            pool.submit(attempt, lambda x: tf_fused.additive_scores(x, x, x[0]), (1 << 23, 0)),
+        ]
+    for each in attempts:
+        each.result()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,15 @@
 
 namespace tf_fused::cpu {
 
+// How many instruction sets, from the oldest, are linked in. A build for checks may take fewer.
+#if !defined(TF_FUSED_ISA_COUNT)
+#if defined(__x86_64__)
+#define TF_FUSED_ISA_COUNT 4
+#else
+#define TF_FUSED_ISA_COUNT 1
+#endif
+#endif
+
 // kernels/table.cc defines this once for each instruction set.
 #define TF_FUSED_DECLARE_ISA(isa)              \
   namespace isa {                              \
@@ -19,6 +28,35 @@ TF_FUSED_DECLARE_ISA(avx512_bf16)
 namespace {
 
 constexpr std::string_view kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
+
+constexpr const InstructionSet* kLinked[] = {
+    &baseline::kInstructionSet,
+#if TF_FUSED_ISA_COUNT > 1
+    &avx2::kInstructionSet,
+#endif
+#if TF_FUSED_ISA_COUNT > 2
+    &avx512::kInstructionSet,
+#endif
+#if TF_FUSED_ISA_COUNT > 3
+    &avx512_bf16::kInstructionSet,
+#endif
+};
+
+int CountRunnable() {
+#if defined(__x86_64__)
+  // These also check that the operating system saves the registers. Every processor with AVX2
+  // and FMA has F16C, which not every compiler can ask about.
+  __builtin_cpu_init();
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  return 1 + has_avx2 + has_avx512 + has_bf16;
+#else
+  return 1;
+#endif
+}
 
 struct Choice {
   Status status;
@@ -44,23 +82,7 @@ Kernel InstructionSet::KernelFor(const Op& op) const {
 }
 
 Span<const InstructionSet* const> AvailableInstructionSets() {
-#if defined(__x86_64__)
-  static constexpr const InstructionSet* kAll[] = {&baseline::kInstructionSet,
-                                                   &avx2::kInstructionSet, &avx512::kInstructionSet,
-                                                   &avx512_bf16::kInstructionSet};
-  // These also check that the operating system saves the registers. Every processor with AVX2
-  // and FMA has F16C, which not every compiler can ask about.
-  __builtin_cpu_init();
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
-                          __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
-  return {kAll, 1 + has_avx2 + has_avx512 + has_bf16};
-#else
-  static constexpr const InstructionSet* kAll[] = {&baseline::kInstructionSet};
-  return kAll;
-#endif
+  return {kLinked, std::min(TF_FUSED_ISA_COUNT, CountRunnable())};
 }
 
 Status ActiveInstructionSet(const InstructionSet*& chosen) {
