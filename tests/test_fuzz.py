@@ -3,7 +3,10 @@
 TF_FUSED_FUZZ_EFFORT multiplies the number of calls.
 """
 
+import faulthandler
 import functools
+import itertools
+import math
 import os
 import random
 
@@ -137,7 +140,50 @@ def test_xla_treats_a_damaged_call_alike(name):
         specs = {i: tf.TensorSpec(None, x.dtype) for i, x in tensors.items()}
         return tf.function(call, [specs], autograph=False, jit_compile=True)(tensors)
 
+    refused = set()
     for arguments in damaged_calls(name, 20 * EFFORT):
         eager, xla = outcome(raw_op, arguments), outcome(compiled, arguments)
+        refused.add(xla is None)
         assert (eager is None) == (xla is None), arguments
         assert eager is None or checks.same_bits(eager, xla), arguments
+    assert refused == {False, True}
+
+
+def hollow_calls(name):
+    """One size becomes 0 everywhere and another 2^40, wherever the tensors then stay small."""
+    for arguments in valid_calls()[name]:
+        flat = tf.nest.flatten(arguments)
+        tensors = {i: x for i, x in enumerate(flat) if tf.is_tensor(x)}
+        sizes = sorted({n for x in tensors.values() for n in x.shape})
+        for *emptied, enlarged in itertools.product(sizes, repeat=3):
+            new = {enlarged: 1 << 40} | dict.fromkeys(emptied, 0)
+            shapes = {i: [new.get(n, n) for n in x.shape] for i, x in tensors.items()}
+            vast = [shape for shape in shapes.values() if 1 << 40 in shape]
+            if emptied[0] > emptied[1] or not vast:
+                continue
+            if all(0 in shape and math.prod(filter(None, shape)) < 1 << 55 for shape in vast):
+                filled = [resized(x, shapes[i]) if i in shapes else x for i, x in enumerate(flat)]
+                yield tf.nest.pack_sequence_as(arguments, filled)
+
+
+def test_empty_tensors_take_no_time_however_vast_their_other_sizes():
+    def small_results(raw_op, arguments):
+        try:
+            traced = tf.function(lambda: raw_op(**arguments), autograph=False)
+            results = tf.nest.flatten(traced.get_concrete_function().structured_outputs)
+        except REFUSALS:
+            return False
+        return all(x.shape.num_elements() < 1 << 20 for x in results)
+
+    accepted = set()
+    # A kernel that walks such a size would run for hours, and cannot be interrupted.
+    faulthandler.dump_traceback_later(300, exit=True)
+    try:
+        for name in NAMES:
+            raw_op = getattr(raw_ops, name)
+            for arguments in hollow_calls(name):
+                if small_results(raw_op, arguments) and outcome(raw_op, arguments) is not None:
+                    accepted.add(name.removeprefix("tf_fused_"))
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    assert {"attention", "attention_grad", "additive_scores_grad", "einsum"} <= accepted

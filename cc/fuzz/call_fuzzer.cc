@@ -1,6 +1,8 @@
 // Any call that validation accepts must be safe to plan and, if it is small, to run.
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <memory>
 
 #include "cc/core/cpu/dispatch.h"
@@ -34,6 +36,14 @@ class Memory {
  private:
   std::vector<std::unique_ptr<void, decltype(&std::free)>> blocks_;
 };
+
+// Shows, when the fuzzer ends, whether its calls got as far as the kernels.
+struct KernelRuns {
+  ~KernelRuns() {
+    for (const Op* op : kAllOps) std::printf("%s ran %d times\n", op->name, counts[op]);
+  }
+  std::map<const Op*, int> counts;
+} kernel_runs;
 
 host::Node DrawNode(Draw& draw) {
   host::Node node;
@@ -109,6 +119,7 @@ void Attempt(Draw draw) {
     }
   }
   for (const Tensor& tensor : storage.inputs) Fill(tensor, draw);
+  ++kernel_runs.counts[node.op];
   InTurns pool;
   cpu::Context context(workers, pool, memory.Take(scratch));
   // A bad index or layout is refused only now.

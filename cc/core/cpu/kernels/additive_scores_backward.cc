@@ -146,6 +146,7 @@ class BackwardWorker {
 }  // namespace
 
 Status RunAdditiveScoresGrad(const Call& call, Context& context) {
+  if (call.input(kUpstream).shape.elements() == 0) return ZeroOutputs(call, context);
   const Problem problem(call);
   WithStorageType(call.input(kQuery).dtype, [&](auto tag) {
     using S = TF_FUSED_TYPE_OF(tag);

@@ -83,7 +83,7 @@ class Worker {
 
   void Run(int64_t index) {
     task_ = tasks_[index];
-    // A task runs even without rows or keys, to write the zero gradients of the other.
+    // A task runs even without keys, to write the zero dquery.
     const Range keys = {task_.keys.begin, Min(task_.keys.end, problem_.keys)};
     const Range rows = {task_.rows.begin, Min(task_.rows.end, RowsOf(problem_))};
     const auto block_from = [&](int64_t key) { return Range{key, Min(key + kKeyBlock, keys.end)}; };
@@ -376,6 +376,7 @@ class Worker {
 }  // namespace
 
 Status RunAttentionGrad(const Call& call, Context& context) {
+  if (call.input(kUpstream).shape.elements() == 0) return ZeroOutputs(call, context);
   const Problem problem(call);
   WithMath(call.input(kQuery).dtype, [&](auto math) {
     using Math = decltype(math);

@@ -4,6 +4,7 @@
 #include "cc/core/cpu/kernels/attention_logits.h"
 #include "cc/core/cpu/kernels/attention_operands.h"
 #include "cc/core/cpu/kernels/kernels.h"
+#include "cc/core/cpu/kernels/streaming.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
@@ -254,7 +255,7 @@ class Worker {
 
 Status RunAttention(const Call& call, Context& context) {
   const Problem problem(call);
-  if (UnitsOf(problem) == 0 || RowsOf(problem) == 0) return {};
+  if (call.output(kOutput).shape.elements() == 0) return ZeroOutputs(call, context);
   const int workers = context.WorkersFor(ForwardCycles(problem));
   const Tasks tasks(problem, workers);
   const int64_t splits = tasks.splits.count();

@@ -5,6 +5,7 @@
 #include "cc/core/cpu/caches.h"
 #include "cc/core/cpu/context.h"
 #include "cc/core/cpu/kernels/storage.h"
+#include "cc/core/op.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
@@ -99,6 +100,16 @@ inline void FillWithZeros(const Tensor& tensor, Context& context) {
                         CopyBytes(ElementAt(tensor.data, tensor.dtype, pieces[task].begin), nullptr,
                                   pieces[task].size() * SizeOf(tensor.dtype), false);
                       });
+}
+
+// For a call that has nothing to compute. Its empty tensors may still have sizes too large to walk.
+inline Status ZeroOutputs(const Call& call, Context& context) {
+  for (const Span<Tensor>& outputs : call.outputs) {
+    for (const Tensor& output : outputs) {
+      if (output.wanted) FillWithZeros(output, context);
+    }
+  }
+  return {};
 }
 
 // target[i] = the sum, in order, of copies[c * stride + i] over `count` copies. This is how
