@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import tf_fused
 
+ONE = tf.ones([1, 1, 1])
 NO_BLOCKS = tf_fused.BlockLayout([[False]], 1 << 23)
 
 
@@ -36,18 +37,32 @@ def test_a_result_that_no_machine_can_hold(mode):
 
 
 @pytest.mark.parametrize(
-    ("call", "message"),
+    ("call", "limit", "message"),
     [
-        (lambda: tf_fused.einsum("ik,jk->ij", *[tf.zeros([1 << 40, 0])] * 2), "exceed 2^48"),
-        (lambda: tf_fused.einsum("...,...", *[tf.zeros([1] * 33)] * 2), "32"),
-        (lambda: tf_fused.einsum("," * 64, *[1.0] * 65), "64"),
-        (lambda: tf_fused.attention(*[tf.zeros([1, 1, 1])] * 3, [tf.zeros([1])] * 33), "32"),
+        (lambda n: tf_fused.einsum("ik,jl->ijl", *[tf.zeros([n, 0])] * 2), 1 << 24, "exceed 2^48"),
+        (lambda n: tf_fused.einsum("...,...", *[tf.zeros([1] * n)] * 2), 32, "rank is over 32"),
+        (lambda n: tf_fused.einsum("," * (n - 1), *[1.0] * n), 64, "limit is 64"),
+        (lambda n: tf_fused.attention(*[ONE] * 3, [ONE] * n), 32, "limit is 32"),
     ],
     ids=["elements", "rank", "operands", "biases"],
 )
-def test_a_stated_limit_is_enforced(call, message):
+def test_a_stated_limit_is_exact(call, limit, message):
+    call(limit)
     with pytest.raises(tf.errors.InvalidArgumentError, match=re.escape(message)):
-        call()
+        call(limit + 1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: tf_fused.reference.einsum("ihk,jhk->ij", x, x),
+        lambda x: tf_fused.reference.attention(x, x, x),
+    ],
+    ids=["einsum", "attention"],
+)
+def test_the_reference_refuses_a_size_that_would_overflow(call):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=re.escape("exceed 2^48")):
+        call(tf.zeros([1 << 40, 1, 0]))
 
 
 WEIGHTS = checks.random_tensor((256, 24), tf.float16, 1, scale=1 / 16)
@@ -64,6 +79,11 @@ def attend_to(x):
     return tf_fused.attention(query, tf.ones([x.shape[0], 4, 1, 1], x.dtype), shaped(x, 4, 1, 64))
 
 
+def attend_with_bias(x):
+    query = tf.ones([x.shape[0], 1, 1], x.dtype)
+    return tf_fused.attention(query, WEIGHTS[:, :1, None], WEIGHTS[:, None, 1:5] * 16, x)
+
+
 def last_row(x):
     return tf.constant([x.shape[0] - 1])
 
@@ -71,6 +91,7 @@ def last_row(x):
 # Each takes `[rows, 256]`, and its last row of results depends on the last row of that alone.
 ROW_BY_ROW = {
     "attention": attend_to,
+    "attention_bias": attend_with_bias,
     "qkv_projection": lambda x: tf_fused.qkv_projection(x, WEIGHTS, num_heads=1)[2],
     "einsum": lambda x: tf_fused.einsum("tc,ck->tk", x, WEIGHTS),
     "elementwise_einsum": lambda x: tf_fused.einsum("tc,c->tc", x, WEIGHTS[:, 0]),

@@ -37,6 +37,16 @@ def check(op: str, arguments: Arguments) -> None:
         _core.check(op, arguments)
 
 
+def check_size(name: str, sizes: Sequence[Size]) -> None:
+    """For a tensor that the reference is about to make. Stock ops abort if its size overflows."""
+    known = [size if isinstance(size, int) else None for size in sizes]
+    with failing_like_a_kernel():
+        if math.prod(size or 1 for size in known) > 1 << 48:
+            raise ValueError(
+                f"{name} would have the sizes {known}, but their product must not exceed 2^48"
+            )
+
+
 def sizes_of(tensor: tf.Tensor) -> list[Size]:
     if tensor.shape.is_fully_defined():
         return tensor.shape.as_list()

@@ -8,7 +8,16 @@ import tensorflow as tf
 from tf_fused import _arguments
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike
-from tf_fused._shapes import Size, as_shape, check, expand, sizes_of, widened, with_sizes
+from tf_fused._shapes import (
+    Size,
+    as_shape,
+    check,
+    check_size,
+    expand,
+    sizes_of,
+    widened,
+    with_sizes,
+)
 from tf_fused.reference._dropout import kept_weights
 
 
@@ -81,6 +90,7 @@ def _attend(arguments: Arguments) -> tf.Tensor:
     # Stock ops limit the rank, so the leading dimensions become one.
     batch = math.prod(leading)
     logits_shape = [*leading, heads, queries, keys]
+    check_size("the logits", logits_shape)
 
     def like_logits(name: str, term: tf.Tensor) -> tf.Tensor:
         return tf.reshape(expand(name, term, logits_shape), as_shape([batch, heads, queries, keys]))

@@ -10,6 +10,7 @@ from tf_fused._equations import spell_out
 from tf_fused._shapes import (
     Size,
     as_shape,
+    check_size,
     expand,
     failing_like_a_kernel,
     sizes_of,
@@ -30,6 +31,9 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
         for term, tensor in pairs:
             for letter, size in zip(term, sizes_of(tensor), strict=True):
                 sizes[letter] = _broadcast(sizes.get(letter, 1), size)
+        check_size("the result", [sizes[letter] for letter in output])
+        for i, (term, _) in enumerate(pairs):
+            check_size(f"operands[{i}], broadcast,", [sizes[letter] for letter in term])
         # tf.einsum broadcasts under an ellipsis only.
         expanded = [
             expand(f"operands[{i}]", x, [sizes[c] for c in term])
