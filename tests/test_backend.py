@@ -280,10 +280,15 @@ def test_every_op_has_gpu_kernels_if_and_only_if_the_build_says_so(device_type):
     )
 
 
-def test_another_tensorflow_minor_is_explained():
+def test_another_tensorflow_minor_is_explained(tmp_path):
     _library._check_tensorflow("2.21.0", "2.21.3")
-    with pytest.raises(ImportError, match=r"2\.21\.0, but TensorFlow 2\.22\.1 .* pip install"):
-        _library._check_tensorflow("2.21.0", "2.22.1")
+    installed = tmp_path / "tf_fused-0.1.0.dist-info"
+    installed.mkdir()
+    (installed / "direct_url.json").write_text('{"url": "file:///a/clone", "dir_info": {}}')
+    program = "import tensorflow as tf; tf.__version__ = '2.99.1'; import tf_fused"
+    message = checks.run_python("-c", program, cwd=tmp_path).stderr
+    assert f"built for TensorFlow {tf.__version__}, but TensorFlow 2.99.1 is" in message
+    assert "pip install --force-reinstall --no-deps --no-cache-dir file:///a/clone" in message
 
 
 def test_the_self_check_passes_outside_the_clone(tmp_path):

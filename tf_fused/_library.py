@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import json
+import shlex
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-
-_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <tf_fused's folder or git URL>"
 
 
 def _read_build_record() -> tuple[str, dict[str, Any]]:
@@ -23,11 +23,27 @@ def _read_build_record() -> tuple[str, dict[str, Any]]:
     return library.origin, json.loads(record.read_text())
 
 
+def _source() -> str:
+    """What pip installed this package from, if it can be built again."""
+    origin: dict[str, Any] = {}
+    for distribution in importlib.metadata.distributions(name="tf_fused"):
+        origin = origin or json.loads(distribution.read_text("direct_url.json") or "{}")
+    if "vcs_info" in origin:
+        return shlex.quote(
+            "{vcs}+{url}@{commit_id}".format(url=origin["url"], **origin["vcs_info"])
+        )
+    if origin and not origin["url"].endswith(".whl"):
+        editable = origin.get("dir_info", {}).get("editable")
+        return ("-e " if editable else "") + shlex.quote(origin["url"])
+    return "<tf_fused's folder or git URL>"
+
+
 def _check_tensorflow(built_for: str, running: str) -> None:
     if built_for.split(".")[:2] != running.split(".")[:2]:
         raise ImportError(
             f"tf_fused was built for TensorFlow {built_for}, but TensorFlow {running} is "
-            f"installed. Rebuild it with: {_REBUILD}"
+            "installed. Go back to that version, or rebuild with: "
+            f"pip install --force-reinstall --no-deps --no-cache-dir {_source()}"
         )
 
 
