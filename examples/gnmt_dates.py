@@ -43,7 +43,7 @@ class StockAttention(tf_fused.layers.BahdanauAttention):
 
     def call(self, query: Any, values: Any, keys: Any = None, mask: Any = None) -> Any:
         if query is None:
-            return self.key_dense(values)
+            return super().call(query, values)
         hidden = tf.tanh(keys + (self.query_dense(query) + self.bias)[:, None])
         scores = tf.reduce_sum(hidden * (self.gain * tf.math.l2_normalize(self.weight)), -1)
         weights = tf.nn.softmax(tf.where(mask, scores, -1e9))
