@@ -1,5 +1,5 @@
 // A task owns a block of the result. For each block of depth it packs b, a piece at a time, into
-// half of L2, and runs strips of packed a past that piece. Tasks share nothing, so there is no
+// part of L2, and runs strips of packed a past that piece. Tasks share nothing, so there is no
 // barrier; the price is that neighbouring tasks pack the same operand again.
 #include "cc/core/cpu/kernels/engine.h"
 

@@ -89,7 +89,9 @@ struct Blocking {
     depth_words = WordsFor<Math>(depth_limit);
     keeps_sums = splits.count() > 1 || all_depth.CountBlocks(splits[0], depth_limit) > 1;
     ChooseTaskSize(height, width);
-    const int64_t fitting = MachineCaches().level2 / 2 / (depth_words * sizeof(T));
+    // Packed b gets a third of a large L2, which a, the result and a sibling thread also use.
+    const int64_t level2 = MachineCaches().level2;
+    const int64_t fitting = Clamp(256 << 10, level2 / 3, level2 / 2) / (depth_words * sizeof(T));
     column_limit = Clamp(fitting / kPanel * kPanel, kPanel, Min(columns.step, 2 * kBlockEdge));
   }
 
