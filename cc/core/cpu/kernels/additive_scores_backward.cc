@@ -39,7 +39,8 @@ class BackwardWorker {
         tasks_(tasks),
         operands_(call, problem, problem.queries, tasks.slices.step, true, arena),
         dquery_(arena.Take<T>(problem.queries, operands_.width())),
-        upstream_(arena.Take<T>(problem.queries * kGroup + kLanes<T>)) {}
+        upstream_(arena.Take<T>(problem.queries * kGroup + kLanes<T>)),
+        staged_(arena.Take<S>(kFillsLine ? 0 : kGroup, operands_.width())) {}
 
   void Run(int64_t task) {
     const int64_t chunk = task / tasks_.slices.count();
@@ -60,7 +61,15 @@ class BackwardWorker {
         const int64_t keys = Min(kGroup, problem_.keys - key);
         LoadUpstream(batch, key, keys);
         S* rows = dkeys ? Row(*dkeys, batch * problem_.keys + key) : nullptr;
-        operands_.WithKeys(key, [&](const auto route) { Differentiate(route, rows, keys); });
+        const bool stages = stream_ && !kFillsLine;
+        operands_.WithKeys(key, [&](const auto route) {
+          Differentiate(route, stages ? staged_ : rows,
+                        stages ? operands_.width() : problem_.channels, keys);
+        });
+        for (int64_t j = 0; stages && j < keys; ++j) {
+          CopyBytes(rows + j * problem_.channels, staged_ + j * operands_.width(),
+                    channels_.size() * sizeof(S), true);
+        }
       }
       FinishQueries(batch);
     }
@@ -68,6 +77,9 @@ class BackwardWorker {
   }
 
  private:
+  // Streaming parts of several cache lines in turn is slow, so narrower vectors are staged first.
+  static constexpr bool kFillsLine = kLanes<T> * sizeof(S) == kCacheLine;
+
   S* Row(const Tensor& tensor, int64_t row) const {
     return tensor.as<S>() + row * problem_.channels + channels_.begin;
   }
@@ -83,9 +95,9 @@ class BackwardWorker {
   }
 
   template <class Route>
-  TF_FUSED_INLINE void Differentiate(const Route& route, S* dkeys, int64_t keys) const {
+  TF_FUSED_INLINE void Differentiate(const Route& route, S* dkeys, int64_t row_stride,
+                                     int64_t keys) const {
     const int64_t queries = problem_.queries;
-    const int64_t row_stride = problem_.channels;
     ForEachVector<T>(channels_.size(), [&](int64_t c, int64_t count) TF_FUSED_LAMBDA {
       V key[kGroup], dkey[kGroup] = {}, dweight = {};
       TF_FUSED_UNROLL
@@ -114,7 +126,8 @@ class BackwardWorker {
       for (int j = 0; j < kGroup; ++j) {
         if (!dkeys || j >= keys) break;
         S* to = dkeys + j * row_stride + c;
-        stream_ ? StreamBits(to, Narrow<S>(dkey[j] * weight)) : Store(to, dkey[j] * weight, count);
+        kFillsLine&& stream_ ? StreamBits(to, Narrow<S>(dkey[j] * weight))
+                             : Store(to, dkey[j] * weight, count);
       }
     });
   }
@@ -138,6 +151,7 @@ class BackwardWorker {
   const BackwardTasks<T>& tasks_;
   Operands<S> operands_;
   T *dquery_, *upstream_;
+  S* staged_;
   T *dweight_ = nullptr, *dbias_ = nullptr;
   Range channels_ = {};
   bool stream_ = false;
