@@ -32,7 +32,7 @@ def main(_: list[str]) -> None:
     axes.set_xlabel("times faster than the better of tf.function and XLA, forward and backward")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower right")
     figure.savefig(_PLOT.value, dpi=110)
 
 
