@@ -30,7 +30,9 @@ class GuardedBuffer {
     size_ = RoundUp(bytes, page) + 2 * page;
     base_ = static_cast<char*>(mmap(nullptr, size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     Check(base_ != MAP_FAILED, "out of memory");
-    Check(mprotect(base_ + page, size_ - 2 * page, PROT_READ | PROT_WRITE) == 0, "out of memory");
+    // QEMU refuses an empty range.
+    Check(bytes == 0 || mprotect(base_ + page, size_ - 2 * page, PROT_READ | PROT_WRITE) == 0,
+          "out of memory");
     data = base_ + size_ - page - bytes;
     std::memset(data, 0xFF, bytes);
   }
