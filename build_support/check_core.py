@@ -40,7 +40,7 @@ def sanitize(effort: int) -> None:
 
 
 def fuzz(effort: int) -> None:
-    """libFuzzer on the equation parser, and on every op's validation and kernel."""
+    """libFuzzer on the equation parser, on every op's validation, and on the calls that pass it."""
     # Clang would take many minutes to optimise the kernels with all this instrumentation.
     flags = ["-O0", "-fsanitize=fuzzer-no-link", *_SANITIZERS]
     flags.append(f"-fsanitize-coverage-ignorelist={native.ROOT}/cc/fuzz/unguided.txt")
