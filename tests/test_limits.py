@@ -80,8 +80,9 @@ def attend_to(x):
 
 
 def attend_with_bias(x):
-    query = tf.ones([x.shape[0], 1, 1], x.dtype)
-    return tf_fused.attention(query, WEIGHTS[:, :1, None], WEIGHTS[:, None, 1:5] * 16, x)
+    """The bias is not trained, because its float32 sums would take another 9 GB."""
+    key, value = WEIGHTS[:, :1, None] * 16, WEIGHTS[:, None, 1:5] * 16
+    return tf_fused.attention(x[:, :1, None], key, value, tf.stop_gradient(x))
 
 
 def last_row(x):
@@ -100,7 +101,7 @@ ROW_BY_ROW = {
     ),
     "block_pack": lambda x: ONE_BLOCK.pack(shaped(x, 16, 16)),
     "block_softmax": lambda x: ONE_BLOCK.softmax(shaped(x, 1, 16, 16)),
-    "scaled_index_add": lambda x: tf_fused.scaled_index_add(x, last_row(x), x[-1:]),
+    "scaled_index_add": lambda x: tf_fused.scaled_index_add(x, last_row(x), WEIGHTS[None, :, 0]),
     "index_select_cat": lambda x: tf_fused.index_select_cat([x], [last_row(x)])[None],
     "additive_scores": lambda x: tf_fused.additive_scores(
         WEIGHTS[:, :1].numpy().T, x, WEIGHTS[:, 1]
