@@ -126,7 +126,7 @@ class BackwardWorker {
       for (int j = 0; j < kGroup; ++j) {
         if (!dkeys || j >= keys) break;
         S* to = dkeys + j * row_stride + c;
-        kFillsLine&& stream_ ? StreamBits(to, Narrow<S>(dkey[j] * weight))
+        stream_&& kFillsLine ? StreamBits(to, Narrow<S>(dkey[j] * weight))
                              : Store(to, dkey[j] * weight, count);
       }
     });
