@@ -287,7 +287,8 @@ def test_another_tensorflow_minor_is_explained(tmp_path):
     (installed / "direct_url.json").write_text('{"url": "file:///a/clone", "dir_info": {}}')
     program = "import tensorflow as tf; tf.__version__ = '2.99.1'; import tf_fused"
     message = checks.run_python("-c", program, cwd=tmp_path).stderr
-    assert f"built for TensorFlow {tf.__version__}, but TensorFlow 2.99.1 is" in message
+    assert f"ImportError: tf_fused was built for TensorFlow {tf.__version__}, but" in message
+    assert "TensorFlow 2.99.1 is installed" in message
     assert "pip install --force-reinstall --no-deps --no-cache-dir file:///a/clone" in message
 
 

@@ -150,7 +150,7 @@ def test_xla_treats_a_damaged_call_alike(name):
 
 
 def hollow_calls(name):
-    """One size becomes 0 everywhere and another 2^40, wherever the tensors then stay small."""
+    """One or two sizes become 0 everywhere and another 2^40, if the tensors then stay small."""
     for arguments in valid_calls()[name]:
         flat = tf.nest.flatten(arguments)
         tensors = {i: x for i, x in enumerate(flat) if tf.is_tensor(x)}

@@ -55,12 +55,13 @@ def test_a_stated_limit_is_exact(call, limit, message):
 @pytest.mark.parametrize(
     "call",
     [
+        lambda x: tf_fused.einsum("ihk,jhk->ij", x, x),
         lambda x: tf_fused.reference.einsum("ihk,jhk->ij", x, x),
         lambda x: tf_fused.reference.attention(x, x, x),
     ],
-    ids=["einsum", "attention"],
+    ids=["einsum", "reference_einsum", "reference_attention"],
 )
-def test_the_reference_refuses_a_size_that_would_overflow(call):
+def test_a_size_that_would_overflow_is_refused(call):
     with pytest.raises(tf.errors.InvalidArgumentError, match=re.escape("exceed 2^48")):
         call(tf.zeros([1 << 40, 1, 0]))
 

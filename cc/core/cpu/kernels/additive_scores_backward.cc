@@ -126,8 +126,8 @@ class BackwardWorker {
       for (int j = 0; j < kGroup; ++j) {
         if (!dkeys || j >= keys) break;
         S* to = dkeys + j * row_stride + c;
-        stream_&& kFillsLine ? StreamBits(to, Narrow<S>(dkey[j] * weight))
-                             : Store(to, dkey[j] * weight, count);
+        const V gradient = dkey[j] * weight;
+        (kFillsLine && stream_) ? StreamBits(to, Narrow<S>(gradient)) : Store(to, gradient, count);
       }
     });
   }
