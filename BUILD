@@ -3,6 +3,9 @@
 load(
     "//:build_support/flags.bzl",
     "COMMON_FLAGS",
+    "CPU_HOST_SOURCES",
+    "CPU_KERNEL_SOURCES",
+    "DESCRIPTION_SOURCES",
     "TENSORFLOW_LIBRARIES",
     "X86_INSTRUCTION_SETS",
 )
@@ -27,7 +30,10 @@ cc_library(
 [
     cc_library(
         name = "kernels_" + name,
-        srcs = glob(["cc/core/cpu/kernels/*.cc"]),
+        srcs = glob(
+            CPU_KERNEL_SOURCES,
+            exclude = DESCRIPTION_SOURCES + CPU_HOST_SOURCES,
+        ),
         copts = COMMON_FLAGS + flags + ["-DTF_FUSED_ISA=" + name],
         linkstatic = True,
         tags = ["manual"],
@@ -39,13 +45,7 @@ cc_library(
 
 cc_library(
     name = "core",
-    srcs = glob(
-        ["cc/core/**/*.cc"],
-        exclude = [
-            "cc/core/cpu/kernels/**",
-            "cc/core/cuda/**",
-        ],
-    ),
+    srcs = glob(DESCRIPTION_SOURCES + CPU_HOST_SOURCES),
     copts = COMMON_FLAGS,
     linkopts = ["-pthread"],
     linkstatic = True,

@@ -36,7 +36,7 @@ def build(mutation: Mutation | None = None) -> Path:
     build = native.Build(_FOLDER)
     stand_in = {"hardware.cuh": f'#include "{_EMULATOR}/hardware.h"\n'}
     flags = [_overlay("emulator", stand_in), *_KERNEL_FLAGS]
-    kernels = native.sources("cc/core/cuda", "*.cu")
+    kernels = native.cuda_sources()
     objects = []
     if mutation:
         source = native.ROOT / "cc/core/cuda" / mutation.source

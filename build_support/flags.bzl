@@ -1,4 +1,4 @@
-"""Compiler flags. Bazel reads this as Starlark and native.py as Python, so it must be both."""
+"""Flags and sources. Bazel reads this as Starlark and native.py as Python, so it must be both."""
 
 # The standard comes first: nvcc takes it itself, and hands only the rest to its host compiler.
 COMMON_FLAGS = [
@@ -26,6 +26,14 @@ X86_INSTRUCTION_SETS = {
     "avx512": _AVX512,
     "avx512_bf16": _AVX512 + ["-mavx512bf16"],
 }
+
+# The core's sources, by how they are compiled. A new op's files are found by these patterns.
+DESCRIPTION_SOURCES = ["cc/core/base/*.cc", "cc/core/cpu/matmul/route.cc", "cc/core/ops/*/*.cc"]
+CPU_HOST_SOURCES = ["cc/core/cpu/caches.cc", "cc/core/cpu/context.cc", "cc/core/cpu/dispatch.cc"]
+
+# Once for each instruction set, unless a list above has them.
+CPU_KERNEL_SOURCES = ["cc/core/cpu/**/*.cc", "cc/core/ops/*/cpu/*.cc"]
+CUDA_SOURCES = ["cc/core/cuda/*.cu", "cc/core/ops/*/cuda/*.cu"]
 
 TENSORFLOW_DEFINES = ["_GLIBCXX_USE_CXX11_ABI=1", "EIGEN_MAX_ALIGN_BYTES=64"]
 

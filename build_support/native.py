@@ -63,6 +63,15 @@ def sources(folder: str, pattern: str = "**/*.cc") -> list[Path]:
     return sorted((ROOT / folder).glob(pattern))
 
 
+def _matching(patterns: str) -> list[Path]:
+    """The files of a list of patterns in flags.bzl."""
+    return sorted(file for pattern in _FLAGS[patterns] for file in ROOT.glob(pattern))
+
+
+def cuda_sources() -> list[Path]:
+    return _matching("CUDA_SOURCES")
+
+
 def count_runnable_isas() -> int:
     """Linux names a processor's features as the compiler's flags do, but for underscores."""
     features = {f"-m{word}" for word in Path("/proc/cpuinfo").read_text().replace("_", "").split()}
@@ -137,15 +146,12 @@ class Build:
 
     def descriptions(self) -> list[Path]:
         """The part of the core that no device owns."""
-        return self.compile([*sources("cc/core", "*.cc"), *sources("cc/core/ops")], ["-O2"])
+        return self.compile(_matching("DESCRIPTION_SOURCES"), ["-O2"])
 
     def cuda_kernels(self, toolkit: cuda.Toolkit) -> list[Path]:
         """Beside each object lies a `.log` with its kernels' registers and spills."""
         command = [*toolkit.command(self._compiler, _COMMON_FLAGS, self._strict), f"-I{ROOT}"]
-        return [
-            self._add_compile(command, source, "cuda", logged=True)
-            for source in sources("cc/core/cuda", "*.cu")
-        ]
+        return [self._add_compile(command, file, "cuda", logged=True) for file in cuda_sources()]
 
     def compile(self, files: list[Path], flags: list[str], variant: str = "") -> list[Path]:
         command = [*self._compiler, _STANDARD, *flags, *_COMMON_FLAGS, f"-I{ROOT}"]
@@ -161,10 +167,12 @@ class Build:
         x86 = subprocess.check_output([*self._compiler, "-dumpmachine"]).startswith(b"x86_64")
         isas = list(_FLAGS["X86_INSTRUCTION_SETS"].items())[: self._isa_count if x86 else 1]
         count = f"-DTF_FUSED_ISA_COUNT={len(isas)}"
-        objects = self.descriptions() + self.compile(sources("cc/core/cpu", "*.cc"), ["-O2", count])
+        objects = self.descriptions() + self.compile(_matching("CPU_HOST_SOURCES"), ["-O2", count])
+        shared = {*_matching("DESCRIPTION_SOURCES"), *_matching("CPU_HOST_SOURCES")}
+        kernels = [file for file in _matching("CPU_KERNEL_SOURCES") if file not in shared]
         for name, flags in isas:
             kernel_flags = ["-O2", f"-DTF_FUSED_ISA={name}", *flags]
-            objects += self.compile(sources("cc/core/cpu/kernels"), kernel_flags, variant=name)
+            objects += self.compile(kernels, kernel_flags, variant=name)
         return objects
 
     def _add_compile(

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "cc/core/arithmetic.h"
-#include "cc/core/tensor.h"
+#include "cc/core/base/arithmetic.h"
+#include "cc/core/base/tensor.h"
 
 namespace tf_fused::fuzz {
 

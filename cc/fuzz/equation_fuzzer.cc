@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "cc/core/equation.h"
+#include "cc/core/ops/einsum/equation.h"
 #include "cc/fuzz/draw.h"
 
 namespace tf_fused::fuzz {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cc/core/op.h"
+#include "cc/core/base/op.h"
 
 namespace tf_fused::host {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "cc/core/cpu/dispatch.h"
-#include "cc/core/planner.h"
+#include "cc/core/ops/einsum/planner.h"
 #include "cc/host/worker_pool.h"
 #include "cc/python/arguments.h"
 

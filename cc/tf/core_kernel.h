@@ -1,7 +1,7 @@
 // A core op as an OpKernel, on any device: it checks the call and allocates the outputs.
 #pragma once
 
-#include "cc/core/arena.h"
+#include "cc/core/base/arena.h"
 #include "cc/tf/kernel_support.h"
 
 namespace tf_fused::tf {

@@ -1,6 +1,6 @@
 #include "cc/tf/xla_call.h"
 
-#include "cc/core/arithmetic.h"
+#include "cc/core/base/arithmetic.h"
 
 namespace tf_fused::tf {
 namespace {

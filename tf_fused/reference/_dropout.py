@@ -1,4 +1,4 @@
-"""The hash of cc/core/dropout.h in stock ops."""
+"""The hash of cc/core/ops/attention/dropout.h in stock ops."""
 
 from __future__ import annotations
 

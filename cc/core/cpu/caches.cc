@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "cc/core/arithmetic.h"
+#include "cc/core/base/arithmetic.h"
 
 namespace tf_fused::cpu {
 namespace {

@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
-#include "cc/core/arena.h"
-#include "cc/core/arithmetic.h"
+#include "cc/core/base/arena.h"
+#include "cc/core/base/arithmetic.h"
 
 namespace tf_fused::cpu {
 

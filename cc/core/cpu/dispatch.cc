@@ -15,7 +15,7 @@ namespace tf_fused::cpu {
 #endif
 #endif
 
-// kernels/table.cc defines this once for each instruction set.
+// table.cc defines this once for each instruction set.
 #define TF_FUSED_DECLARE_ISA(isa)              \
   namespace isa {                              \
   extern const InstructionSet kInstructionSet; \

@@ -1,8 +1,8 @@
 // Chooses among the instruction sets that the kernels were compiled for.
 #pragma once
 
+#include "cc/core/base/op.h"
 #include "cc/core/cpu/context.h"
-#include "cc/core/op.h"
 
 namespace tf_fused::cpu {
 

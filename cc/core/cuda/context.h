@@ -4,7 +4,7 @@
 // is count the scratch that it takes. Host code never reads a tensor, and never waits for one.
 #pragma once
 
-#include "cc/core/arena.h"
+#include "cc/core/base/arena.h"
 
 namespace tf_fused::cuda {
 

@@ -1,7 +1,7 @@
 // The CUDA kernels as adapters see them. It needs no CUDA header.
 #pragma once
 
-#include "cc/core/op.h"
+#include "cc/core/base/op.h"
 
 namespace tf_fused::cuda {
 

@@ -6,9 +6,9 @@
 //   void Run(int64_t block, Shared& shared) const;    what each thread does
 #pragma once
 
+#include "cc/core/base/tensor.h"
 #include "cc/core/cuda/context.h"
 #include "cc/core/cuda/hardware.cuh"
-#include "cc/core/tensor.h"
 
 namespace tf_fused::cuda {
 

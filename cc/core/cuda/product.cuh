@@ -2,9 +2,9 @@
 // ones serve einsum, QKV projection and block einsum.
 #pragma once
 
-#include "cc/core/contraction.h"
-#include "cc/core/cuda/block_index.cuh"
+#include "cc/core/base/contraction.h"
 #include "cc/core/cuda/storage.cuh"
+#include "cc/core/ops/block_layout/cuda/block_index.cuh"
 
 namespace tf_fused::cuda {
 

@@ -3,9 +3,9 @@
 
 #include <type_traits>
 
-#include "cc/core/arithmetic.h"
+#include "cc/core/base/arithmetic.h"
+#include "cc/core/base/tensor.h"
 #include "cc/core/cuda/hardware.cuh"
-#include "cc/core/tensor.h"
 
 namespace tf_fused::cuda {
 

@@ -1,7 +1,7 @@
-// The list of ops. They are defined in this folder.
+// The list of ops. Each is defined in a folder beside this file.
 #pragma once
 
-#include "cc/core/op.h"
+#include "cc/core/base/op.h"
 
 // Applies X to the name of every op. Adapters and kernel tables are made from this list.
 #define TF_FUSED_FOR_EACH_OP(X) \

@@ -1,0 +1,59 @@
+// The core's one way to fail: a message for the user, built without allocating.
+#pragma once
+
+#include <string_view>
+#include <type_traits>
+
+#include "cc/core/base/tensor.h"
+
+namespace tf_fused {
+
+// Prints as `name[position]`: one tensor of a list argument.
+struct Entry {
+  const char* name;
+  int position;
+};
+
+class [[nodiscard]] Status {
+ public:
+  Status() {}
+
+  // An error whose message is the pieces, one after another.
+  template <class... Pieces>
+  static Status Invalid(const Pieces&... pieces) {
+    Status status;
+    (status.Append(pieces), ...);
+    return status;
+  }
+
+  bool ok() const { return message_.empty(); }
+  std::string_view message() const {
+    return {message_.begin(), static_cast<size_t>(message_.size())};
+  }
+
+ private:
+  static constexpr int kMaxLength = 1024;
+
+  void Append(std::string_view text);
+  void Append(char letter) { Append(std::string_view(&letter, 1)); }
+  void Append(int number) { Append(int64_t{number}); }
+  void Append(int64_t number);
+  void Append(double number);
+  void Append(DType dtype) { Append(NameOf(dtype)); }
+  void Append(const Shape& shape);
+  void Append(Entry entry);
+
+  InlineVector<char, kMaxLength> message_;
+};
+
+#define TF_FUSED_TRY(expression)                                               \
+  do {                                                                         \
+    if (::tf_fused::Status status = (expression); !status.ok()) return status; \
+  } while (false)
+
+#define TF_FUSED_REQUIRE(condition, ...)                               \
+  do {                                                                 \
+    if (!(condition)) return ::tf_fused::Status::Invalid(__VA_ARGS__); \
+  } while (false)
+
+}  // namespace tf_fused

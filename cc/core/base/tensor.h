@@ -1,0 +1,69 @@
+// Types, shapes and tensors as the core sees them: dense, row-major, owned by the caller.
+#pragma once
+
+#include <cstdint>
+
+#include "cc/core/base/containers.h"
+
+namespace tf_fused {
+
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kBool };
+
+const char* NameOf(DType dtype);
+
+constexpr int SizeOf(DType dtype) {
+  constexpr int kSizes[] = {2, 2, 4, 8, 4, 8, 1};
+  return kSizes[static_cast<int>(dtype)];
+}
+
+// The type in which sums of `dtype` are kept.
+constexpr DType AccumulatorOf(DType dtype) {
+  return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
+
+// A size that is not known until the op runs.
+inline constexpr int64_t kUnknown = -1;
+inline constexpr int kMaxRank = 32;
+
+// Holds one more than kMaxRank, since an op may add a dimension before its result is checked.
+class Shape : public InlineVector<int64_t, kMaxRank + 1> {
+ public:
+  using InlineVector::InlineVector;
+
+  int rank() const { return size(); }
+  // Negative positions count from the end, as in Python.
+  int64_t dim(int i) const { return (*this)[i < 0 ? rank() + i : i]; }
+  Shape First(int count) const;
+  Shape DropFirst(int count) const;
+  Shape DropLast(int count) const { return First(rank() - count); }
+  Shape Append(const Shape& tail) const;
+  // kUnknown if it depends on an unknown size; kMaxSize if it overflows.
+  int64_t elements() const;
+  // Row-major strides in elements, with 0 for every size of 1 so that it broadcasts.
+  Shape Strides() const;
+};
+
+// Returns whether the two can be equal, and if so copies into `into` what only `other` knows.
+bool Unify(int64_t& into, int64_t other);
+bool Unify(Shape& into, const Shape& other);
+bool Compatible(Shape a, const Shape& b);
+
+struct Tensor {
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  // Inputs are only read, although the pointer is not const.
+  void* data = nullptr;
+  // False for a gradient that nobody uses. It has no storage, and kernels skip its work.
+  bool wanted = true;
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+  // Element `i` of an int32 or int64 tensor.
+  int64_t IntegerAt(int64_t i) const {
+    return dtype == DType::kInt32 ? as<int32_t>()[i] : as<int64_t>()[i];
+  }
+};
+
+}  // namespace tf_fused

@@ -1,0 +1,141 @@
+#include "cc/core/cpu/matmul/microkernel.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+namespace {
+
+template <class Math>
+struct TileOperands {
+  Left<typename Math::Word> a;
+  Panels<typename Math::Word> b;
+  Matrix<typename Math::Sum> c;
+  int64_t words;
+  Into into;
+  Wanted& wanted;
+};
+
+// Computes `tiles` tiles, one below the other, and moves `operands` past them.
+template <class Math, int kRows, int kVectors>
+[[gnu::noinline]] void MultiplyTiles(TileOperands<Math>& operands, int64_t tiles) {
+  using T = typename Math::Sum;
+  using Word = typename Math::Word;
+  const int64_t row_stride = operands.a.row_stride;
+  int64_t row_bytes = row_stride * sizeof(Word);
+  const int64_t a_step = operands.a.depth_stride;
+  const int64_t b_step = operands.b.depth_stride;
+  for (; tiles > 0; --tiles) {
+    Vec<T> sums[kRows][kVectors] = {};
+    // x86 addresses three rows from one pointer for free: at 0, 1 and 2 strides.
+    const Word* a[CeilDiv(kRows, 3)];
+    TF_FUSED_UNROLL
+    for (int r = 0; r < kRows; r += 3) a[r / 3] = operands.a.data + r * row_stride;
+    const Word* b = operands.b.data;
+    // With nothing wanted, this asks again and again for a line that is already there.
+    const bool wants = operands.wanted.next < operands.wanted.end;
+    const uintptr_t ahead_step = wants ? kCacheLine : 0;
+    uintptr_t ahead = wants ? operands.wanted.next : reinterpret_cast<uintptr_t>(&operands);
+    const auto add_term = [&](int word) TF_FUSED_LAMBDA {
+      Vec<Word> columns[kVectors];
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kVectors; ++v) columns[v] = LoadBits<Vec<Word>>(b + v * kLanes<T>);
+      b += b_step;
+      // Keeps the optimiser from holding an offset for each unrolled term.
+      asm("" : "+r"(b), "+r"(row_bytes));
+      TF_FUSED_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const char* row = reinterpret_cast<const char*>(a[r / 3]) + r % 3 * row_bytes;
+        const Vec<Word> factor = Math::Broadcast(reinterpret_cast<const Word*>(row) + word);
+        TF_FUSED_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = Math::MultiplyAdd(factor, columns[v], sums[r][v]);
+        }
+      }
+    };
+    const auto prefetch = [&]() TF_FUSED_LAMBDA {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      ahead += ahead_step;
+    };
+    const auto advance = [&](int64_t step) TF_FUSED_LAMBDA {
+      TF_FUSED_UNROLL
+      for (const Word*& pointer : a) {
+        pointer += step;
+        // Keeps the optimiser from trading these few pointers for one per row.
+        asm("" : "+r"(pointer));
+      }
+    };
+    int64_t left = operands.words;
+    // With AVX2 a term is so short that the loop's own instructions would show.
+    if (kVectorBytes == 32 && a_step == 1) {
+      for (; left >= 4; left -= 4) {
+        TF_FUSED_UNROLL
+        for (int word = 0; word < 4; ++word) add_term(word);
+        prefetch();
+        prefetch();
+        advance(4);
+      }
+    }
+    for (; left > 0; --left) {
+      add_term(0);
+      prefetch();
+      advance(a_step);
+    }
+    if (wants) operands.wanted.next = ahead;
+    StoreTile(sums, operands.c, operands.into);
+    operands.a.data += kRows * row_stride;
+    operands.c = operands.c.From(kRows);
+  }
+}
+
+template <class Math, int kVectors>
+void MultiplyPanel(TileOperands<Math> operands, int64_t rows) {
+  if constexpr (2 * kVectors <= kTileVectors) {
+    if (rows >= kStripRows) MultiplyTiles<Math, kStripRows, kVectors>(operands, rows / kStripRows);
+    rows %= kStripRows;
+    if (rows >= 8) MultiplyTiles<Math, 8, kVectors>(operands, 1);
+    rows %= 8;
+  }
+  // Two tiles of 4 keep the multipliers busy, where one of 6 and one of 2 would not.
+  const int64_t fours = rows % kTileRows == 2 && rows > 2 ? 2 : rows % kTileRows / 4;
+  const int64_t full = (rows - 4 * fours) / kTileRows;
+  const int64_t rest = rows - 4 * fours - kTileRows * full;
+  if (full > 0) MultiplyTiles<Math, kTileRows, kVectors>(operands, full);
+  if (fours > 0) MultiplyTiles<Math, 4, kVectors>(operands, fours);
+  if (rest == 3) MultiplyTiles<Math, 3, kVectors>(operands, 1);
+  if (rest == 2) MultiplyTiles<Math, 2, kVectors>(operands, 1);
+  if (rest == 1) MultiplyTiles<Math, 1, kVectors>(operands, 1);
+}
+
+template <class Math, int kVectors = kTileVectors>
+TF_FUSED_INLINE void MultiplyPanelOfWidth(const TileOperands<Math>& operands, int64_t rows,
+                                          int64_t columns) {
+  if constexpr (kVectors > 1) {
+    if (columns <= (kVectors - 1) * kLanes<typename Math::Sum>) {
+      return MultiplyPanelOfWidth<Math, kVectors - 1>(operands, rows, columns);
+    }
+  }
+  MultiplyPanel<Math, kVectors>(operands, rows);
+}
+
+}  // namespace
+
+template <class Math>
+void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
+                    Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
+                    Into into, Wanted* wanted) {
+  Wanted nothing;
+  for (; columns > 0; columns -= kPanelWidth<Math>) {
+    MultiplyPanelOfWidth<Math>({a, b, c, words, into, wanted ? *wanted : nothing}, rows, columns);
+    b.data += b.panel_stride;
+    c.data += kPanelWidth<Math>;
+  }
+}
+
+#define TF_FUSED_INSTANTIATE(Math)                                                            \
+  template void MultiplyPacked<Math>(Left<Math::Word>, Panels<Math::Word>, Matrix<Math::Sum>, \
+                                     int64_t, int64_t, int64_t, Into, Wanted*);
+TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
+TF_FUSED_INSTANTIATE(TwoWordsAtOnce<PlainMath<float>>)
+#if defined(__AVX512BF16__)
+TF_FUSED_INSTANTIATE(TwoWordsAtOnce<PairMath>)
+#endif
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -1,0 +1,193 @@
+// The register-tiled product under the matrix engine and attention.
+#pragma once
+
+#include "cc/core/base/arithmetic.h"
+#include "cc/core/cpu/context.h"
+#include "cc/core/cpu/simd/storage.h"
+#include "cc/core/cpu/simd/transcendental.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+// A Math says how operands are packed and multiplied. A Word is as wide as a Sum, and holds
+// kDepthPerWord consecutive terms of the sum.
+template <class T>
+struct PlainMath {
+  using Sum = T;
+  using Word = T;
+  static constexpr int kDepthPerWord = 1;
+  static constexpr Precision kPrecision = Precision::kFull;
+
+  TF_FUSED_INLINE static Vec<T> Broadcast(const T* word) { return Splat(*word); }
+  TF_FUSED_INLINE static Vec<T> MultiplyAdd(Vec<T> a, Vec<T> b, Vec<T> sum) {
+    return Accumulate(a, b, sum);
+  }
+};
+
+#if defined(__AVX512BF16__)
+// Two bfloat16 in a word, multiplied by the dot-product instruction.
+struct PairMath {
+  using Sum = float;
+  using Word = uint32_t;
+  static constexpr int kDepthPerWord = 2;
+  static constexpr Precision kPrecision = Precision::kHalf;
+
+  TF_FUSED_INLINE static Words Broadcast(const Word* word) { return Splat(*word); }
+  TF_FUSED_INLINE static Vec<float> MultiplyAdd(Words a, Words b, Vec<float> sum) {
+    return _mm512_dpbf16_ps(sum, BitCast<__m512bh>(a), BitCast<__m512bh>(b));
+  }
+  // Word i pairs lanes 2i and 2i + 1 of the two vectors laid end to end.
+  TF_FUSED_INLINE static Words PairNeighbours(Vec<float> low, Vec<float> high) {
+    return BitCast<Words>(_mm512_cvtne2ps_pbh(high, low));
+  }
+  // Word i pairs lane i of each.
+  TF_FUSED_INLINE static Words PairAcross(Vec<float> first, Vec<float> second) {
+    const auto halves = BitCast<Vec<uint16_t>>(PairNeighbours(first, second));
+    return BitCast<Words>(Shuffle<Zip<kLanes<float>, 0>>(halves, halves));
+  }
+};
+#define TF_FUSED_FOR_EACH_MATH(X) X(PlainMath<float>) X(PlainMath<double>) X(PairMath)
+#else
+#define TF_FUSED_FOR_EACH_MATH(X) X(PlainMath<float>) X(PlainMath<double>)
+#endif
+
+// Each step takes two neighbouring 32-bit words of the left operand, into alternate lanes.
+template <class Math>
+struct TwoWordsAtOnce : Math {
+  TF_FUSED_INLINE static auto Broadcast(const typename Math::Word* words) {
+    return BitCast<Vec<typename Math::Word>>(Splat(LoadBits<uint64_t>(words)));
+  }
+};
+
+// Calls function(Math()) with the fastest Math that is exact for inputs of `dtype`.
+template <class Function>
+auto WithMath(DType dtype, const Function& function) {
+#if defined(__AVX512BF16__)
+  if (dtype == DType::kBFloat16) return function(PairMath());
+#endif
+  return dtype == DType::kFloat64 ? function(PlainMath<double>()) : function(PlainMath<float>());
+}
+
+// Calls function(TypeTag<S>) for the storage type of an operand that Math multiplies.
+template <class Math, class Function>
+TF_FUSED_INLINE void WithOperandType(DType dtype, const Function& function) {
+  if constexpr (Math::kDepthPerWord == 2) {
+    function(TypeTag<BFloat16>());
+  } else if constexpr (std::is_same_v<typename Math::Sum, double>) {
+    function(TypeTag<double>());
+  } else {
+    WithStorageTypeOf<float>(dtype, function);
+  }
+}
+
+template <class Math>
+constexpr int64_t WordsFor(int64_t depth) {
+  return CeilDiv(depth, Math::kDepthPerWord);
+}
+
+// A tile is 6 rows by 4 vectors with 32 registers (24 sums, 4 of b, 1 of a), and 6 by 2 with 16.
+// A tile at most half as wide is twice as tall, so strips of kStripRows suit both.
+inline constexpr int kTileRows = 6;
+inline constexpr int kStripRows = 2 * kTileRows;
+inline constexpr int kTileVectors = kRegisters / 8;
+template <class Math>
+inline constexpr int kPanelWidth = kTileVectors * kLanes<typename Math::Sum>;
+
+// The left operand. Its words are broadcast one at a time, so any strides will do.
+template <class Word>
+struct Left {
+  const Word* data;
+  int64_t row_stride;
+  int64_t depth_stride;
+};
+
+// The right operand, in panels of kPanelWidth columns: panel by panel, one word of depth after
+// another. Columns are padded to whole vectors.
+template <class Word>
+struct Panels {
+  Word* data;
+  int64_t panel_stride;
+  int64_t depth_stride;
+};
+
+// Row-major, with columns padded to whole vectors.
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t row_stride;
+
+  T* row(int64_t i) const { return data + i * row_stride; }
+  Matrix From(int64_t first_row, int64_t first_column = 0) const {
+    return {row(first_row) + first_column, row_stride};
+  }
+  Left<T> AsLeft() const { return {data, row_stride, 1}; }
+  Left<T> AsLeftTransposed() const { return {data, 1, row_stride}; }
+  Panels<T> AsPanels() const { return {data, kTileVectors * kLanes<T>, row_stride}; }
+};
+
+// A row stride for `columns` elements. Long rows get an odd number of cache lines, so that a
+// column does not fall into a few cache sets.
+template <class T>
+constexpr int64_t PaddedStride(int64_t columns) {
+  constexpr int64_t kPerLine = 64 / sizeof(T);
+  return columns <= 4 * kPerLine ? RoundUp(columns, kLanes<T>)
+                                 : (CeilDiv(columns, kPerLine) | 1) * kPerLine;
+}
+
+template <class Element>
+Matrix<Element> TakeMatrix(Arena& arena, int64_t rows, int64_t columns) {
+  const int64_t stride = PaddedStride<Element>(columns);
+  return {arena.Take<Element>(rows, stride), stride};
+}
+
+template <class T>
+void Zero(Matrix<T> matrix, int64_t rows) {
+  for (int64_t i = 0; i < rows * matrix.row_stride; i += kLanes<T>) {
+    StoreBits(matrix.data + i, Vec<T>{});
+  }
+}
+
+// Addresses that the microkernel asks for while it computes, a cache line every dozen cycles or so.
+struct Wanted {
+  uintptr_t next = 0;
+  uintptr_t end = 0;
+};
+
+enum class Into { kOverwrite, kAdd };
+
+template <class V, int kRows, int kVectors, class T>
+TF_FUSED_INLINE void StoreTile(const V (&sums)[kRows][kVectors], const Matrix<T> c, Into into) {
+  const auto store = [&](bool add) TF_FUSED_LAMBDA {
+    TF_FUSED_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        T* to = c.row(r) + v * kLanes<T>;
+        Store(to, add ? sums[r][v] + Load(to) : sums[r][v]);
+      }
+    }
+  };
+  into == Into::kAdd ? store(true) : store(false);
+}
+
+// c[rows, columns] = or += a * b. Each sum runs over the depth in order, starting from zero, so its
+// bits do not depend on where it falls in a tile.
+template <class Math>
+void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
+                    Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
+                    Into into, Wanted* wanted = nullptr);
+
+// The same for any depth. Long chains of additions lose accuracy, so this one cuts them.
+template <class Math>
+TF_FUSED_INLINE void MultiplyInChains(Left<typename Math::Word> a, Panels<typename Math::Word> b,
+                                      Matrix<typename Math::Sum> c, int64_t rows, int64_t columns,
+                                      int64_t words, Into into, Wanted* wanted = nullptr) {
+  constexpr int64_t kChainWords = 512;
+  for (; words > kChainWords; words -= kChainWords, into = Into::kAdd) {
+    MultiplyPacked<Math>(a, b, c, rows, columns, kChainWords, into, wanted);
+    a.data += kChainWords * a.depth_stride;
+    b.data += kChainWords * b.depth_stride;
+  }
+  MultiplyPacked<Math>(a, b, c, rows, columns, words, into, wanted);
+}
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

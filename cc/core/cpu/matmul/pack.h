@@ -1,0 +1,59 @@
+// Copies a block of a tensor into the layout that the microkernel reads. All transposing, and the
+// widening of half types, happens here.
+#pragma once
+
+#include "cc/core/cpu/caches.h"
+#include "cc/core/cpu/matmul/microkernel.h"
+#include "cc/core/cpu/matmul/positions.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+// The direction in which a block is read with vectors: best the one that is adjacent in memory.
+enum class Along { kLines, kDepth };
+
+// Vectors run along whichever of the two is adjacent in memory for longer.
+inline Along ChooseDirection(const Axes& lines, const Axes& depth, Operand operand) {
+  const auto run = [operand](const Axes& axes) {
+    return axes.InnerStride(operand) == 1 ? axes.back().size : 0;
+  };
+  if (run(lines) != run(depth)) return run(lines) > run(depth) ? Along::kLines : Along::kDepth;
+  return operand == kA ? Along::kDepth : Along::kLines;
+}
+
+// Element (line, k) is at data[lines.offset(line) + depth.offset(k)]. A line is a row of the left
+// operand or a column of the right one.
+struct Block {
+  const void* data;
+  DType dtype;
+  Positions lines;
+  Positions depth;
+  Along along;
+};
+
+// Guesses that the next block of an operand follows this one in memory, as the next rows or the
+// next batch entry do. Blocks that interleave, like heads, each ask for their share of what
+// follows.
+inline void WantWhatFollows(const Block& block, const void* end_of_operand, Wanted& wanted) {
+  if (block.lines.count == 0 || block.depth.count == 0) return;
+  const auto address = [&](int64_t line, int64_t k) {
+    const int64_t offset = block.lines.offset(line) + block.depth.offset(k);
+    return reinterpret_cast<uintptr_t>(ElementAt(block.data, block.dtype, offset));
+  };
+  const uintptr_t last = address(block.lines.count - 1, block.depth.count - 1);
+  const uintptr_t span = last - address(0, 0);
+  // Beyond this, what is fetched has left the caches again before its turn.
+  if (span > static_cast<uintptr_t>(MachineCaches().last_level / 8)) return;
+  if (wanted.next < last || wanted.next > last + span) wanted.next = last;
+  wanted.end = std::min(wanted.next + block.lines.count * block.depth.count * SizeOf(block.dtype),
+                        reinterpret_cast<uintptr_t>(end_of_operand));
+}
+
+// Line i goes to row i, padded with zeros to whole vectors.
+template <class Math>
+void PackRows(const Block& block, Matrix<typename Math::Word> to);
+
+// Line i goes to column i. Columns are padded with zeros to whole vectors.
+template <class Math>
+void PackPanels(const Block& block, Panels<typename Math::Word> to);
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

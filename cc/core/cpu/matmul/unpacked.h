@@ -1,0 +1,122 @@
+// Shared by the products that use each element too few times to repay packing. They read their
+// operands where they lie, and are bound by memory.
+#pragma once
+
+#include "cc/core/cpu/matmul/pack.h"
+#include "cc/core/cpu/matmul/route.h"
+#include "cc/core/cpu/simd/streaming.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+// In elements read: enough for the prefetchers, and small beside what a thread should get.
+inline constexpr int64_t kTaskSize = 1 << 16;
+// Result positions whose offsets are looked up at a time.
+inline constexpr int kGroup = 64;
+
+// A stretch of an operand: adjacent elements, or one element that stands for them all.
+template <class S>
+class Stretch {
+ public:
+  TF_FUSED_INLINE void Aim(const S* start, bool broadcasts) {
+    data_ = broadcasts ? repeated_ : start;
+    mask_ = broadcasts ? 0 : -1;
+    if (broadcasts) Store(repeated_, Splat(LoadScalar<ComputeType<S>>(start)));
+  }
+  TF_FUSED_INLINE void Prefetch(int64_t i) const { __builtin_prefetch(data_ + (i & mask_)); }
+  TF_FUSED_INLINE Vec<ComputeType<S>> At(int64_t i, int64_t count) const {
+    return Load(data_ + (i & mask_), count);
+  }
+
+ private:
+  const S* data_;
+  int64_t mask_;
+  S repeated_[kLanes<ComputeType<S>>];
+};
+
+struct Offsets {
+  Offsets(const Axes& axes, Range range) {
+    for (Operand operand : {kA, kB, kC}) axes.FillOffsets(operand, range, of[operand]);
+  }
+  int64_t of[3][kGroup];
+};
+
+inline int64_t WorkOf(const Contraction& loops) {
+  return SaturatingMul(ResultLoops(loops).extent(), loops.depth.extent());
+}
+
+// The loop along the vectors goes in stretches that stay in L1 for their next use.
+inline constexpr int64_t kStretch = 2048;
+inline constexpr int64_t kTileWidth = 128;
+inline bool NeedsTransposing(const Axis& inner) {
+  return inner.stride[kA] > 1 || inner.stride[kB] > 1;
+}
+inline Partition Stretches(const Axis& inner) {
+  return Partition::AtMost(inner.size, NeedsTransposing(inner) ? kTileWidth : kStretch, kCacheLine);
+}
+
+// A tile of each operand, for when one of them does not lie along the vectors.
+template <class T>
+class Tiles {
+ public:
+  Tiles(Arena& arena, bool needed)
+      : tiles_{TakeMatrix<T>(arena, needed ? kGroup : 0, kTileWidth),
+               TakeMatrix<T>(arena, needed ? kGroup : 0, kTileWidth)},
+        rows_(arena, kGroup),
+        columns_(arena, kTileWidth) {}
+
+  void Fill(const void* a, const void* b, DType dtype, const Axes& outer, Range rows,
+            const Axis& inner, Range columns) {
+    const Axes across = {inner};
+    for (Operand x : {kA, kB}) {
+      broadcasts_[x] = inner.stride[x] == 0;
+      const Range own = {columns.begin, broadcasts_[x] ? columns.begin + 1 : columns.end};
+      const bool adjacent_rows = inner.stride[x] != 1 && outer.InnerStride(x) == 1;
+      PackRows<PlainMath<T>>(
+          {x == kA ? a : b, dtype, rows_.Fill(outer, x, rows), columns_.Fill(across, x, own),
+           adjacent_rows ? Along::kLines : Along::kDepth},
+          tiles_[x]);
+    }
+  }
+
+  TF_FUSED_INLINE void Aim(int64_t row, Stretch<T>& a, Stretch<T>& b) const {
+    a.Aim(tiles_[kA].row(row), broadcasts_[kA]);
+    b.Aim(tiles_[kB].row(row), broadcasts_[kB]);
+  }
+
+ private:
+  Matrix<T> tiles_[2];
+  PositionTable rows_, columns_;
+  bool broadcasts_[2] = {};
+};
+
+// A small result has too few tasks, so its sum is cut. Each piece fills a copy of the result.
+template <class T>
+class SplitSum {
+ public:
+  SplitSum(const Contraction& loops, const Tensor& c, int64_t depth, int64_t tasks, Arena& arena)
+      : c_(c) {
+    const int64_t size = c.shape.elements();
+    const bool dense = ResultLoops(loops).extent() == size;
+    const int64_t wanted = Min(Min(32 / tasks, (1 << 20) / size), WorkOf(loops) / kTaskSize);
+    pieces = Partition::Into(depth, dense ? Min(wanted, loops.depth.extent() / 64) : 1);
+    copies_ = arena.Take<T>(pieces.count() > 1 ? pieces.count() : 0, size);
+  }
+
+  // Calls use(pointer to the result that `piece` is to fill).
+  template <class S, class Use>
+  TF_FUSED_INLINE void WithTarget(int64_t piece, const Use& use) const {
+    pieces.count() > 1 ? use(copies_ + piece * c_.shape.elements()) : use(c_.as<S>());
+  }
+
+  void Finish(Context& context) const {
+    if (pieces.count() > 1) SumCopies(copies_, pieces.count(), c_.shape.elements(), c_, context);
+  }
+
+  Partition pieces;
+
+ private:
+  const Tensor& c_;
+  T* copies_;
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

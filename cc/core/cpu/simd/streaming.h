@@ -1,0 +1,135 @@
+// Writing long rows of an output that may be larger than the cache.
+#pragma once
+
+#include "cc/core/base/arithmetic.h"
+#include "cc/core/base/op.h"
+#include "cc/core/cpu/caches.h"
+#include "cc/core/cpu/context.h"
+#include "cc/core/cpu/simd/storage.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+// A store that bypasses the cache saves reading the line first. `to` is aligned to the vector.
+template <class V>
+TF_FUSED_INLINE void StreamBits(void* to, V x) {
+#if defined(__x86_64__)
+  if constexpr (sizeof(V) == 64) {
+    _mm512_stream_si512(static_cast<__m512i*>(to), BitCast<__m512i>(x));
+  } else if constexpr (sizeof(V) == 32) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), BitCast<__m256i>(x));
+  } else if constexpr (sizeof(V) == 16) {
+    _mm_stream_si128(static_cast<__m128i*>(to), BitCast<__m128i>(x));
+  } else {
+    _mm_stream_si64(static_cast<long long*>(to), BitCast<long long>(x));
+  }
+#else
+  StoreBits(to, x);
+#endif
+}
+
+// Streamed stores are weakly ordered, so a task that made any ends with this.
+TF_FUSED_INLINE void FinishStreaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
+// An output this large has left the cache, together with the inputs, before the next op reads it.
+inline bool WorthStreaming(int64_t bytes) { return bytes >= MachineCaches().last_level / 2; }
+inline bool WorthStreaming(const Tensor& output) {
+  return WorthStreaming(output.shape.elements() * SizeOf(output.dtype));
+}
+
+// Fills row[0, size) with the vectors of type V that produce(position, count) returns.
+template <class V, class S, class Produce>
+TF_FUSED_INLINE void WriteBits(S* row, int64_t size, bool stream, const Produce& produce) {
+  constexpr int kCount = kLanesOf<V>;
+  constexpr int kPerLine = kCacheLine / sizeof(S);
+  static_assert(sizeof(V) == kCount * sizeof(S));
+  int64_t i = 0;
+  const auto store_until = [&](int64_t end) TF_FUSED_LAMBDA {
+    for (; i + kCount <= end; i += kCount) StoreBits(row + i, produce(i, kCount));
+    if (i < end) StoreBits(row + i, produce(i, end - i), end - i);
+    i = end;
+  };
+  // Only whole lines are streamed: mixing the two kinds of store in one line is slow.
+  if (stream && size >= 8 * kPerLine) {
+    store_until(-reinterpret_cast<uintptr_t>(row) % kCacheLine / sizeof(S));
+    for (; i + kPerLine <= size; i += kPerLine) {
+      TF_FUSED_UNROLL
+      for (int j = 0; j < kPerLine; j += kCount) StreamBits(row + i + j, produce(i + j, kCount));
+    }
+  }
+  store_until(size);
+}
+
+// The same for vectors of the compute type.
+template <class S, class Produce>
+TF_FUSED_INLINE void WriteRow(S* row, int64_t size, bool stream, const Produce& produce) {
+  WriteBits<Stored<ComputeType<S>, S>>(
+      row, size, stream,
+      [&](int64_t i, int64_t count) TF_FUSED_LAMBDA { return Narrow<S>(produce(i, count)); });
+}
+
+// Copies bit for bit; writes zeros if `from` is null.
+inline void CopyBytes(void* to, const void* from, int64_t bytes, bool stream) {
+  using Bytes = Vec<uint8_t>;
+  if (!from) {
+    WriteBits<Bytes>(static_cast<char*>(to), bytes, stream,
+                     [](int64_t, int64_t) TF_FUSED_LAMBDA { return Bytes{}; });
+    return;
+  }
+  WriteBits<Bytes>(static_cast<char*>(to), bytes, stream,
+                   [from](int64_t i, int64_t count) TF_FUSED_LAMBDA {
+                     return LoadBits<Bytes>(static_cast<const char*>(from) + i, count);
+                   });
+}
+
+// The size, in elements, of a task that only moves memory: long enough for the prefetchers.
+inline constexpr int64_t kElementsPerTask = 1 << 17;
+
+// One core moves about four bytes a cycle to or from memory.
+inline int WorkersToWrite(const Context& context, int64_t elements, DType dtype) {
+  return context.WorkersFor(static_cast<double>(elements) * SizeOf(dtype) / 4);
+}
+
+inline void FillWithZeros(const Tensor& tensor, Context& context) {
+  const Partition pieces = {tensor.shape.elements(), kElementsPerTask};
+  context.ParallelFor(pieces.count(), WorkersToWrite(context, pieces.total, tensor.dtype),
+                      [&](int64_t task) {
+                        CopyBytes(ElementAt(tensor.data, tensor.dtype, pieces[task].begin), nullptr,
+                                  pieces[task].size() * SizeOf(tensor.dtype), false);
+                      });
+}
+
+// For a call that has nothing to compute. Its empty tensors may still have sizes too large to walk.
+inline Status ZeroOutputs(const Call& call, Context& context) {
+  for (const Span<Tensor>& outputs : call.outputs) {
+    for (const Tensor& output : outputs) {
+      if (output.wanted) FillWithZeros(output, context);
+    }
+  }
+  return {};
+}
+
+// target[i] = the sum, in order, of copies[c * stride + i] over `count` copies. This is how
+// partial sums become a gradient without atomics.
+template <class T>
+void SumCopies(const T* copies, int64_t count, int64_t stride, const Tensor& target,
+               Context& context) {
+  const Partition pieces = {target.shape.elements(), kElementsPerTask / 16};
+  const int workers = WorkersToWrite(context, pieces.total * count, target.dtype);
+  context.ParallelFor(pieces.count(), workers, [&](int64_t task) {
+    const Range piece = pieces[task];
+    WithStorageTypeOf<T>(target.dtype, [&](auto tag) {
+      using S = TF_FUSED_TYPE_OF(tag);
+      for (int64_t i = piece.begin; i < piece.end; i += kLanes<T>) {
+        Vec<T> sum = {};
+        for (int64_t c = 0; c < count; ++c) sum += Load(copies + c * stride + i, piece.end - i);
+        Store(target.as<S>() + i, sum, piece.end - i);
+      }
+    });
+  });
+}
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

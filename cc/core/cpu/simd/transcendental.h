@@ -1,0 +1,145 @@
+// exp and tanh on vectors. NaN goes through both. The float32 coefficients are minimax fits of the
+// relative error, constrained to be exact at zero.
+#pragma once
+
+#include "cc/core/cpu/simd/vector.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+template <class T>
+inline constexpr T kLog2E = static_cast<T>(1.4426950408889634);
+
+// coefficients[0] + coefficients[1] * x + ...
+template <class T, int kCount>
+TF_FUSED_INLINE Vec<T> Polynomial(Vec<T> x, const T (&coefficients)[kCount]) {
+  Vec<T> sum = Splat(coefficients[kCount - 1]);
+  TF_FUSED_UNROLL
+  for (int i = kCount - 2; i >= 0; --i) sum = Fma(sum, x, Splat(coefficients[i]));
+  return sum;
+}
+
+// x = whole + fraction, with the fraction in [-0.5, 0.5]. `power` is 2^whole, and 0 at the
+// smallest x that is allowed: minus the exponent's bias.
+template <class V>
+TF_FUSED_INLINE V SplitExponent(V x, V& power) {
+  using T = LaneOf<V>;
+  using Bits = Vec<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+  constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+  constexpr T kBias = std::numeric_limits<T>::max_exponent - 1;
+  // Adding this leaves the biased, rounded x in the lowest bits.
+  constexpr T kShifter = T{1.5} * (int64_t{1} << kMantissa) + kBias;
+  const V shifted = x + kShifter;
+  power = BitCast<V>(BitCast<Bits>(shifted) << kMantissa);
+  return x - (shifted - kShifter);
+}
+
+// 2^fraction - 1 for a fraction in [-0.5, 0.5], by Taylor's series.
+TF_FUSED_INLINE Vec<double> Exp2MinusOne(Vec<double> fraction) {
+  constexpr double kSeries[] = {1.0,
+                                1.0 / 2,
+                                1.0 / 6,
+                                1.0 / 24,
+                                1.0 / 120,
+                                1.0 / 720,
+                                1.0 / 5040,
+                                1.0 / 40320,
+                                1.0 / 362880,
+                                1.0 / 3628800,
+                                1.0 / 39916800,
+                                1.0 / 479001600,
+                                1.0 / 6227020800};
+  const Vec<double> x = fraction * 0.6931471805599453;
+  return x * Polynomial(x, kSeries);
+}
+
+enum class Precision {
+  kFull,
+  // An error of about 1e-4, for a result that is about to be rounded to a half type.
+  kHalf,
+};
+
+// 2^x for x up to 127. It is exactly 1 at 0, and exactly 0 at -inf.
+template <Precision kPrecision = Precision::kFull>
+TF_FUSED_INLINE Vec<float> Exp2(Vec<float> x) {
+#if defined(__AVX512F__)
+  // On [0, 1). The error is 8e-8.
+  constexpr float kFull[] = {1.0f,          0.693151295f,   0.240164444f,
+                             0.0557999127f, 0.00901702885f, 0.00186713063f};
+  constexpr float kShort[] = {1.0f, 0.695116818f, 0.227644950f, 0.0770670772f};
+  const Vec<float> fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return _mm512_scalef_ps(
+      kPrecision == Precision::kFull ? Polynomial(fraction, kFull) : Polynomial(fraction, kShort),
+      x);
+#else
+  // On [-0.5, 0.5]. The error is 9e-8.
+  constexpr float kFull[] = {1.0f,          0.693146978f,   0.240222421f,
+                             0.0555073374f, 0.00967151283f, 0.00132647273f};
+  Vec<float> power;
+  const Vec<float> fraction = SplitExponent(Larger(Splat(-127.0f), x), power);
+  return Polynomial(fraction, kFull) * power;
+#endif
+}
+
+template <Precision = Precision::kFull>
+TF_FUSED_INLINE Vec<double> Exp2(Vec<double> x) {
+  Vec<double> power;
+  const Vec<double> fraction = SplitExponent(Larger(Splat(-1023.0), x), power);
+  return Fma(Exp2MinusOne(fraction), power, power);
+}
+
+template <Precision kPrecision = Precision::kFull, class V>
+TF_FUSED_INLINE V Exp(V x) {
+  return Exp2<kPrecision>(x * kLog2E<LaneOf<V>>);
+}
+
+template <class T>
+TF_FUSED_INLINE Vec<T> WithinPlusMinus(T limit, Vec<T> x) {
+  return Smaller(Splat(limit), Larger(Splat(-limit), x));
+}
+
+// A ratio of polynomials. It keeps its relative accuracy near zero, unlike any form built on exp.
+// Arguments are clamped at a point where the computed ratio is exactly 1.
+template <Precision kPrecision>
+TF_FUSED_INLINE Vec<float> Tanh(Vec<float> x) {
+  if constexpr (kPrecision == Precision::kFull) {
+    constexpr float kAbove[] = {1.0f, 0.133839804f, 0.00349899621f, 2.06612649e-5f, 1.34198253e-8f};
+    constexpr float kBelow[] = {1.0f, 0.467173019f, 0.0258902069f, 3.2910386e-4f, 7.80473072e-7f};
+    x = WithinPlusMinus(9.0f, x);
+    return x * Polynomial(x * x, kAbove) / Polynomial(x * x, kBelow);
+  } else {
+    constexpr float kAbove[] = {1.0f, 0.103887368f, 7.16341735e-4f};
+    constexpr float kBelow[] = {1.0f, 0.437073953f, 0.0132700348f};
+#if defined(__AVX512F__)
+    x = WithinPlusMinus(4.77141762f, x);
+    return x * Polynomial(x * x, kAbove) * _mm512_rcp14_ps(Polynomial(x * x, kBelow));
+#else
+    x = WithinPlusMinus(4.80556059f, x);
+    return x * Polynomial(x * x, kAbove) / Polynomial(x * x, kBelow);
+#endif
+  }
+}
+
+template <Precision>
+TF_FUSED_INLINE Vec<double> Tanh(Vec<double> x) {
+  x = WithinPlusMinus(20.0, x);
+  Vec<double> power;
+  const Vec<double> fraction = SplitExponent(x * (2 * kLog2E<double>), power);
+  const Vec<double> exp_minus_one = Fma(Exp2MinusOne(fraction), power, power - 1);
+  return exp_minus_one / (exp_minus_one + 2);
+}
+
+// 1 - 1 / x for a normal, finite x.
+template <Precision kPrecision, class V>
+TF_FUSED_INLINE V OneMinusReciprocal(V x) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<LaneOf<V>, float>) {
+    const V estimate = _mm512_rcp14_ps(x);
+    if constexpr (kPrecision == Precision::kHalf) return 1 - estimate;
+    // One Newton step on the 14-bit estimate takes half the time of a division.
+    return _mm512_fnmadd_ps(estimate, _mm512_fnmadd_ps(x, estimate, Splat(2.0f)), Splat(1.0f));
+  }
+#endif
+  return 1 - 1 / x;
+}
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -1,0 +1,39 @@
+// What this instruction set offers to the dispatcher.
+#include "cc/core/cpu/dispatch.h"
+#include "cc/core/cpu/kernels.h"
+#include "cc/core/cpu/matmul/microkernel.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+namespace {
+
+#define TF_FUSED_KERNEL(name) Run##name,
+constexpr Kernel kKernels[] = {TF_FUSED_FOR_EACH_OP(TF_FUSED_KERNEL)};
+
+double MultiplyAddLoop(DType dtype, int64_t steps) {
+  return WithMath(dtype, [steps](auto math) {
+    using Math = decltype(math);
+    using T = typename Math::Sum;
+    constexpr int kChains = kRegisters * 3 / 4;
+    Vec<T> sums[kChains] = {};
+    Vec<typename Math::Word> factor = {};
+    for (int64_t step = 0; step < steps; ++step) {
+      TF_FUSED_UNROLL
+      for (Vec<T>& sum : sums) {
+        // The optimiser would otherwise merge the chains.
+        KeepInRegister(sum);
+        KeepInRegister(factor);
+        sum = Math::MultiplyAdd(factor, factor, sum);
+      }
+    }
+    return 2.0 * steps * kChains * kLanes<T> * Math::kDepthPerWord;
+  });
+}
+
+}  // namespace
+
+#define TF_FUSED_QUOTE(name) #name
+#define TF_FUSED_NAME_OF(isa) TF_FUSED_QUOTE(isa)
+extern const InstructionSet kInstructionSet = {TF_FUSED_NAME_OF(TF_FUSED_ISA), kKernels,
+                                               MultiplyAddLoop};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -1,0 +1,74 @@
+// An attention call as its kernels take it.
+#include "cc/core/ops/attention/cuda/slice.cuh"
+
+namespace tf_fused::cuda {
+namespace {
+
+LogitTerm Describe(const attention::LogitTerm& term, const attention::Problem& problem) {
+  const Shape strides = term.leading_strides.Append({term.head_stride});
+  uint32_t own_axes = 0;
+  for (int i = 0; i < strides.rank(); ++i) own_axes |= uint32_t{strides.dim(-1 - i) != 0} << i;
+  const int64_t slice_size =
+      (term.query_stride ? problem.queries : 1) * (term.key_stride ? problem.keys : 1);
+  return {AnyArray::Of(term.tensor), own_axes, slice_size, term.query_stride, term.key_stride};
+}
+
+// A mask that broadcasts along the keys becomes one word for each row, all ones or all zeros.
+LogitTerm PackMask(const attention::Problem& problem, Context& context) {
+  const LogitTerm mask = Describe(problem.mask, problem);
+  const int64_t length = mask.key_stride ? problem.keys : 1;
+  const int64_t words = CeilDiv(length, 64);
+  const int64_t total = problem.mask.tensor->shape.elements() / length * words;
+  uint64_t* packed = context.arena.Take<uint64_t>(total);
+  LaunchThreads(total * kWarpSize, context, [=] __device__(int64_t thread) {
+    const int64_t word = thread / kWarpSize;
+    const uint8_t* row = mask.array.As<uint8_t>() + word / words * length;
+    const auto half = [&](int64_t first) -> uint64_t {
+      const int64_t key = (first + Lane()) * mask.key_stride;
+      return OrAcrossWarp(uint32_t{key < length && row[key]} << Lane());
+    };
+    const uint64_t low = half(word % words * 64), high = half(word % words * 64 + 32);
+    if (Lane() == 0) packed[word] = high << 32 | low;
+  });
+  return {{packed},
+          mask.own_axes,
+          mask.slice_stride / length * words,
+          mask.query_stride ? words : 0,
+          mask.key_stride};
+}
+
+}  // namespace
+
+Status CheckHeadSizes(const attention::Problem& problem) {
+  TF_FUSED_REQUIRE(Max(problem.key_size, problem.value_size) <= kMaxHeadSize,
+                   "key and value have head sizes ", problem.key_size, " and ", problem.value_size,
+                   ", but on a GPU the limit is ", kMaxHeadSize);
+  return {};
+}
+
+AttentionInputs::AttentionInputs(const Call& call, const attention::Problem& problem,
+                                 Context& context)
+    : slices(problem.batches * problem.heads),
+      heads(problem.heads),
+      group(problem.group),
+      queries(problem.queries),
+      keys(problem.keys),
+      query(HeadTensor::Of(&call.input(attention::kQuery))),
+      key(HeadTensor::Of(&call.input(attention::kKey))),
+      value(HeadTensor::Of(&call.input(attention::kValue))),
+      scale(static_cast<float>(problem.scale)),
+      causal(problem.causal),
+      query_offset(AnyArray::Of(problem.query_offset)),
+      query_offset_stride(problem.query_offset && problem.query_offset->shape.rank() > 0),
+      seed(AnyArray::Of(problem.seed)),
+      dropout_threshold(dropout::Threshold(problem.dropout_rate)),
+      dropout_factor(static_cast<float>(1 / (1 - problem.dropout_rate))),
+      mask(problem.mask.tensor ? PackMask(problem, context) : LogitTerm()),
+      bias_count(problem.biases.size()) {
+  const Shape sizes = problem.leading.Append({problem.heads});
+  for (; axes.count < sizes.rank(); ++axes.count)
+    axes.sizes[axes.count] = sizes.dim(-1 - axes.count);
+  for (int i = 0; i < bias_count; ++i) biases[i] = Describe(problem.biases[i], problem);
+}
+
+}  // namespace tf_fused::cuda

@@ -1,0 +1,38 @@
+// Einsum of two operands in which one of the three tensors is block-sparse, and its gradients.
+#pragma once
+
+#include "cc/core/ops/block_layout/block_layout.h"
+#include "cc/core/ops/einsum/planner.h"
+
+namespace tf_fused::block_einsum {
+
+enum Inputs { kFirstOperand, kMask, kSecondOperand, kUpstream };
+enum Outputs { kOutput };
+// `packed` says which EinsumTensor has the layout.
+enum Attributes { kBlockSize, kNumBlocks, kEquation, kPacked };
+
+inline constexpr int kInputOf[] = {kFirstOperand, kSecondOperand, kUpstream};
+
+// The product that makes one of the three tensors from the other two. One dense tensor has the
+// layout's rows and the other its columns. If c is packed, a has the rows. If c is dense, a is the
+// packed one.
+struct Plan {
+  EinsumTensor a;
+  EinsumTensor b;
+  // Whether a dense c has the layout's columns, so that blocks are used transposed.
+  bool transposed;
+  bool writes_diagonal;
+  // The strides of the blocked label in each dense tensor.
+  int64_t blocked_stride[3];
+  // Labels of both c and the packed tensor.
+  Axes batch;
+  // Labels that are summed.
+  Axes depth;
+  // The other labels of a dense c.
+  Axes columns;
+};
+
+// Fails if the equation has another form.
+Status MakePlan(const Call& call, EinsumTensor target, Plan& plan);
+
+}  // namespace tf_fused::block_einsum

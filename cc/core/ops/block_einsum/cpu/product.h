@@ -1,0 +1,36 @@
+// Block-sparse products. The three modes and all their gradients come down to two: packed times
+// dense gives dense, and dense times dense gives packed. Both pack each dense element once, however
+// many blocks use it, and leave the arithmetic to the matrix engine's microkernel.
+#pragma once
+
+#include "cc/core/cpu/simd/vector.h"
+#include "cc/core/ops/block_einsum/block_einsum.h"
+#include "cc/core/ops/block_layout/cpu/block_index.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+struct BlockProduct {
+  const block_einsum::Plan& plan;
+  const block_layout::Layout& layout;
+  const BlockIndex& index;
+  const Tensor& a;
+  const Tensor& b;
+  const Tensor& c;
+
+  int64_t size() const { return layout.block_size; }
+  // The loop over the blocked label of a dense tensor.
+  Axes Blocked() const {
+    const int64_t* strides = plan.blocked_stride;
+    return {{kMaxSize, {strides[kA], strides[kB], strides[kC]}}};
+  }
+  int Workers(const Context& context, int64_t uses_of_each_block) const {
+    const double elements = (layout.blocks + index.lines() + index.width()) * 1.0 * size() * size();
+    return context.WorkersFor(elements * plan.batch.extent() * uses_of_each_block / kLanes<float>);
+  }
+};
+
+// No tensor may be empty.
+void MultiplyIntoDense(const BlockProduct& product, Context& context);
+void MultiplyIntoPacked(const BlockProduct& product, Context& context);
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA

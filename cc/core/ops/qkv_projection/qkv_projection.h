@@ -1,0 +1,23 @@
+// The query, key and value projections of one input, and all their gradients, as products.
+#pragma once
+
+#include "cc/core/base/contraction.h"
+#include "cc/core/base/op.h"
+
+namespace tf_fused::qkv_projection {
+
+// `kernels` holds three tensors or one packed one. biases[i] belongs to kernels[bias_owners[i]].
+enum Inputs { kX, kKernels, kBiases, kDQuery, kDKey, kDValue, kDResidual };
+enum Outputs { kQuery, kKey, kValue, kResidual };
+enum Gradients { kDX, kDKernels, kDBiases };
+enum Attributes { kBiasOwners, kNumHeads, kHeadsFirst };
+
+// Each of these takes a valid call, and leaves out what is not wanted.
+Products Forward(const Call& call);
+Products InputGradient(const Call& call);
+// The gradients of kernels, and with them those of their biases.
+Products KernelGradients(const Call& call);
+// The gradients of trained biases whose kernels are frozen.
+Products LoneBiasGradients(const Call& call);
+
+}  // namespace tf_fused::qkv_projection
