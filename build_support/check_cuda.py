@@ -82,7 +82,7 @@ def main() -> int:
     if not arguments.emulate:
         _require_gpu()
     folder = emulated.build() if arguments.emulate else _build_for_gpu()
-    path = os.pathsep.join(map(str, (folder, native.ROOT, _CHECKS.parent)))
+    path = os.pathsep.join(map(str, (folder, native.ROOT, _CHECKS.with_name("support"))))
     on_host = {**os.environ, "PYTHONPATH": path}
     on_device = {**on_host, **(emulated.environment() if arguments.emulate else {})}
 

@@ -213,7 +213,7 @@ def evaluate(case, dtype, inputs, upstreams=None, skip=()):
 
 
 def assert_matches_oracle(case, dtype, inputs=None, skip=()):
-    """By the rule of tests/checks.py. An op with no plain version gets only its rounding steps."""
+    """By the rule of checks.py. An op with no plain version gets only its rounding steps."""
     inputs = list(map(device.rounded, inputs or random_inputs(case), input_types(case, dtype)))
     results, backward = case.oracle(*inputs)
     upstreams = [

@@ -31,7 +31,7 @@ FAULTS = [
 
 
 def run_with(folder, program):
-    path = os.pathsep.join(map(str, (folder, HERE, HERE.parent)))
+    path = os.pathsep.join(map(str, (folder, HERE, HERE.with_name("support"))))
     environment = {**os.environ, **emulated.environment(), "PYTHONPATH": path}
     command = [sys.executable, "-c", program]
     return subprocess.run(command, env=environment, capture_output=True, text=True)

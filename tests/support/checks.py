@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 FLOAT_TYPES = (tf.float64, tf.float32, tf.float16, tf.bfloat16)
 
 every_type = pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=lambda dtype: dtype.name)

@@ -11,7 +11,7 @@ import numpy as np
 
 import tf_fused
 
-STORED = Path(__file__).with_name("data") / "every_layer.keras"
+STORED = Path(__file__).resolve().parents[1] / "data/every_layer.keras"
 TOKENS = np.array([[3, 1, 4, 1, 5], [9, 2, 6, 0, 0]], np.int32)
 
 

@@ -20,7 +20,7 @@ KERAS_HUB = (
     "tokenizers<1",
     "tensorflow-text=={}.{}.*".format(*tf.__version__.split(".")),
 )
-LAYER_TESTS = [f"tests/test_{name}.py" for name in ("stand_ins", "layers", "fuse", "layer_files")]
+LAYER_TESTS = ["tests/layers"]
 
 
 def with_packages(folder, *packages):
