@@ -32,7 +32,7 @@ cc_library(
         name = "kernels_" + name,
         srcs = glob(
             CPU_KERNEL_SOURCES,
-            exclude = DESCRIPTION_SOURCES + CPU_HOST_SOURCES,
+            exclude = CPU_HOST_SOURCES,
         ),
         copts = COMMON_FLAGS + flags + ["-DTF_FUSED_ISA=" + name],
         linkstatic = True,

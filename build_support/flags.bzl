@@ -28,10 +28,16 @@ X86_INSTRUCTION_SETS = {
 }
 
 # The core's sources, by how they are compiled. A new op's files are found by these patterns.
-DESCRIPTION_SOURCES = ["cc/core/base/*.cc", "cc/core/cpu/matmul/route.cc", "cc/core/ops/*/*.cc"]
-CPU_HOST_SOURCES = ["cc/core/cpu/caches.cc", "cc/core/cpu/context.cc", "cc/core/cpu/dispatch.cc"]
+DESCRIPTION_SOURCES = ["cc/core/base/*.cc", "cc/core/ops/*/*.cc"]
+CPU_HOST_SOURCES = [
+    "cc/core/cpu/caches.cc",
+    "cc/core/cpu/context.cc",
+    "cc/core/cpu/dispatch.cc",
+    "cc/core/cpu/matmul/route.cc",
+    "cc/core/cpu/routes.cc",
+]
 
-# Once for each instruction set, unless a list above has them.
+# Once for each instruction set, but for those of the list above.
 CPU_KERNEL_SOURCES = ["cc/core/cpu/**/*.cc", "cc/core/ops/*/cpu/*.cc"]
 CUDA_SOURCES = ["cc/core/cuda/*.cu", "cc/core/ops/*/cuda/*.cu"]
 

@@ -167,9 +167,9 @@ class Build:
         x86 = subprocess.check_output([*self._compiler, "-dumpmachine"]).startswith(b"x86_64")
         isas = list(_FLAGS["X86_INSTRUCTION_SETS"].items())[: self._isa_count if x86 else 1]
         count = f"-DTF_FUSED_ISA_COUNT={len(isas)}"
-        objects = self.descriptions() + self.compile(_matching("CPU_HOST_SOURCES"), ["-O2", count])
-        shared = {*_matching("DESCRIPTION_SOURCES"), *_matching("CPU_HOST_SOURCES")}
-        kernels = [file for file in _matching("CPU_KERNEL_SOURCES") if file not in shared]
+        host = _matching("CPU_HOST_SOURCES")
+        objects = self.descriptions() + self.compile(host, ["-O2", count])
+        kernels = [file for file in _matching("CPU_KERNEL_SOURCES") if file not in host]
         for name, flags in isas:
             kernel_flags = ["-O2", f"-DTF_FUSED_ISA={name}", *flags]
             objects += self.compile(kernels, kernel_flags, variant=name)

@@ -3,6 +3,9 @@ from typing import Any
 
 import numpy as np
 
+ELEMENT_BITS: int
+MAX_GPU_HEAD_SIZE: int
+
 def active_isa() -> str: ...
 def available_isas() -> list[str]: ...
 def check(op: str, arguments: dict[str, Any]) -> None: ...

@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fused._conversion import TensorLike, is_plain_data
+from tf_fused._core import MAX_GPU_HEAD_SIZE
 from tf_fused._library import build_info
 
 _OLDEST_CAPABILITY = (8, 0)
 _NEWEST_MAJOR = 9
-_MAX_HEAD_SIZE = 256
 
 
 def attracts(operands: Sequence[TensorLike]) -> bool:
@@ -37,8 +37,8 @@ def why_no_kernel(device_type: str, operands: Sequence[TensorLike], has_heads: b
         return "tf_fused has no GPU kernels for compute capabilities below 8.0"
     if _becomes_float64(operands):
         return "tf_fused has no GPU kernels for float64"
-    if has_heads and any(_last_size(operand) > _MAX_HEAD_SIZE for operand in operands):
-        return f"tf_fused has no GPU kernels for head sizes over {_MAX_HEAD_SIZE}"
+    if has_heads and any(_last_size(operand) > MAX_GPU_HEAD_SIZE for operand in operands):
+        return f"tf_fused has no GPU kernels for head sizes over {MAX_GPU_HEAD_SIZE}"
     return None
 
 

@@ -41,9 +41,10 @@ def check_size(name: str, sizes: Sequence[Size]) -> None:
     """For a tensor that the reference is about to make. Stock ops abort if its size overflows."""
     known = [size if isinstance(size, int) else None for size in sizes]
     with failing_like_a_kernel():
-        if math.prod(size or 1 for size in known) > 1 << 48:
+        if math.prod(size or 1 for size in known) > 1 << _core.ELEMENT_BITS:
             raise ValueError(
-                f"{name} would have the sizes {known}, but their product must not exceed 2^48"
+                f"{name} would have the sizes {known}, but their product must not exceed "
+                f"2^{_core.ELEMENT_BITS}"
             )
 
 

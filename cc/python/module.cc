@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "cc/core/cpu/dispatch.h"
+#include "cc/core/cpu/matmul/route.h"
+#include "cc/core/ops/attention/attention.h"
 #include "cc/core/ops/einsum/planner.h"
 #include "cc/host/worker_pool.h"
 #include "cc/python/arguments.h"
@@ -70,9 +72,9 @@ py::dict DescribePlan(const std::string& text, py::handle first, py::handle seco
     return list;
   };
   using namespace py::literals;
-  return py::dict("route"_a = NameOf(plan.route), "batch"_a = sizes(plan.loops.batch),
-                  "rows"_a = sizes(plan.loops.rows), "columns"_a = sizes(plan.loops.columns),
-                  "sum"_a = sizes(plan.loops.depth));
+  return py::dict("route"_a = cpu::NameOf(cpu::ChooseRoute(plan.loops)),
+                  "batch"_a = sizes(plan.loops.batch), "rows"_a = sizes(plan.loops.rows),
+                  "columns"_a = sizes(plan.loops.columns), "sum"_a = sizes(plan.loops.depth));
 }
 
 void Execute(cpu::Kernel kernel, const Call& call, int threads) {
@@ -115,6 +117,8 @@ py::list Run(const std::string& name, const py::dict& named, const std::optional
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
+  module.attr("ELEMENT_BITS") = kElementBits;
+  module.attr("MAX_GPU_HEAD_SIZE") = attention::kMaxGpuHeadSize;
   module.def(
       "active_isa", [] { return FindInstructionSet(std::nullopt).name; },
       "The instruction set in use.");

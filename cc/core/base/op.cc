@@ -8,9 +8,6 @@
 namespace tf_fused {
 namespace {
 
-// Far beyond any memory, and small enough that sizes in bytes, padded or summed, cannot overflow.
-constexpr int64_t kMaxElements = int64_t{1} << 48;
-
 bool ParseReal(std::string_view text, double& value) {
   const char* end = text.data() + text.size();
   const auto [stop, error] = std::from_chars(text.data(), end, value);
@@ -43,8 +40,8 @@ Status CheckSize(const char* name, const Shape& shape) {
                    ", but the limit is ", kMaxRank);
   int64_t product = 1;
   for (int64_t size : shape) product = SaturatingMul(product, Max(size, 1));
-  TF_FUSED_REQUIRE(product <= kMaxElements, name, " has shape ", shape,
-                   ", but the product of its sizes must not exceed 2^48");
+  TF_FUSED_REQUIRE(product <= int64_t{1} << kElementBits, name, " has shape ", shape,
+                   ", but the product of its sizes must not exceed 2^", kElementBits);
   return {};
 }
 

@@ -101,6 +101,18 @@ struct Op {
 // with every size known. The adapter supplies as many outputs as the signature calls for.
 Status Infer(const Op& op, const Call& call);
 
+// For a call that has nothing to compute. Its empty tensors may still have sizes too large to walk.
+// Each device has a FillWithZeros in its Context's namespace.
+template <class Context>
+Status ZeroOutputs(const Call& call, Context& context) {
+  for (const Span<Tensor>& outputs : call.outputs) {
+    for (const Tensor& output : outputs) {
+      if (output.wanted) FillWithZeros(output, context);
+    }
+  }
+  return {};
+}
+
 // Shape checks that several ops share. `layout` spells out the expected shape for the user.
 Status RequireMinRank(const char* name, const Tensor& tensor, int rank, const char* layout);
 Status RequireShape(const char* name, const Tensor& tensor, const Shape& expected);

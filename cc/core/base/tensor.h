@@ -24,6 +24,9 @@ constexpr DType AccumulatorOf(DType dtype) {
 // A size that is not known until the op runs.
 inline constexpr int64_t kUnknown = -1;
 inline constexpr int kMaxRank = 32;
+// A tensor has at most two to this power of elements. That is far beyond any memory, and small
+// enough that sizes in bytes, padded or summed, cannot overflow.
+inline constexpr int kElementBits = 48;
 
 // Holds one more than kMaxRank, since an op may add a dimension before its result is checked.
 class Shape : public InlineVector<int64_t, kMaxRank + 1> {

@@ -1,5 +1,7 @@
 #include "cc/core/cpu/context.h"
 
+#include <cstring>
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -32,6 +34,15 @@ void TaskFunction::operator()(int64_t task, int worker) const {
   if (differs) SetFloatMode(KernelMode(mode));
   call_(body_, task, worker);
   if (differs) SetFloatMode(mode);
+}
+
+void FillWithZeros(const Tensor& tensor, Context& context) {
+  const Partition pieces = {tensor.shape.elements(), kElementsPerTask};
+  const int size = SizeOf(tensor.dtype);
+  context.ParallelFor(
+      pieces.count(), WorkersToWrite(context, pieces.total, tensor.dtype), [&](int64_t task) {
+        std::memset(tensor.as<char>() + pieces[task].begin * size, 0, pieces[task].size() * size);
+      });
 }
 
 }  // namespace tf_fused::cpu

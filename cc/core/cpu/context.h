@@ -9,6 +9,7 @@
 
 #include "cc/core/base/arena.h"
 #include "cc/core/base/arithmetic.h"
+#include "cc/core/base/tensor.h"
 
 namespace tf_fused::cpu {
 
@@ -107,5 +108,15 @@ class Context {
   int workers_;
   ThreadPool* pool_ = nullptr;
 };
+
+// The size, in elements, of a task that only moves memory: long enough for the prefetchers.
+inline constexpr int64_t kElementsPerTask = 1 << 17;
+
+// One core moves about four bytes a cycle to or from memory.
+inline int WorkersToWrite(const Context& context, int64_t elements, DType dtype) {
+  return context.WorkersFor(static_cast<double>(elements) * SizeOf(dtype) / 4);
+}
+
+void FillWithZeros(const Tensor& tensor, Context& context);
 
 }  // namespace tf_fused::cpu

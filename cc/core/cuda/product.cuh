@@ -107,6 +107,11 @@ struct ProductPlan {
   }
 };
 
+// `c` is the whole tensor that product.c points to. The product has no bias or addend.
+void Multiply(const Product& product, const Tensor& c, Context& context);
+// Every tensor of `products` has type `dtype`.
+void MultiplyJoined(const Products& products, DType dtype, Context& context);
+
 // On tiles in shared memory.
 void MultiplyByTiles(const ProductPlan& plan, DType dtype, Context& context);
 // For a product that uses each element about once, which tiles would mostly pad. It has no bias or

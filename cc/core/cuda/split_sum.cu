@@ -42,12 +42,11 @@ void SplitSum::Finish(Context& context) const {
   if (parts != 1) Launch(AddParts{*this}, CeilDiv(size, kWarpSize), context);
 }
 
-void FillWithZeros(const Tensor* tensor, Context& context) {
-  if (!tensor) return;
+void FillWithZeros(const Tensor& tensor, Context& context) {
   // Zero has the same bits in every type.
   using Unit = Float16;
-  Unit* data = tensor->as<Unit>();
-  const int64_t size = tensor->shape.elements() * SizeOf(tensor->dtype) / sizeof(Unit);
+  Unit* data = tensor.as<Unit>();
+  const int64_t size = tensor.shape.elements() * SizeOf(tensor.dtype) / sizeof(Unit);
   LaunchThreads(CeilDiv(size, kVectorSize<Unit>), context, [=] __device__(int64_t vector) {
     const int64_t at = vector * kVectorSize<Unit>;
     Vector<Unit>().Store(data + at, size - at);

@@ -48,7 +48,7 @@ struct SplitSum {
   float* copies;
 };
 
-// The sum of nothing. `tensor` may be null.
-void FillWithZeros(const Tensor* tensor, Context& context);
+// The sum of nothing.
+void FillWithZeros(const Tensor& tensor, Context& context);
 
 }  // namespace tf_fused::cuda

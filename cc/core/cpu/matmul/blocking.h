@@ -59,6 +59,13 @@ class Concatenation {
   int64_t multiple_;
 };
 
+// What a task is working on. Its columns are counted along those of all joined products.
+struct ResultBlock {
+  int64_t batch;
+  Range rows;
+  Range columns;
+};
+
 template <class Math>
 struct Blocking {
   using T = typename Math::Sum;
@@ -119,6 +126,8 @@ struct Blocking {
     }
   }
 
+  // Without the row of ones.
+  Range RealRows(Range range) const { return {range.begin, Min(range.end, real_rows)}; }
   int64_t blocks() const { return batches.count() * rows.count() * columns.count(); }
   int64_t sums_per_block() const { return rows.step * columns.step; }
   // With several splits, each block has its own sums for each of them.

@@ -44,6 +44,7 @@ class Dots {
                context.arena) {}
 
   void Run(Context& context) const {
+    if (transposes_) Report(Route::kTransposedDots);
     const int workers = WorkersToWrite(context, WorkOf(product_.loops), c_.dtype);
     context.ParallelForWithScratch(
         tasks_.count() * split_.pieces.count(), workers, [&](Arena& arena) {

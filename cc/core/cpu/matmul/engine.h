@@ -6,11 +6,14 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// Every tensor of `products` has type `dtype`.
-void Multiply(const Products& products, DType dtype, Context& context);
+// By the route that suits it. The product has no bias, addend or column sums, and `c` is the whole
+// tensor that product.c points to.
+void Multiply(const Product& product, const Tensor& c, Context& context);
 
-// The other routes of cc/core/cpu/matmul/route.h. They take no bias, addend or column sums, and no
-// empty loop. `c` is the whole tensor that product.c points to.
+// By the packed route. Every tensor of `products` has type `dtype`.
+void MultiplyJoined(const Products& products, DType dtype, Context& context);
+
+// The other routes. They take no empty loop.
 void MultiplyAlongBatch(const Product& product, DType dtype, Context& context);
 void MultiplyByDotTiles(const Product& product, DType dtype, Context& context);
 void MultiplyByDots(const Product& product, const Tensor& c, Context& context);

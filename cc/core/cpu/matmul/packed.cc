@@ -1,11 +1,14 @@
-// A task owns a block of the result. For each block of depth it packs b, a piece at a time, into
-// part of L2, and runs strips of packed a past that piece. Tasks share nothing, so there is no
-// barrier; the price is that neighbouring tasks pack the same operand again.
+// The packed route. A task owns a block of the result, and computes it as
+//
+//   for each block of depth
+//     for each block of columns:  pack b into part of L2
+//       for each strip of rows:   pack a, the first time
+//         for each tile:          sums += strip of a * panels of b;  write them after the last
+//         depth
+//
+// Tasks share nothing, so there is no barrier; the price is that neighbours pack the same operand.
 #include "cc/core/cpu/matmul/engine.h"
-
-#include "cc/core/cpu/matmul/blocking.h"
-#include "cc/core/cpu/matmul/epilogue.h"
-#include "cc/core/cpu/matmul/pack.h"
+#include "cc/core/cpu/matmul/packed_result.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
@@ -17,260 +20,138 @@ template <class Math>
 class Worker {
  public:
   using T = typename Math::Sum;
-  using Word = typename Math::Word;
 
   Worker(const Blocking<Math>& blocking, Pass pass, T* partial_sums, Arena& arena)
       : blocking_(blocking),
         pass_(pass),
         partial_sums_(partial_sums),
-        a_rows_(arena, blocking.rows.step),
-        a_depth_(arena, blocking.depth_limit),
-        b_depth_(arena, blocking.depth_limit),
-        b_columns_(arena, blocking.column_limit),
-        c_rows_(arena, blocking.rows.step),
-        c_columns_(arena, blocking.column_limit),
-        reuses_a_(blocking.all_columns.CountBlocks({0, kMaxSize}, blocking.column_limit) > 1) {
-    packed_a_.row_stride = PaddedStride<Word>(blocking.depth_words);
-    packed_a_.data =
-        arena.Take<Word>(reuses_a_ ? blocking.rows.step : kPackRows, packed_a_.row_stride);
-    packed_b_ = arena.Take<Word>(blocking.column_limit, blocking.depth_words);
-    const bool own_sums = pass == Pass::kWhole && blocking.keeps_sums;
-    sums_ = arena.Take<T>(own_sums ? blocking.sums_per_block() : kStripRows * kTileWidth);
-  }
+        a_(blocking, arena),
+        b_(blocking, arena),
+        c_(blocking, arena),
+        sums_(arena.Take<T>(pass == Pass::kWhole && blocking.keeps_sums
+                                ? blocking.sums_per_block()
+                                : kStripRows * kTileWidth)) {}
 
   void Run(int64_t task) {
     const Blocking<Math>& b = blocking_;
     const int64_t split = task / b.blocks();
     const int64_t per_batch = b.rows.count() * b.columns.count();
     const int64_t block = task % per_batch;
-    rows_ = b.rows[block / b.columns.count()];
-    columns_ = b.columns[block % b.columns.count()];
     const Range batches = b.batches[task % b.blocks() / per_batch];
-    for (batch_ = batches.begin; batch_ < batches.end; ++batch_) {
+    for (int64_t batch = batches.begin; batch < batches.end; ++batch) {
+      own_ = {batch, b.rows[block / b.columns.count()], b.columns[block % b.columns.count()]};
       if (pass_ != Pass::kWhole) {
         sums_ = partial_sums_ + split * b.sums_per_split() +
-                (batch_ * per_batch + block) * b.sums_per_block();
+                (batch * per_batch + block) * b.sums_per_block();
       }
-      pass_ == Pass::kCombine ? Combine() : MultiplyBlock(b.splits[split]);
+      pass_ == Pass::kCombine ? Combine() : SumOver(b.splits[split]);
     }
     FinishStreaming();
   }
 
  private:
-  static constexpr int kPanel = Blocking<Math>::kPanel;
   static constexpr int kTileWidth = Blocking<Math>::kTileWidth;
-  // Whole strips, and whole squares of a transposition.
-  static constexpr int kPackRows = 4 * kStripRows;
 
-  // One block of depth. The sums start with the first and are written after the last.
+  // One block of depth, of one of the joined products.
   struct Step {
     int part;
     Range depth;
-    bool first;
-    bool last;
+    Into into;
+    bool writes;
   };
 
-  const Product& Part(int i) const { return blocking_.products.parts[i]; }
-  Range RealRows() const { return {rows_.begin, Min(rows_.end, blocking_.real_rows)}; }
-
-  template <class Byte>
-  Byte* AtBatch(Byte* data, const Product& product, Operand operand) const {
-    if (!data) return nullptr;
-    return ElementAt(data, blocking_.dtype, product.loops.batch.OffsetAt(operand, batch_));
-  }
-
-  void WantNext(const Block& block, const Product& product, Operand operand) {
-    // An operand that is used this often hides its own loads, and a wrong guess would cost L2.
-    constexpr int64_t kManyUses = 256;
-    const void* data = operand == kA ? product.a : product.b;
-    if (!data || (operand == kA ? columns_ : rows_).size() >= kManyUses) return;
-    WantWhatFollows(block, ElementAt(data, blocking_.dtype, product.loops.Reach(operand)),
-                    wanted_[operand]);
-  }
-
-  void MultiplyBlock(Range depth) {
+  void SumOver(Range depth) {
+    const bool whole = pass_ == Pass::kWhole;
     const int64_t steps = blocking_.all_depth.CountBlocks(depth, blocking_.depth_limit);
-    if (steps == 0) return RunStep({0, {0, 0}, true, true});
+    if (steps == 0) return AddStep({0, {0, 0}, Into::kOverwrite, whole});
     int64_t done = 0;
-    blocking_.all_depth.ForEachBlock(depth, blocking_.depth_limit,
-                                     [&](int part, Range block, int64_t) {
-                                       ++done;
-                                       RunStep({part, block, done == 1, done == steps});
-                                     });
-  }
-
-  void RunStep(const Step& step) {
-    const Contraction& loops = Part(step.part).loops;
-    const Block a = {AtBatch(Part(step.part).a, Part(step.part), kA), blocking_.dtype,
-                     a_rows_.Refill(loops.rows, kA, RealRows()),
-                     a_depth_.Refill(loops.depth, kA, step.depth),
-                     ChooseDirection(loops.rows, loops.depth, kA)};
-    const int64_t words = WordsFor<Math>(step.depth.size());
-    const bool writes = step.last && pass_ == Pass::kWhole;
-    bool a_is_packed = false;
-    const Matrix<Word> in_place = InPlace(a, loops);
-    blocking_.all_columns.ForEachBlock(
-        columns_, blocking_.column_limit, [&](int part, Range columns, int64_t start) {
-          const Product& product = Part(step.part + part);
-          const Panels<Word> b = {packed_b_, words * kPanel, kPanel};
-          const Block source = {AtBatch(product.b, product, kB), blocking_.dtype,
-                                b_columns_.Refill(product.loops.columns, kB, columns),
-                                b_depth_.Refill(product.loops.depth, kB, step.depth),
-                                ChooseDirection(product.loops.columns, product.loops.depth, kB)};
-          PackPanels<Math>(source, b);
-          WantNext(source, product, kB);
-          if (writes) Aim(product, columns);
-          for (int64_t row = 0; row < rows_.size(); row += kStripRows) {
-            // Packed just before their first use, rows are still in cache for it.
-            if (!a_is_packed && row % kPackRows == 0) {
-              Block rows = a;
-              rows.lines = a.lines.Slice({row, Min(row + kPackRows, a.lines.count)});
-              if (!in_place.data) PackA(rows, row, words);
-              WantNext(rows, Part(step.part), kA);
-            }
-            const Matrix<Word> strip = in_place.data ? in_place.From(row) : PackedA(row);
-            for (int64_t column = 0; column < columns.size(); column += kTileWidth) {
-              const int64_t width = Min(kTileWidth, columns.size() - column);
-              if (writes) PrefetchForWrite(TileDestination(row, column));
-              const Matrix<T> direct = writes ? ResultInPlace(row, column, width) : Matrix<T>{};
-              const Matrix<T> tile = direct.data ? direct : TileSums(row, start + column, width);
-              MultiplyInChains<Math>(strip.AsLeft(),
-                                     {b.data + column * words, b.panel_stride, kPanel}, tile,
-                                     Min(kStripRows, rows_.size() - row), width, words,
-                                     step.first ? Into::kOverwrite : Into::kAdd,
-                                     &wanted_[wanted_[kA].next < wanted_[kA].end ? kA : kB]);
-              if (writes && !direct.data) WriteTile(tile, row, column);
-            }
-          }
-          a_is_packed = true;
+    blocking_.all_depth.ForEachBlock(
+        depth, blocking_.depth_limit, [&](int part, Range block, int64_t) {
+          ++done;
+          AddStep({part, block, done == 1 ? Into::kOverwrite : Into::kAdd, whole && done == steps});
         });
   }
 
-  Matrix<Word> PackedA(int64_t row) const {
-    return packed_a_.From(reuses_a_ ? row : row % kPackRows);
+  void AddStep(const Step& step) {
+    a_.Select(Part(step.part), own_, step.depth);
+    ForEachBlockOfColumns([&](int part, Range columns, int64_t start) {
+      // Products are joined along the depth or along the columns, so one of the two is 0.
+      const Product& product = Part(step.part + part);
+      b_.Pack(product, own_, columns, step.depth);
+      if (step.writes) c_.Select(product, own_, columns);
+      ForEachTile(columns, [&](Tile tile) { AddTile(step, tile, SumsOf(tile, start)); });
+    });
   }
 
-  // Rows that already are what packing would make them; or null.
-  Matrix<Word> InPlace(const Block& a, const Contraction& loops) const {
-    const int64_t stride = loops.rows.InnerStride(kA);
-    // A strip's rows must not all fall into one set of the L1 cache. A tile's rows fit there.
-    const bool collide = stride * sizeof(Word) % 4096 == 0 && 2 * loops.columns.extent() <= kPanel;
-    const bool usable = SizeOf(a.dtype) == sizeof(Word) && loops.rows.size() <= 1 && !collide &&
-                        !blocking_.products.sums_columns && a.depth.count > 0 &&
-                        a.depth.runs[0] == a.depth.count;
-    if (!usable) return {};
-    const Word* data = static_cast<const Word*>(a.data) + a.lines.offset(0) + a.depth.offset(0);
-    return {const_cast<Word*>(data), stride};
+  void AddTile(const Step& step, Tile tile, Matrix<T> sums) {
+    const auto strip = a_.Strip(tile.rows.begin);
+    if (step.writes) c_.Prefetch(tile);
+    const Matrix<T> in_place = step.writes ? c_.InPlace(tile) : Matrix<T>{};
+    MultiplyInChains<Math>(strip, b_.From(tile.columns.begin), in_place.data ? in_place : sums,
+                           tile.rows.size(), tile.columns.size(), WordsFor<Math>(step.depth.size()),
+                           step.into, a_.wanted.next < a_.wanted.end ? &a_.wanted : &b_.wanted);
+    if (step.writes && !in_place.data) c_.Write(tile, sums);
   }
 
-  void PackA(const Block& a, int64_t row, int64_t words) const {
-    PackRows<Math>(a, PackedA(row));
-    const int64_t real = a.lines.count;
-    if (real == Min(kPackRows, rows_.size() - row)) return;
-    constexpr uint32_t kTwoBFloat16Ones = 0x3F803F80;
-    std::fill_n(PackedA(row + real).data, words, Math::kDepthPerWord == 2 ? kTwoBFloat16Ones : 1);
+  // Adds the other splits' sums to the first one's, in order.
+  void Combine() {
+    ForEachBlockOfColumns([&](int part, Range columns, int64_t start) {
+      c_.Select(Part(part), own_, columns);
+      ForEachTile(columns, [&](Tile tile) {
+        const Matrix<T> sums = SumsOf(tile, start);
+        for (int64_t split = 1; split < blocking_.splits.count(); ++split) {
+          const T* other = sums.data + split * blocking_.sums_per_split();
+          for (int i = 0; i < kStripRows * sums.row_stride; i += kLanes<T>) {
+            Store(sums.data + i, Load(sums.data + i) + Load(other + i));
+          }
+        }
+        c_.Write(tile, sums);
+      });
+    });
   }
 
-  Matrix<T> TileSums(int64_t row, int64_t column, int64_t width) const {
-    const int64_t stride = RoundUp(width, kPanel);
-    if (!blocking_.keeps_sums) return {sums_, stride};
-    return {sums_ + row * blocking_.columns.step + column * kStripRows, stride};
+  const Product& Part(int i) const { return blocking_.products.parts[i]; }
+
+  // visit(part, its columns, where they start among the task's)
+  template <class Visit>
+  void ForEachBlockOfColumns(const Visit& visit) const {
+    blocking_.all_columns.ForEachBlock(own_.columns, blocking_.column_limit, visit);
   }
 
-  // A tile of the result that the microkernel can fill itself, as nothing is left to do; or null.
-  Matrix<T> ResultInPlace(int64_t row, int64_t column, int64_t width) const {
-    if (!result_row_stride_ || width % kLanes<T> || target_.columns.runs[column] < width) return {};
-    return {
-        static_cast<T*>(target_.data) + target_.rows.offset(row) + target_.columns.offset(column),
-        result_row_stride_};
-  }
-
-  // Otherwise little could be streamed, and the result is better prefetched.
-  bool IsInWholeLines(const Axes& columns) const {
-    return columns.InnerStride(kC) == 1 &&
-           columns.back().size * SizeOf(blocking_.dtype) % kCacheLine == 0;
-  }
-
-  void Aim(const Product& product, Range columns) {
-    const DType dtype = blocking_.dtype;
-    const Contraction& loops = product.loops;
-    const int64_t bytes = blocking_.batches.total * blocking_.real_rows *
-                          blocking_.all_columns.size() * SizeOf(dtype);
-    target_ = {
-        AtBatch(product.c, product, kC),
-        dtype,
-        c_rows_.Refill(loops.rows, kC, RealRows()),
-        c_columns_.Refill(loops.columns, kC, columns),
-        product.bias ? ElementAt(product.bias, dtype, columns.begin) : nullptr,
-        AtBatch(product.addend, product, kC),
-        WorthStreaming(bytes) && product.addend != product.c && IsInWholeLines(loops.columns)};
-    const bool plain = SizeOf(dtype) == sizeof(T) && !target_.bias && !target_.addend &&
-                       !target_.stream && !blocking_.keeps_sums && !blocking_.products.sums_columns;
-    result_row_stride_ = plain && loops.rows.size() == 1 ? loops.rows.InnerStride(kC) : 0;
-    column_sums_ =
-        product.column_sums ? ElementAt(product.column_sums, dtype, columns.begin) : nullptr;
-  }
-
-  Destination TileDestination(int64_t row, int64_t column) const {
-    Destination to = target_;
-    to.rows = to.rows.Slice({row, Min(row + kStripRows, to.rows.count)});
-    to.columns = to.columns.Slice({column, Min(column + kTileWidth, to.columns.count)});
-    if (to.bias) to.bias = ElementAt(to.bias, to.dtype, column);
-    return to;
-  }
-
-  void WriteTile(Matrix<T> tile, int64_t row, int64_t column) const {
-    const Destination to = TileDestination(row, column);
-    WriteSums(tile, to);
-    if (column_sums_ && to.rows.count < Min(kStripRows, rows_.size() - row)) {
-      WriteSums(tile.From(to.rows.count),
-                {ElementAt(column_sums_, to.dtype, column), to.dtype, {1}, {to.columns.count}});
+  template <class Visit>
+  void ForEachTile(Range columns, const Visit& visit) const {
+    const int64_t height = own_.rows.size(), width = columns.size();
+    for (int64_t row = 0; row < height; row += kStripRows) {
+      for (int64_t column = 0; column < width; column += kTileWidth) {
+        visit(
+            Tile{{row, Min(row + kStripRows, height)}, {column, Min(column + kTileWidth, width)}});
+      }
     }
   }
 
-  void Combine() {
-    blocking_.all_columns.ForEachBlock(
-        columns_, blocking_.column_limit, [&](int part, Range columns, int64_t start) {
-          Aim(Part(part), columns);
-          for (int64_t row = 0; row < rows_.size(); row += kStripRows) {
-            for (int64_t column = 0; column < columns.size(); column += kTileWidth) {
-              const Matrix<T> tile =
-                  TileSums(row, start + column, Min(kTileWidth, columns.size() - column));
-              for (int64_t split = 1; split < blocking_.splits.count(); ++split) {
-                const T* other = tile.data + split * blocking_.sums_per_split();
-                for (int i = 0; i < kStripRows * tile.row_stride; i += kLanes<T>) {
-                  Store(tile.data + i, Load(tile.data + i) + Load(other + i));
-                }
-              }
-              WriteTile(tile, row, column);
-            }
-          }
-        });
+  // Sums that outlive a step lie tile after tile. The others all use the same place.
+  Matrix<T> SumsOf(Tile tile, int64_t start) const {
+    const int64_t offset =
+        tile.rows.begin * blocking_.columns.step + (start + tile.columns.begin) * kStripRows;
+    return {blocking_.keeps_sums ? sums_ + offset : sums_,
+            RoundUp(tile.columns.size(), kPanelWidth<Math>)};
   }
 
   const Blocking<Math>& blocking_;
   Pass pass_;
   T* partial_sums_;
-  PositionTable a_rows_, a_depth_, b_depth_, b_columns_, c_rows_, c_columns_;
-  bool reuses_a_;
-  Matrix<Word> packed_a_;
-  Word* packed_b_;
+  StripsOfA<Math> a_;
+  PanelsOfB<Math> b_;
+  TilesOfC<Math> c_;
   T* sums_;
-
-  int64_t batch_ = 0;
-  Range rows_ = {};
-  Range columns_ = {};
-  Wanted wanted_[2];
-  Destination target_ = {};
-  // 0 unless the result can take sums as they are.
-  int64_t result_row_stride_ = 0;
-  void* column_sums_ = nullptr;
+  ResultBlock own_ = {};
 };
 
 template <class Math>
 void MultiplyWith(const Products& products, DType dtype, Context& context) {
   const Blocking<Math> blocking(products, dtype, context);
   const int64_t splits = blocking.splits.count();
+  if (blocking.keeps_sums) Report(splits > 1 ? Route::kPackedSplitSum : Route::kPackedKeptSums);
   const Arena::Scope scope(context.arena);
   auto* partial_sums =
       context.arena.Take<typename Math::Sum>(splits > 1 ? splits : 0, blocking.sums_per_split());
@@ -285,7 +166,7 @@ void MultiplyWith(const Products& products, DType dtype, Context& context) {
 
 }  // namespace
 
-void Multiply(const Products& products, DType dtype, Context& context) {
+void MultiplyJoined(const Products& products, DType dtype, Context& context) {
   const bool writes =
       std::any_of(products.parts.begin(), products.parts.end(), [&](const Product& product) {
         const Contraction& loops = product.loops;

@@ -1,6 +1,6 @@
 #include "cc/core/cpu/matmul/route.h"
 
-namespace tf_fused {
+namespace tf_fused::cpu {
 namespace {
 
 // With at most this many uses of each element, a product is bound by memory.
@@ -22,12 +22,45 @@ bool SuitsDotTiles(const Contraction& loops) {
   return depth >= Max(64, 8 * narrow) && narrow <= (large == kA ? 12 : 64);
 }
 
-}  // namespace
-
-const char* NameOf(Route route) {
-  constexpr const char* kNames[] = {"packed", "batch lanes", "dot tiles", "dots", "row updates"};
-  return kNames[static_cast<int>(route)];
+bool IsEmpty(const Contraction& loops) {
+  return loops.batch.extent() == 0 || loops.rows.extent() == 0 || loops.columns.extent() == 0 ||
+         loops.depth.extent() == 0;
 }
+
+bool IsBoundByMemory(const Contraction& loops) {
+  return Min(loops.rows.extent(), loops.columns.extent()) <= kFewUses;
+}
+
+// How long the vector loop of the dots would be; 0 if that route does not suit.
+int64_t DotLength(const Contraction& loops) {
+  const bool suits =
+      IsBoundByMemory(loops) && loops.depth.extent() > 1 && CanStream(loops.depth.back());
+  return suits ? loops.depth.back().size : 0;
+}
+
+// The same for the row updates. Without a sum, they transpose an operand that lies the other way.
+int64_t RowLength(const Contraction& loops) {
+  Axis innermost;
+  ResultLoops(loops, &innermost);
+  const bool suits = loops.depth.extent() == 1 || (IsBoundByMemory(loops) && CanStream(innermost));
+  return suits ? innermost.size : 0;
+}
+
+bool SuitsBatchLanes(const Contraction& loops) {
+  if (loops.batch.extent() < kMinVector) return false;
+  const Axis& inner = loops.batch.back();
+  const bool is_innermost = std::count(inner.stride, inner.stride + 3, 1) > 0;
+  const bool is_tiny =
+      SaturatingMul(loops.rows.extent() * loops.columns.extent(), loops.depth.extent()) <= 512;
+  return is_tiny || (is_innermost && inner.size >= kMinVector);
+}
+
+// Then even short or transposed vectors beat a tile of one row and column.
+bool HasNextToNoReuse(const Contraction& loops) {
+  return loops.rows.extent() * loops.columns.extent() <= kFewUses && loops.depth.extent() > 1;
+}
+
+}  // namespace
 
 Axes ResultLoops(const Contraction& loops, Axis* innermost) {
   const bool few_rows = loops.rows.extent() <= loops.columns.extent();
@@ -47,33 +80,13 @@ Axes ResultLoops(const Contraction& loops, Axis* innermost) {
 }
 
 Route ChooseRoute(const Contraction& loops) {
-  const int64_t batch = loops.batch.extent(), depth = loops.depth.extent();
-  const int64_t rows = loops.rows.extent(), columns = loops.columns.extent();
-  if (batch == 0 || rows == 0 || columns == 0 || depth == 0) return Route::kPacked;
-
+  if (IsEmpty(loops)) return Route::kPacked;
   if (SuitsDotTiles(loops)) return Route::kDotTiles;
-
-  const bool skinny = Min(rows, columns) <= kFewUses;
-  Axis innermost;
-  ResultLoops(loops, &innermost);
-  const int64_t dot_length =
-      skinny && depth > 1 && CanStream(loops.depth.back()) ? loops.depth.back().size : 0;
-  // Without a sum, an operand that lies the other way is transposed tile by tile.
-  const int64_t row_length = depth == 1 || (skinny && CanStream(innermost)) ? innermost.size : 0;
-  if (Max(dot_length, row_length) >= kMinVector) {
-    return dot_length > row_length ? Route::kDots : Route::kRowUpdates;
-  }
-
-  if (batch >= kMinVector) {
-    const Axis& inner = loops.batch.back();
-    const bool is_innermost = std::count(inner.stride, inner.stride + 3, 1) > 0;
-    const bool tiny = SaturatingMul(rows * columns, depth) <= 512;
-    if (tiny || (is_innermost && inner.size >= kMinVector)) return Route::kBatchLanes;
-  }
-  // With next to no reuse, even short or transposed vectors beat a tile of one row and column.
-  if (rows * columns <= kFewUses && depth > 1)
-    return row_length > 1 ? Route::kRowUpdates : Route::kDots;
+  const int64_t dot = DotLength(loops), row = RowLength(loops);
+  if (Max(dot, row) >= kMinVector) return dot > row ? Route::kDots : Route::kRowUpdates;
+  if (SuitsBatchLanes(loops)) return Route::kBatchLanes;
+  if (HasNextToNoReuse(loops)) return row > 1 ? Route::kRowUpdates : Route::kDots;
   return Route::kPacked;
 }
 
-}  // namespace tf_fused
+}  // namespace tf_fused::cpu

@@ -1,203 +1,228 @@
-// Each row of the result as a sum of scaled rows, with vectors along the result.
+// Vectors along the result, whose rows are made in one of four ways:
+//
+//   products              row = a's row * b's row, where a row may be one element repeated
+//   transposed products   the same, from tiles into which the operands are first transposed
+//   scaled rows           row = sum over k of (a number of one operand) * (a row of the other)
+//   products of rows      row = sum over k of a's row * b's row
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/cpu/matmul/unpacked.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
+// A task owns one stretch of some rows, and one piece of their sum.
+template <class T>
+struct Plan {
+  Plan(const Product& product, const Tensor& c, Arena& arena)
+      : product(product),
+        c(c),
+        rows(ResultLoops(product.loops, &along)),
+        depth(product.loops.depth.extent()),
+        way(ChooseWay()),
+        stream(WorthStreaming(c)),
+        stretches(Stretches(along)),
+        together(RowsTogether()),
+        row_tasks{rows.extent(), RoundUp(Max(1, kTaskSize / stretches.step / depth),
+                                         transposes() ? kGroup : together)},
+        split(product.loops, c, depth, row_tasks.count() * stretches.count(), arena) {
+    if (transposes()) rows.Order(along.stride[kA] > 1 ? kA : kB, kB);
+  }
+
+  Route ChooseWay() const {
+    if (NeedsTransposing(along)) return Route::kTransposedRowProducts;
+    if (depth == 1) return Route::kRowProducts;
+    return along.stride[kA] != along.stride[kB] ? Route::kScaledRowSums : Route::kRowProductSums;
+  }
+  bool transposes() const { return way == Route::kTransposedRowProducts; }
+
+  // Rows are summed together if they share an operand, or lie closer in it than the terms of a sum.
+  int64_t RowsTogether() const {
+    const Operand large = along.stride[kB] == 1 ? kB : kA;
+    const bool close = rows.InnerStride(large) < product.loops.depth.InnerStride(large);
+    if (rows.empty() || !close || depth == 1) return 1;
+    return Min(rows.back().size, Clamp(2 * kStretch / stretches.step, 3, kGroup));
+  }
+
+  const Product& product;
+  const Tensor& c;
+  Axis along;  // The loop within a row.
+  Axes rows;
+  int64_t depth;
+  Route way;
+  bool stream;
+  Partition stretches;
+  int64_t together;
+  Partition row_tasks;
+  SplitSum<T> split;
+};
+
 template <class S>
-class RowUpdates {
+class Worker {
  public:
   using T = ComputeType<S>;
 
-  RowUpdates(const Product& product, const Tensor& c, Context& context)
-      : product_(product),
-        c_(c),
-        rows_(ResultLoops(product.loops, &inner_)),
-        depth_(product.loops.depth.extent()),
-        transposes_(NeedsTransposing(inner_)),
-        stream_(WorthStreaming(c)),
-        stretches_(Stretches(inner_)),
-        together_(RowsTogether()),
-        tasks_{rows_.extent(), RoundUp(Max(1, kTaskSize / stretches_.step / depth_),
-                                       transposes_ ? kGroup : together_)},
-        split_(product.loops, c, depth_, tasks_.count() * stretches_.count(), context.arena) {
-    if (transposes_) rows_.Order(inner_.stride[kA] > 1 ? kA : kB, kB);
-  }
+  Worker(const Plan<T>& plan, Arena& arena)
+      : plan_(plan),
+        sums_(TakeMatrix<T>(arena, plan.together, plan.stretches.step)),
+        tiles_(arena, plan.transposes()) {}
 
-  void Run(Context& context) const {
-    const int64_t blocks = tasks_.count() * stretches_.count();
-    context.ParallelForWithScratch(blocks * split_.pieces.count(),
-                                   WorkersToWrite(context, WorkOf(product_.loops), c_.dtype),
-                                   [&](Arena& arena) { return Worker(*this, arena); });
-    split_.Finish(context);
+  void Run(int64_t task) {
+    columns_ = plan_.stretches[task % plan_.stretches.count()];
+    task /= plan_.stretches.count();
+    const Range own = plan_.row_tasks[task % plan_.row_tasks.count()];
+    const int64_t piece = task / plan_.row_tasks.count();
+    const int64_t group = kGroup / plan_.together * plan_.together;
+    for (int64_t first = own.begin; first < own.end; first += group) {
+      const Range rows = {first, Min(first + group, own.end)};
+      if (plan_.way == Route::kRowProducts) {
+        WriteProducts(rows);
+      } else if (plan_.transposes()) {
+        WriteTransposedProducts(rows);
+      } else {
+        WriteSums(rows, piece);
+      }
+    }
+    FinishStreaming();
   }
 
  private:
-  // Rows are summed together if they share an operand, or lie closer in it than the terms of a sum.
-  int64_t RowsTogether() const {
-    const Contraction& loops = product_.loops;
-    const Operand large = inner_.stride[kB] == 1 ? kB : kA;
-    const bool close = rows_.InnerStride(large) < loops.depth.InnerStride(large);
-    if (rows_.empty() || !close || depth_ == 1) return 1;
-    return Min(rows_.back().size, Clamp(2 * kStretch / stretches_.step, 3, kGroup));
-  }
+  // Terms that are added between one load and one store of a sum.
+  static constexpr int kUnrolled = 4;
 
-  class Worker {
-   public:
-    Worker(const RowUpdates& job, Arena& arena)
-        : job_(job),
-          sums_(TakeMatrix<T>(arena, job.together_, job.stretches_.step)),
-          tiles_(arena, job.transposes_) {}
+  // Where one term of one row starts in a and in b.
+  struct Term {
+    int64_t at[2];
+  };
 
-    void Run(int64_t task) {
-      const int64_t stretches = job_.stretches_.count();
-      columns_ = job_.stretches_[task % stretches];
-      const Range own = job_.tasks_[task / stretches % job_.tasks_.count()];
-      const int64_t piece = task / stretches / job_.tasks_.count();
-      const int64_t group = kGroup / job_.together_ * job_.together_;
-      for (int64_t first = own.begin; first < own.end; first += group) {
-        const Range rows = {first, Min(first + group, own.end)};
-        const Offsets offsets(job_.rows_, rows);
-        if (job_.transposes_) {
-          MultiplyTransposed(rows, offsets);
-        } else if (job_.depth_ == 1) {
-          for (int64_t i = 0; i < rows.size(); ++i) MultiplyRow(offsets, i);
-        } else {
-          const int64_t step = job_.together_;
-          for (int64_t i = 0; i < rows.size(); i += step) {
-            SumRows(offsets, {i, Min(i + step, rows.size())}, piece);
-          }
-        }
-      }
-      FinishStreaming();
-    }
-
-   private:
-    TF_FUSED_INLINE void Aim(Stretch<S>& stretch, Operand operand, int64_t offset) const {
-      const int64_t stride = job_.inner_.stride[operand];
-      const void* data = operand == kA ? job_.product_.a : job_.product_.b;
-      stretch.Aim(static_cast<const S*>(data) + offset + columns_.begin * stride, stride == 0);
-    }
-
-    S* Result(const Offsets& offsets, int64_t i) const {
-      return job_.c_.template as<S>() + offsets.of[kC][i] + columns_.begin;
-    }
-
-    void MultiplyRow(const Offsets& offsets, int64_t i) const {
+  void WriteProducts(Range rows) const {
+    const Offsets offsets(plan_.rows, rows);
+    for (int64_t i = 0; i < rows.size(); ++i) {
       Stretch<S> a, b;
       Aim(a, kA, offsets.of[kA][i]);
       Aim(b, kB, offsets.of[kB][i]);
-      WriteRow(Result(offsets, i), columns_.size(), job_.stream_,
-               [&](int64_t j, int64_t n) TF_FUSED_LAMBDA { return a.At(j, n) * b.At(j, n); });
+      WriteProduct(offsets.of[kC][i], a, b);
     }
+  }
 
-    void MultiplyTransposed(Range rows, const Offsets& offsets) {
-      tiles_.Fill(job_.product_.a, job_.product_.b, job_.c_.dtype, job_.rows_, rows, job_.inner_,
-                  columns_);
-      for (int64_t i = 0; i < rows.size(); ++i) {
-        Stretch<T> a, b;
-        tiles_.Aim(i, a, b);
-        WriteRow(Result(offsets, i), columns_.size(), job_.stream_,
-                 [&](int64_t j, int64_t n) TF_FUSED_LAMBDA { return a.At(j, n) * b.At(j, n); });
-      }
+  void WriteTransposedProducts(Range rows) {
+    const Offsets offsets(plan_.rows, rows);
+    tiles_.Fill(plan_.product.a, plan_.product.b, plan_.c.dtype, plan_.rows, rows, plan_.along,
+                columns_);
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      Stretch<T> a, b;
+      tiles_.Aim(i, a, b);
+      WriteProduct(offsets.of[kC][i], a, b);
     }
+  }
 
-    // The common case: one operand gives a row, and the other a factor that stays in a register.
-    template <int kTerms>
-    TF_FUSED_INLINE void AddScaledRows(const Offsets& rows, int64_t i, const Offsets& terms,
-                                       int64_t k, T* sums) const {
-      const Operand along = job_.inner_.stride[kA] == 1 ? kA : kB, across = along == kA ? kB : kA;
-      const auto start = [&](Operand x, int t) TF_FUSED_LAMBDA {
-        const void* data = x == kA ? job_.product_.a : job_.product_.b;
-        return static_cast<const S*>(data) + rows.of[x][i] + terms.of[x][k + t];
-      };
-      const S* from[kTerms];
-      Vec<T> factors[kTerms];
-      TF_FUSED_UNROLL
-      for (int t = 0; t < kTerms; ++t) {
-        from[t] = start(along, t) + columns_.begin;
-        factors[t] = Splat(LoadScalar<T>(start(across, t)));
-      }
-      const int64_t ahead = kTerms * job_.product_.loops.depth.InnerStride(along);
-      ForEachVector<T>(columns_.size(), [&](int64_t j, int64_t n) TF_FUSED_LAMBDA {
-        Vec<T> sum = {};
-        TF_FUSED_UNROLL
-        for (int t = 0; t < kTerms; ++t) {
-          __builtin_prefetch(from[t] + j + ahead, 0, 2);
-          sum = Fma(factors[t], Load(from[t] + j, n), sum);
-        }
-        Store(sums + j, Load(sums + j) + sum);
-      });
-    }
+  template <class Row>
+  TF_FUSED_INLINE void WriteProduct(int64_t offset, const Row& a, const Row& b) const {
+    WriteRow(plan_.c.template as<S>() + offset + columns_.begin, columns_.size(), plan_.stream,
+             [&](int64_t j, int64_t n) TF_FUSED_LAMBDA { return a.At(j, n) * b.At(j, n); });
+  }
 
-    template <int kTerms>
-    TF_FUSED_INLINE void AddTerms(const Offsets& rows, int64_t i, const Offsets& terms, int64_t k,
-                                  T* sums) const {
-      if (job_.inner_.stride[kA] != job_.inner_.stride[kB]) {
-        return AddScaledRows<kTerms>(rows, i, terms, k, sums);
-      }
-      Stretch<S> a[kTerms], b[kTerms];
-      TF_FUSED_UNROLL
-      for (int t = 0; t < kTerms; ++t) {
-        Aim(a[t], kA, rows.of[kA][i] + terms.of[kA][k + t]);
-        Aim(b[t], kB, rows.of[kB][i] + terms.of[kB][k + t]);
-      }
-      const int64_t a_ahead = kTerms * job_.product_.loops.depth.InnerStride(kA);
-      const int64_t b_ahead = kTerms * job_.product_.loops.depth.InnerStride(kB);
-      const auto add = [&](int64_t j, int64_t n) TF_FUSED_LAMBDA {
-        Vec<T> sum = {};
-        TF_FUSED_UNROLL
-        for (int t = 0; t < kTerms; ++t) {
-          a[t].Prefetch(j + a_ahead);
-          b[t].Prefetch(j + b_ahead);
-          sum = Fma(a[t].At(j, n), b[t].At(j, n), sum);
-        }
-        Store(sums + j, Load(sums + j) + sum);
-      };
-      ForEachVector<T>(columns_.size(), add);
-    }
-
-    void SumRows(const Offsets& offsets, Range rows, int64_t piece) const {
-      constexpr int kTerms = 4;
-      const Matrix<T> sums = sums_;
-      const Range depth = job_.split_.pieces[piece];
-      Zero(sums, rows.size());
-      for (int64_t first = depth.begin; first < depth.end; first += kGroup) {
-        const int64_t count = Min(kGroup, depth.end - first);
-        const Offsets terms(job_.product_.loops.depth, {first, first + count});
-        for (int64_t k = 0; k < count; k += k + kTerms <= count ? kTerms : 1) {
-          for (int64_t i = rows.begin; i < rows.end; ++i) {
-            k + kTerms <= count ? AddTerms<kTerms>(offsets, i, terms, k, sums.row(i - rows.begin))
-                                : AddTerms<1>(offsets, i, terms, k, sums.row(i - rows.begin));
-          }
-        }
-      }
-      job_.split_.template WithTarget<S>(piece, [&](auto* target) {
-        for (int64_t i = rows.begin; i < rows.end; ++i) {
-          WriteRow(target + offsets.of[kC][i] + columns_.begin, columns_.size(), job_.stream_,
-                   [&](int64_t j, int64_t n) { return Load(sums.row(i - rows.begin) + j, n); });
+  void WriteSums(Range rows, int64_t piece) const {
+    const Offsets offsets(plan_.rows, rows);
+    for (int64_t first = 0; first < rows.size(); first += plan_.together) {
+      const Range together = {first, Min(first + plan_.together, rows.size())};
+      Sum(offsets, together, plan_.split.pieces[piece]);
+      plan_.split.template WithTarget<S>(piece, [&](auto* target) {
+        for (int64_t i = together.begin; i < together.end; ++i) {
+          const T* sums = sums_.row(i - first);
+          WriteRow(target + offsets.of[kC][i] + columns_.begin, columns_.size(), plan_.stream,
+                   [&](int64_t j, int64_t n) { return Load(sums + j, n); });
         }
       });
     }
+  }
 
-    const RowUpdates& job_;
-    Matrix<T> sums_;
-    Tiles<T> tiles_;
-    Range columns_ = {};
-  };
+  void Sum(const Offsets& offsets, Range rows, Range depth) const {
+    Zero(sums_, rows.size());
+    for (int64_t first = depth.begin; first < depth.end; first += kGroup) {
+      const int64_t count = Min(kGroup, depth.end - first);
+      const Offsets terms(plan_.product.loops.depth, {first, first + count});
+      int64_t k = 0;
+      for (; k + kUnrolled <= count; k += kUnrolled) AddTerms<kUnrolled>(offsets, rows, terms, k);
+      for (; k < count; ++k) AddTerms<1>(offsets, rows, terms, k);
+    }
+  }
 
-  const Product& product_;
-  const Tensor& c_;
-  Axis inner_;
-  Axes rows_;
-  int64_t depth_;
-  bool transposes_;
-  bool stream_;
-  Partition stretches_;
-  int64_t together_;
-  Partition tasks_;
-  SplitSum<T> split_;
+  // Adds kCount terms, from term k on, to each of the rows.
+  template <int kCount>
+  TF_FUSED_INLINE void AddTerms(const Offsets& offsets, Range rows, const Offsets& all_terms,
+                                int64_t k) const {
+    for (int64_t i = rows.begin; i < rows.end; ++i) {
+      Term terms[kCount];
+      TF_FUSED_UNROLL
+      for (int t = 0; t < kCount; ++t) {
+        terms[t] = {{offsets.of[kA][i] + all_terms.of[kA][k + t],
+                     offsets.of[kB][i] + all_terms.of[kB][k + t]}};
+      }
+      T* sums = sums_.row(i - rows.begin);
+      plan_.way == Route::kScaledRowSums ? AddScaledRows(terms, sums) : AddRowProducts(terms, sums);
+    }
+  }
+
+  template <int kCount>
+  TF_FUSED_INLINE void AddScaledRows(const Term (&terms)[kCount], T* sums) const {
+    const Operand of_rows = plan_.along.stride[kA] == 1 ? kA : kB;
+    const Operand of_factors = of_rows == kA ? kB : kA;
+    const S* rows[kCount];
+    Vec<T> factors[kCount];
+    TF_FUSED_UNROLL
+    for (int t = 0; t < kCount; ++t) {
+      rows[t] = Data(of_rows) + terms[t].at[of_rows] + columns_.begin;
+      factors[t] = Splat(LoadScalar<T>(Data(of_factors) + terms[t].at[of_factors]));
+    }
+    const int64_t ahead = kCount * TermStride(of_rows);
+    AddToRow<kCount>(sums, [&](int t, int64_t j, int64_t n, Vec<T> sum) TF_FUSED_LAMBDA {
+      __builtin_prefetch(rows[t] + j + ahead, 0, 2);
+      return Fma(factors[t], Load(rows[t] + j, n), sum);
+    });
+  }
+
+  template <int kCount>
+  TF_FUSED_INLINE void AddRowProducts(const Term (&terms)[kCount], T* sums) const {
+    Stretch<S> a[kCount], b[kCount];
+    TF_FUSED_UNROLL
+    for (int t = 0; t < kCount; ++t) {
+      Aim(a[t], kA, terms[t].at[kA]);
+      Aim(b[t], kB, terms[t].at[kB]);
+    }
+    const int64_t a_ahead = kCount * TermStride(kA), b_ahead = kCount * TermStride(kB);
+    AddToRow<kCount>(sums, [&](int t, int64_t j, int64_t n, Vec<T> sum) TF_FUSED_LAMBDA {
+      a[t].Prefetch(j + a_ahead);
+      b[t].Prefetch(j + b_ahead);
+      return Fma(a[t].At(j, n), b[t].At(j, n), sum);
+    });
+  }
+
+  // add(t, column, lanes, sum) returns the sum with term t added.
+  template <int kCount, class Add>
+  TF_FUSED_INLINE void AddToRow(T* sums, const Add& add) const {
+    ForEachVector<T>(columns_.size(), [&](int64_t j, int64_t n) TF_FUSED_LAMBDA {
+      Vec<T> sum = {};
+      TF_FUSED_UNROLL
+      for (int t = 0; t < kCount; ++t) sum = add(t, j, n, sum);
+      Store(sums + j, Load(sums + j) + sum);
+    });
+  }
+
+  const S* Data(Operand operand) const {
+    return static_cast<const S*>(operand == kA ? plan_.product.a : plan_.product.b);
+  }
+  int64_t TermStride(Operand operand) const {
+    return plan_.product.loops.depth.InnerStride(operand);
+  }
+  TF_FUSED_INLINE void Aim(Stretch<S>& stretch, Operand operand, int64_t offset) const {
+    const int64_t stride = plan_.along.stride[operand];
+    stretch.Aim(Data(operand) + offset + columns_.begin * stride, stride == 0);
+  }
+
+  const Plan<T>& plan_;
+  const Matrix<T> sums_;
+  Tiles<T> tiles_;
+  Range columns_ = {};
 };
 
 }  // namespace
@@ -205,7 +230,14 @@ class RowUpdates {
 void MultiplyByRowUpdates(const Product& product, const Tensor& c, Context& context) {
   const Arena::Scope scope(context.arena);
   WithStorageType(c.dtype, [&](auto tag) {
-    RowUpdates<TF_FUSED_TYPE_OF(tag)>(product, c, context).Run(context);
+    using S = TF_FUSED_TYPE_OF(tag);
+    const Plan<ComputeType<S>> plan(product, c, context.arena);
+    Report(plan.way);
+    context.ParallelForWithScratch(
+        plan.stretches.count() * plan.row_tasks.count() * plan.split.pieces.count(),
+        WorkersToWrite(context, WorkOf(product.loops), c.dtype),
+        [&](Arena& arena) { return Worker<S>(plan, arena); });
+    plan.split.Finish(context);
   });
 }
 

@@ -109,7 +109,9 @@ class SplitSum {
   }
 
   void Finish(Context& context) const {
-    if (pieces.count() > 1) SumCopies(copies_, pieces.count(), c_.shape.elements(), c_, context);
+    if (pieces.count() <= 1) return;
+    Report(Route::kUnpackedSplitSum);
+    SumCopies(copies_, pieces.count(), c_.shape.elements(), c_, context);
   }
 
   Partition pieces;

@@ -85,33 +85,6 @@ inline void CopyBytes(void* to, const void* from, int64_t bytes, bool stream) {
                    });
 }
 
-// The size, in elements, of a task that only moves memory: long enough for the prefetchers.
-inline constexpr int64_t kElementsPerTask = 1 << 17;
-
-// One core moves about four bytes a cycle to or from memory.
-inline int WorkersToWrite(const Context& context, int64_t elements, DType dtype) {
-  return context.WorkersFor(static_cast<double>(elements) * SizeOf(dtype) / 4);
-}
-
-inline void FillWithZeros(const Tensor& tensor, Context& context) {
-  const Partition pieces = {tensor.shape.elements(), kElementsPerTask};
-  context.ParallelFor(pieces.count(), WorkersToWrite(context, pieces.total, tensor.dtype),
-                      [&](int64_t task) {
-                        CopyBytes(ElementAt(tensor.data, tensor.dtype, pieces[task].begin), nullptr,
-                                  pieces[task].size() * SizeOf(tensor.dtype), false);
-                      });
-}
-
-// For a call that has nothing to compute. Its empty tensors may still have sizes too large to walk.
-inline Status ZeroOutputs(const Call& call, Context& context) {
-  for (const Span<Tensor>& outputs : call.outputs) {
-    for (const Tensor& output : outputs) {
-      if (output.wanted) FillWithZeros(output, context);
-    }
-  }
-  return {};
-}
-
 // target[i] = the sum, in order, of copies[c * stride + i] over `count` copies. This is how
 // partial sums become a gradient without atomics.
 template <class T>

@@ -168,11 +168,10 @@ int64_t Problem::BatchOffset(const LogitTerm& term, int64_t batch) const {
   return offset;
 }
 
-int64_t Problem::CausalOffset(int64_t batch) const {
-  if (!causal) return keys;
-  if (!query_offset) return 0;
-  // Clamping changes nothing that a query sees, and keeps later sums from overflowing.
-  return Clamp(query_offset->IntegerAt(query_offset->shape.rank() ? batch : 0), -queries, keys);
+Visibility Problem::VisibilityOf(int64_t batch) const {
+  const int64_t offset =
+      query_offset ? query_offset->IntegerAt(query_offset->shape.rank() ? batch : 0) : 0;
+  return {causal, offset, queries, keys};
 }
 
 }  // namespace attention

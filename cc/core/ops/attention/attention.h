@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cc/core/base/op.h"
+#include "cc/core/ops/attention/visibility.h"
 
 namespace tf_fused::attention {
 
@@ -25,6 +26,7 @@ enum Gradients { kDQuery, kDKey, kDValue, kDBiases };
 enum Attributes { kScale, kCausal, kDropoutRate };
 
 inline constexpr int kMaxBiases = 32;
+inline constexpr int kMaxGpuHeadSize = 256;
 
 // A tensor that broadcasts to the logits [..., H, Lq, Lk]: a stride is 0 where it does.
 struct LogitTerm {
@@ -41,8 +43,7 @@ struct Problem {
 
   // Where entry `batch` of the flattened leading dimensions starts in `term`.
   int64_t BatchOffset(const LogitTerm& term, int64_t batch) const;
-  // Query i of entry `batch` sees no key past i + CausalOffset(batch).
-  int64_t CausalOffset(int64_t batch) const;
+  Visibility VisibilityOf(int64_t batch) const;
 
   Shape leading;
   int64_t batches;

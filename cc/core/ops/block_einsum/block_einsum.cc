@@ -120,9 +120,9 @@ Status MakePlan(const Call& call, EinsumTensor target, Plan& plan) {
                    "block einsum '", call.attributes[kEquation].text,
                    "': one dense tensor must have the layout's rows, at their full size, and the "
                    "other its columns");
-  const bool sparse_target = target == parsed.packed;
+  plan.packed_result = target == parsed.packed;
   plan.transposed = target == partners[1];
-  plan.a = static_cast<EinsumTensor>(sparse_target ? partners[0] : parsed.packed);
+  plan.a = static_cast<EinsumTensor>(plan.packed_result ? partners[0] : parsed.packed);
   plan.b = static_cast<EinsumTensor>(partners[plan.transposed ? 0 : 1]);
 
   const auto strides_of = [&](int tensor) {
@@ -139,9 +139,9 @@ Status MakePlan(const Call& call, EinsumTensor target, Plan& plan) {
   for (int label = 0; label < kLabelCount; ++label) {
     const int64_t size = parsed.equation.sizes[label];
     if (size == 1 || label == row || label == column) continue;
-    Axes& group = !tensors[kC].present[label]                   ? plan.depth
-                  : sparse_target || tensors[kA].present[label] ? plan.batch
-                                                                : plan.columns;
+    Axes& group = !tensors[kC].present[label]                        ? plan.depth
+                  : plan.packed_result || tensors[kA].present[label] ? plan.batch
+                                                                     : plan.columns;
     group.push_back(
         {size, {tensors[kA].stride[label], tensors[kB].stride[label], tensors[kC].stride[label]}});
   }

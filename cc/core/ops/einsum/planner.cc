@@ -80,7 +80,6 @@ EinsumPlan MakePlan(const Equation& equation, const Shape& first, const Shape& s
   loops.columns.Order(kC, kB);
   loops.depth.Order(a_is_larger ? kA : kB, a_is_larger ? kB : kA);
   loops.Simplify();
-  plan.route = ChooseRoute(loops);
   return plan;
 }
 

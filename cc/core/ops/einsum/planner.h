@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cc/core/base/contraction.h"
-#include "cc/core/cpu/matmul/route.h"
 #include "cc/core/ops/einsum/equation.h"
 
 namespace tf_fused {
@@ -11,9 +10,12 @@ namespace tf_fused {
 // other two over the same labels.
 enum EinsumTensor { kFirst, kSecond, kResult };
 
+// What the outputs of an einsum op are, and those of its gradient op.
+inline constexpr EinsumTensor kForwardRoles[] = {kResult};
+inline constexpr EinsumTensor kBackwardRoles[] = {kFirst, kSecond};
+
 struct EinsumPlan {
   Contraction loops;
-  Route route;
   EinsumTensor a;
   EinsumTensor b;
   // The product writes only a diagonal of its target, whose other elements must be zeroed.

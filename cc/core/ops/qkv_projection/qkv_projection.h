@@ -20,4 +20,15 @@ Products KernelGradients(const Call& call);
 // The gradients of trained biases whose kernels are frozen.
 Products LoneBiasGradients(const Call& call);
 
+using Step = Products (*)(const Call& call);
+inline constexpr Step kForward[] = {Forward};
+inline constexpr Step kBackward[] = {InputGradient, KernelGradients, LoneBiasGradients};
+
+// Runs the op or its gradient, on the device whose multiply(products, dtype, context) this is.
+template <class Context, class Multiply>
+Status Run(const Call& call, Span<const Step> steps, Context& context, Multiply multiply) {
+  for (Step step : steps) multiply(step(call), call.input(kX).dtype, context);
+  return {};
+}
+
 }  // namespace tf_fused::qkv_projection

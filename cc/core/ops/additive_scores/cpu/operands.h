@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cc/core/cpu/context.h"
+#include "cc/core/cpu/routes.h"
 #include "cc/core/cpu/simd/storage.h"
 #include "cc/core/cpu/simd/transcendental.h"
 #include "cc/core/ops/additive_scores/additive_scores.h"
@@ -87,8 +88,10 @@ class Operands {
       direct.keys[j] = Row(kKeys, batch_ * problem_.keys + Min(first + j, problem_.keys - 1));
     }
     if (may_factor_ && PrepareKeys(direct)) {
+      Report(Route::kFactoredTanh);
       use(Factored{direct, query_exps_, key_exps_});
     } else {
+      Report(Route::kDirectTanh);
       use(direct);
     }
   }

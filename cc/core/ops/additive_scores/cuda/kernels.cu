@@ -228,13 +228,10 @@ Status RunAdditiveScores(const Call& call, Context& context) {
 }
 
 Status RunAdditiveScoresGrad(const Call& call, Context& context) {
+  if (call.input(kUpstream).shape.elements() == 0) return ZeroOutputs(call, context);
   const Problem problem(call);
   const Tensor *dquery = call.wanted_output(kDQuery), *dkeys = call.wanted_output(kDKeys);
   const Tensor *dweight = call.wanted_output(kDWeight), *dbias = call.wanted_output(kDBias);
-  if (call.input(kUpstream).shape.elements() == 0) {
-    for (const Tensor* gradient : {dquery, dkeys, dweight, dbias}) FillWithZeros(gradient, context);
-    return {};
-  }
   WithStorageType(call.input(kQuery).dtype, [&](auto element) {
     using T = decltype(element);
     const Targets all = {dquery, dkeys, dweight, dbias};

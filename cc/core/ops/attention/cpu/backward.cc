@@ -230,6 +230,7 @@ class Worker {
   // `run` holds all of the row's keys.
   template <class Logits>
   [[gnu::noinline]] void SumMeanDWeight(int64_t row, int64_t line, Range run) const {
+    Report(Route::kMeansFromWeights);
     const Logits logits(window_, row);
     Vec<T> sum = {};
     for (int64_t i = 0, key = run.begin; key < run.end; i += kChunkKeys<T>, key += kChunkKeys<T>) {

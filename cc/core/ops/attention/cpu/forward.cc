@@ -259,6 +259,7 @@ Status RunAttention(const Call& call, Context& context) {
   const int workers = context.WorkersFor(ForwardCycles(problem));
   const Tasks tasks(problem, workers);
   const int64_t splits = tasks.splits.count();
+  if (splits > 1) Report(Route::kSplitKeys);
   WithMath(call.input(kQuery).dtype, [&](auto math) {
     using Math = decltype(math);
     const RunningSoftmax<typename Math::Sum> partials(

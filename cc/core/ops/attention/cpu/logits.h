@@ -105,6 +105,7 @@ TF_FUSED_INLINE void WithRowLogits(const Problem& problem, const Use& use) {
   // Float64 is for checking gradients, and not worth the compile time.
   if constexpr (std::is_same_v<T, float>) {
     if (leads(0)) {
+      Report(leads(1) ? Route::kTwoLeadingBiases : Route::kOneLeadingBias);
       return WithStorageTypeOf<T>(problem.biases[0].tensor->dtype, [&](auto tag) {
         using S = TF_FUSED_TYPE_OF(tag);
         if constexpr (Math::kDepthPerWord == 1 || !std::is_same_v<S, Float16>) {

@@ -89,6 +89,7 @@ class KeysAsDepth {
     const int64_t first = WordsFor<Math>(keys.begin), words = WordsFor<Math>(keys.size());
     if constexpr (sizeof(Word) == 4) {
       if (Doubles(features_)) {
+        Report(Route::kDoubledFeatures);
         return MultiplyPacked<TwoWordsAtOnce<Math>>({left.data, left.row_stride, 2},
                                                     doubled_.From(first / 2).AsPanels(), sums, rows,
                                                     2 * features_, CeilDiv(words, 2), Into::kAdd);

@@ -87,6 +87,7 @@ class BackwardSchedule {
     const int64_t pieces = CeilDiv(8 * workers_, all.count());
     const Partition keys = Partition::Into(all_keys.total, pieces, kBackwardKeys);
     if (keys.count() == 1) return {all};
+    Report(Route::kTwoSweeps);
     InlineVector<Tasks, 2> sweeps = {{Sweep::kAllButDQuery, owns, chunks_, bands_, keys}};
     if (!call_.wanted_output(attention::kDQuery)) return sweeps;
     const int64_t row_pieces = Max(bands_.count(), CeilDiv(8 * workers_, UnitsOf(problem_)));
@@ -125,11 +126,13 @@ class BackwardSchedule {
 
   void AddUpCopies(Context& context) const {
     for (const BiasSums& sums : bias_sums_) {
+      if (sums.copies() > 1) Report(Route::kBiasCopies);
       if (!InPlace(sums)) SumCopies(sums.data, sums.copies(), sums.size, Gradient(sums), context);
     }
     for (int gradient : {attention::kDKey, attention::kDValue}) {
       const Tensor* target = call_.wanted_output(gradient);
       if (!target || bands_.count() == 1) continue;
+      Report(Route::kKeyCopies);
       SumCopies(CopyOf(gradient, {}), bands_.count(), target->shape.elements(), *target, context);
     }
   }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cc/core/cpu/matmul/pack.h"
+#include "cc/core/cpu/routes.h"
 #include "cc/core/ops/attention/attention.h"
 #include "cc/core/ops/attention/cpu/lookahead.h"
 #include "cc/core/ops/attention/dropout.h"
@@ -136,11 +137,11 @@ class Window {
         offsets[row * stride] = start + head * across + query * down;
       });
     };
-    const int64_t causal_offset = p.CausalOffset(batch);
+    const attention::Visibility visibility = p.VisibilityOf(batch);
     const int64_t first_query = batch * p.queries, heads = p.heads, keys = p.keys;
     for_each_row([&](int64_t row, int64_t query, int64_t head) {
       tokens_[row] = (first_query + query) * heads + head;
-      key_limits_[row] = Clamp(query + causal_offset + 1, 0, keys);
+      key_limits_[row] = visibility.EndOfKeys(query, keys);
     });
     if (p.mask.tensor) locate(p.mask, mask_offsets_, 1);
     for (int b = 0; b < bias_count_; ++b) locate(p.biases[b], bias_offsets_ + b, bias_count_);

@@ -47,14 +47,7 @@ Status RunAttentionGrad(const Call& call, Context& context) {
   using namespace attention;
   const Problem problem(call);
   TF_FUSED_TRY(CheckHeadSizes(problem));
-  if (!HasLogits(problem)) {
-    for (const Span<Tensor>& gradients : call.outputs) {
-      for (const Tensor& gradient : gradients) {
-        if (gradient.wanted) FillWithZeros(&gradient, context);
-      }
-    }
-    return {};
-  }
+  if (!HasLogits(problem)) return ZeroOutputs(call, context);
   const BackwardInputs inputs(call, problem, context);
   if (const Tensor* dquery = call.wanted_output(kDQuery)) {
     LaunchQueryGradient(inputs, *dquery, context);

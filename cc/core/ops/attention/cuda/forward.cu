@@ -105,11 +105,7 @@ Status RunAttention(const Call& call, Context& context) {
   TF_FUSED_TRY(CheckHeadSizes(problem));
   const Tensor& output = call.output(attention::kOutput);
   const Tensor& statistics = call.output(attention::kStatistics);
-  if (!HasLogits(problem)) {
-    FillWithZeros(&output, context);
-    FillWithZeros(&statistics, context);
-    return {};
-  }
+  if (!HasLogits(problem)) return ZeroOutputs(call, context);
   const AttentionInputs inputs(call, problem, context);
   WithTiling<kTileBytes>(output.dtype, inputs, [&](auto tiling) {
     const int64_t tiles = CeilDiv(inputs.queries, tiling.kTile);

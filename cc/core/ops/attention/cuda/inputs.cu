@@ -40,9 +40,9 @@ LogitTerm PackMask(const attention::Problem& problem, Context& context) {
 }  // namespace
 
 Status CheckHeadSizes(const attention::Problem& problem) {
-  TF_FUSED_REQUIRE(Max(problem.key_size, problem.value_size) <= kMaxHeadSize,
+  TF_FUSED_REQUIRE(Max(problem.key_size, problem.value_size) <= attention::kMaxGpuHeadSize,
                    "key and value have head sizes ", problem.key_size, " and ", problem.value_size,
-                   ", but on a GPU the limit is ", kMaxHeadSize);
+                   ", but on a GPU the limit is ", attention::kMaxGpuHeadSize);
   return {};
 }
 

@@ -12,8 +12,6 @@
 
 namespace tf_fused::cuda {
 
-inline constexpr int kMaxHeadSize = 256;
-
 // Part of a tensor [batches, length, heads, size]: the rows of one head, from some row on.
 template <class T>
 struct HeadRows {
@@ -85,6 +83,10 @@ struct AttentionInputs {
   // For a call that has logits. Launches the kernel that packs the mask.
   AttentionInputs(const Call& call, const attention::Problem& problem, Context& context);
 
+  TF_FUSED_DEVICE int64_t QueryOffset(int64_t batch) const {
+    return query_offset.data ? query_offset.Integer(batch * query_offset_stride) : 0;
+  }
+
   int64_t slices, heads, group, queries, keys;
   HeadTensor query, key, value;
   float scale;
@@ -155,7 +157,7 @@ void WithTiling(DType dtype, const AttentionInputs& inputs, const Visit& visit) 
     if (size <= 32) return visit(AttentionTiling<T, 32, kTileBytes>());
     if (size <= 64) return visit(AttentionTiling<T, 64, kTileBytes>());
     if (size <= 128) return visit(AttentionTiling<T, 128, kTileBytes>());
-    visit(AttentionTiling<T, kMaxHeadSize, kTileBytes>());
+    visit(AttentionTiling<T, attention::kMaxGpuHeadSize, kTileBytes>());
   });
 }
 
@@ -176,12 +178,10 @@ class Slice {
 
  public:
   TF_FUSED_DEVICE Slice(const AttentionInputs& inputs, int64_t index)
-      : in_(&inputs), batch_(index / inputs.heads), head_(index % inputs.heads) {
-    causal_offset_ = inputs.causal ? 0 : inputs.keys;
-    if (inputs.causal && inputs.query_offset.data) {
-      const int64_t offset = inputs.query_offset.Integer(batch_ * inputs.query_offset_stride);
-      causal_offset_ = Clamp(offset, -inputs.queries, inputs.keys);
-    }
+      : in_(&inputs),
+        batch_(index / inputs.heads),
+        head_(index % inputs.heads),
+        visibility_(inputs.causal, inputs.QueryOffset(batch_), inputs.queries, inputs.keys) {
     const auto start = [&](const LogitTerm& term) {
       return inputs.axes.Project(index, term.own_axes) * term.slice_stride;
     };
@@ -220,14 +220,14 @@ class Slice {
   }
   // The first tile from `from` on that is not wholly hidden.
   TF_FUSED_DEVICE TileStep FindKeyTile(int64_t query_tile, int64_t from) const {
-    const int64_t end = Min(in_->keys, (query_tile + 1) * kTile + causal_offset_);
+    const int64_t end = visibility_.EndOfKeys((query_tile + 1) * kTile - 1, in_->keys);
     for (; from * kTile < end; ++from) {
       if (const uint64_t seen = SeenKeys(query_tile, from)) return {from, seen};
     }
     return {};
   }
   TF_FUSED_DEVICE TileStep FindQueryTile(int64_t from, int64_t key_tile) const {
-    from = Max(from, (key_tile * kTile - causal_offset_) / kTile);
+    from = Max(from, visibility_.FirstQuery(key_tile * kTile) / kTile);
     for (; from * kTile < in_->queries; ++from) {
       if (const uint64_t seen = SeenKeys(from, key_tile)) return {from, seen};
     }
@@ -287,7 +287,7 @@ class Slice {
   // One bit for each key of a tile stands for the mask, the causal limit and the edge alike.
   TF_FUSED_DEVICE uint64_t VisibleKeys(int64_t query, int64_t key_tile) const {
     const int64_t first = key_tile * kTile;
-    const int64_t count = Min(in_->keys, query + causal_offset_ + 1) - first;
+    const int64_t count = visibility_.EndOfKeys(query, in_->keys) - first;
     if (query >= in_->queries || count <= 0) return 0;
     const uint64_t within = LowBits(Min(count, kTile));
     const LogitTerm& mask = in_->mask;
@@ -324,8 +324,7 @@ class Slice {
   const AttentionInputs* in_;
   int64_t batch_;
   int64_t head_;
-  // Query i sees no key past i + causal_offset_.
-  int64_t causal_offset_;
+  attention::Visibility visibility_;
   const uint64_t* mask_;
   // Lane b has where this slice starts in bias b.
   int64_t bias_start_;

@@ -1,201 +1,158 @@
 // c = packed a * dense b. The dense labels run along the vectors, so every block size fills them. A
-// task packs one panel of b, and passes the blocks of some lines over it.
+// task owns one panel of c's columns and some lines of blocks:
+//
+//   for each term of the other summed labels:  pack the panel of b
+//     for each line:                           sums += each kept block * its rows of the panel
 #include "cc/core/cpu/matmul/epilogue.h"
-#include "cc/core/cpu/matmul/pack.h"
-#include "cc/core/ops/block_einsum/cpu/product.h"
+#include "cc/core/ops/block_einsum/cpu/kept_blocks.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
+struct Tasks {
+  Partition panels;
+  // Into how many runs of equal work the lines are cut.
+  int64_t pieces;
+};
+
 template <class Math>
-class DenseResult {
+class Worker {
  public:
   using T = typename Math::Sum;
   using Word = typename Math::Word;
 
-  explicit DenseResult(const BlockProduct& product)
+  Worker(const BlockProduct& product, const KeptBlocks<Math>& blocks, const Tasks& tasks,
+         Arena& arena)
       : p_(product),
+        tasks_(tasks),
         size_(product.size()),
         words_(WordsFor<Math>(size_)),
-        depth_(product.plan.depth.extent()),
-        panels_{product.plan.columns.extent(), kPanel},
-        // Blocks already of the compute type are read where they lie.
-        packs_blocks_(SizeOf(product.a.dtype) != sizeof(Word)),
-        block_stride_(RoundUp(product.plan.transposed ? size_ : words_, kLanes<T>)),
-        block_words_(block_stride_ * (product.plan.transposed ? words_ : size_)) {}
+        terms_(product.plan.depth.extent()),
+        run_(Max(1, kRunElements / size_)),
+        blocks_(blocks, arena),
+        column_table_(arena, kPanel),
+        blocked_table_(arena, kRunsPerPack * run_ * size_),
+        sums_table_(arena, run_ * size_),
+        panel_(arena.Take<Word>(p_.index.width() * words_, kPanel)),
+        sums_(TakeMatrix<T>(arena, (keeps_sums() ? p_.index.lines() : run_) * size_, kPanel)),
+        transposed_(TakeMatrix<T>(arena, kPanel, run_ * size_)) {}
 
-  void Run(Context& context) {
-    const int workers = p_.Workers(context, SaturatingMul(panels_.total, Max(1, depth_)));
-    // Blocks that many panels use are packed beforehand, unless that would take too much memory.
-    const int64_t bytes =
-        SaturatingMul(p_.a.shape.DropLast(2).elements(), block_words_ * sizeof(Word));
-    shares_blocks_ = packs_blocks_ && panels_.count() > 2 && bytes <= MachineCaches().last_level;
-    if (shares_blocks_) PackAllBlocks(workers, context);
-    const int64_t panels = p_.plan.batch.extent() * panels_.count();
-    pieces_ = workers > 1 ? Min(CeilDiv(4 * workers, panels), p_.index.lines()) : 1;
-    context.ParallelForWithScratch(panels * pieces_, workers,
-                                   [&](Arena& arena) { return Worker(*this, arena); });
+  void Run(int64_t task) {
+    const Range lines = p_.index.BalancedLines(task % tasks_.pieces, tasks_.pieces);
+    if (lines.size() == 0) return;
+    task /= tasks_.pieces;
+    columns_ = tasks_.panels[task % tasks_.panels.count()];
+    batch_ = task / tasks_.panels.count();
+    for (int64_t term = 0; term < terms_; ++term) {
+      PackPanel(term);
+      for (int64_t first = lines.begin; first < lines.end; first += run_) {
+        const Range run = {first, Min(first + run_, lines.end)};
+        const Matrix<T> sums = sums_.From(keeps_sums() ? first * size_ : 0);
+        for (int64_t line = run.begin; line < run.end; ++line) {
+          AddLine(term, line, sums.From((line - first) * size_));
+        }
+        if (term + 1 == terms_) Write(sums, ElementsOf(run));
+      }
+    }
+    FinishStreaming();
   }
 
  private:
   static constexpr int kPanel = kPanelWidth<Math>;
-  // Elements of the blocked label that are packed, or written, at a time.
-  static constexpr int64_t kRun = 256;
+  // A run is the lines that are written at a time: about this many elements of the blocked label.
+  static constexpr int64_t kRunElements = 256;
+  static constexpr int64_t kRunsPerPack = 4;
 
-  Positions RowsOfBlock(PositionTable& table) const {
-    return table.Fill({{size_, {size_}}}, kA, {0, size_});
+  void AddLine(int64_t term, int64_t line, Matrix<T> sums) {
+    const int64_t first_block = StartOf(kA, term) / (size_ * size_);
+    const Range entries = p_.index.EntriesOf(line);
+    Into into = term == 0 ? Into::kOverwrite : Into::kAdd;
+    for (int64_t i = entries.begin; i < entries.end; ++i, into = Into::kAdd) {
+      const auto [block, across] = p_.index[i];
+      MultiplyInChains<Math>(blocks_[first_block + block], PanelFrom(across), sums, size_,
+                             columns_.size(), words_, into);
+    }
+    if (into == Into::kOverwrite) Zero(sums, size_);
   }
 
-  void PackBlock(int64_t block, const Positions& rows, Word* packed) const {
-    const void* from = ElementAt(p_.a.data, p_.a.dtype, block * size_ * size_);
-    const Matrix<Word> to = {packed, block_stride_};
-    p_.plan.transposed
-        ? PackPanels<Math>({from, p_.a.dtype, {size_}, rows, Along::kLines}, to.AsPanels())
-        : PackRows<Math>({from, p_.a.dtype, rows, {size_}, Along::kDepth}, to);
+  // Leaves out the rows that no kept block multiplies.
+  void PackPanel(int64_t term) {
+    const void* b = ElementAt(p_.b.data, p_.b.dtype, StartOf(kB, term));
+    const Positions columns = column_table_.Fill(p_.plan.columns, kB, columns_);
+    const Along along = ChooseDirection(p_.plan.columns, p_.Blocked(), kB);
+    // Each block starts a word of its own, so those of an odd size are packed one by one.
+    const Partition packs = {p_.index.width(),
+                             size_ % Math::kDepthPerWord ? 1 : kRunsPerPack * run_};
+    for (int64_t i = 0; i < packs.count(); ++i) {
+      if (!p_.index.UsesAny(packs[i])) continue;
+      const Positions rows = blocked_table_.Fill(p_.Blocked(), kB, ElementsOf(packs[i]));
+      PackPanels<Math>({b, p_.b.dtype, columns, rows, along}, PanelFrom(packs[i].begin));
+    }
   }
 
-  void PackAllBlocks(int workers, Context& context) {
-    const Partition tasks = {p_.a.shape.DropLast(2).elements(), CeilDiv(1 << 15, size_ * size_)};
-    shared_blocks_ = context.arena.Take<Word>(tasks.total, block_words_);
-    context.ParallelForWithScratch(tasks.count(), workers, [&](Arena& arena) {
-      return Task{[&, table = PositionTable(arena, size_)](int64_t task) mutable {
-        const Positions rows = RowsOfBlock(table);
-        for (int64_t block = tasks[task].begin; block < tasks[task].end; ++block) {
-          PackBlock(block, rows, shared_blocks_ + block * block_words_);
-        }
-      }};
-    });
+  void Write(Matrix<T> sums, Range rows) {
+    Destination to = {ElementAt(p_.c.data, p_.c.dtype, p_.plan.batch.OffsetAt(kC, batch_)),
+                      p_.c.dtype, blocked_table_.Fill(p_.Blocked(), kC, rows),
+                      column_table_.Fill(p_.plan.columns, kC, columns_)};
+    to.stream = WorthStreaming(p_.c);
+    p_.plan.blocked_stride[kC] == 1 ? WriteTransposed(sums, to) : WriteSums(sums, to);
   }
 
-  class Worker {
-   public:
-    Worker(const DenseResult& job, Arena& arena)
-        : job_(job),
-          p_(job.p_),
-          run_(Max(1, kRun / job.size_)),
-          columns_(arena, kPanel),
-          blocked_(arena, 4 * run_ * job.size_),
-          staged_(arena, run_ * job.size_),
-          block_table_(arena, job.size_),
-          own_block_(arena.Take<Word>(job.packs_blocks_ ? job.block_words_ : 0)),
-          panel_(arena.Take<Word>(p_.index.width() * job.words_, kPanel)),
-          // With more labels to sum over, the sums of all lines outlive a panel.
-          sums_(
-              TakeMatrix<T>(arena, (job.depth_ > 1 ? p_.index.lines() : run_) * job.size_, kPanel)),
-          transposed_(TakeMatrix<T>(arena, kPanel, run_ * job.size_)) {}
-
-    void Run(int64_t task) {
-      const Range lines = p_.index.BalancedLines(task % job_.pieces_, job_.pieces_);
-      if (lines.size() == 0) return;
-      task /= job_.pieces_;
-      batch_ = task / job_.panels_.count();
-      block_rows_ = job_.RowsOfBlock(block_table_);
-      const Range columns = job_.panels_[task % job_.panels_.count()];
-      for (int64_t term = 0; term < job_.depth_; ++term) {
-        PackPanel(term, columns);
-        for (int64_t first = lines.begin; first < lines.end; first += run_) {
-          const Range run = {first, Min(first + run_, lines.end)};
-          const Matrix<T> sums = sums_.From(job_.depth_ > 1 ? first * job_.size_ : 0);
-          for (int64_t line = run.begin; line < run.end; ++line) {
-            MultiplyLine(term, line, sums.From((line - first) * job_.size_), columns.size());
-          }
-          if (term + 1 == job_.depth_)
-            Write(sums, {run.begin * job_.size_, run.end * job_.size_}, columns);
-        }
-      }
-      FinishStreaming();
+  // For a result in which the blocked label is innermost.
+  void WriteTransposed(Matrix<T> sums, Destination to) {
+    Report(Route::kBlocksIntoTransposed);
+    const Positions rows =
+        sums_table_.Fill({{kMaxSize, {sums.row_stride}}}, kA, {0, to.rows.count});
+    PackPanels<PlainMath<T>>(
+        {sums.data, AccumulatorOf(to.dtype), rows, {to.columns.count}, Along::kDepth},
+        transposed_.AsPanels());
+    const Positions columns = std::exchange(to.columns, to.rows);
+    // One at a time, since they are long and far apart.
+    for (int64_t i = 0; i < columns.count; ++i) {
+      to.rows = columns.Slice({i, i + 1});
+      WriteSums(transposed_.From(i), to);
     }
+  }
 
-   private:
-    int64_t StartOf(Operand operand, int64_t term) const {
-      return p_.plan.batch.OffsetAt(operand, batch_) + p_.plan.depth.OffsetAt(operand, term);
-    }
-
-    Panels<Word> PanelAt(int64_t across) const {
-      return {panel_ + across * job_.words_ * kPanel, 0, kPanel};
-    }
-
-    Left<Word> BlockAt(int64_t block) const {
-      Matrix<Word> matrix = {own_block_, job_.block_stride_};
-      if (!job_.packs_blocks_) {
-        matrix = {p_.a.as<Word>() + block * job_.size_ * job_.size_, job_.size_};
-      } else if (job_.shares_blocks_) {
-        matrix.data = job_.shared_blocks_ + block * job_.block_words_;
-      } else {
-        job_.PackBlock(block, block_rows_, own_block_);
-      }
-      return p_.plan.transposed ? matrix.AsLeftTransposed() : matrix.AsLeft();
-    }
-
-    void PackPanel(int64_t term, Range columns) {
-      const Positions lines = columns_.Fill(p_.plan.columns, kB, columns);
-      const Along along = ChooseDirection(p_.plan.columns, p_.Blocked(), kB);
-      // Each block starts a word of its own, so those of an odd size are packed one by one.
-      const Partition runs = {p_.index.width(), job_.size_ % Math::kDepthPerWord ? 1 : 4 * run_};
-      for (int64_t i = 0; i < runs.count(); ++i) {
-        if (!p_.index.UsesAny(runs[i])) continue;
-        const Range depth = {runs[i].begin * job_.size_, runs[i].end * job_.size_};
-        PackPanels<Math>({ElementAt(p_.b.data, p_.b.dtype, StartOf(kB, term)), p_.b.dtype, lines,
-                          blocked_.Fill(p_.Blocked(), kB, depth), along},
-                         PanelAt(runs[i].begin));
-      }
-    }
-
-    void MultiplyLine(int64_t term, int64_t line, Matrix<T> sums, int64_t columns) const {
-      const int64_t size = job_.size_;
-      const int64_t first_block = StartOf(kA, term) / (size * size);
-      const Range entries = p_.index.EntriesOf(line);
-      Into into = term == 0 ? Into::kOverwrite : Into::kAdd;
-      for (int64_t i = entries.begin; i < entries.end; ++i, into = Into::kAdd) {
-        MultiplyInChains<Math>(BlockAt(first_block + p_.index[i].block),
-                               PanelAt(p_.index[i].across), sums, size, columns, job_.words_, into);
-      }
-      if (into == Into::kOverwrite) Zero(sums, size);
-    }
-
-    void Write(Matrix<T> sums, Range rows, Range columns) {
-      Destination to = {ElementAt(p_.c.data, p_.c.dtype, p_.plan.batch.OffsetAt(kC, batch_)),
-                        p_.c.dtype, blocked_.Fill(p_.Blocked(), kC, rows),
-                        columns_.Fill(p_.plan.columns, kC, columns)};
-      to.stream = WorthStreaming(p_.c);
-      if (p_.plan.blocked_stride[kC] != 1) return WriteSums(sums, to);
-      const Positions lines = staged_.Fill({{kMaxSize, {sums.row_stride}}}, kA, {0, rows.size()});
-      PackPanels<PlainMath<T>>(
-          {sums.data, AccumulatorOf(p_.c.dtype), lines, {columns.size()}, Along::kDepth},
-          transposed_.AsPanels());
-      std::swap(to.rows, to.columns);
-      // Row by row, since the rows of the result are long and far apart.
-      for (int64_t i = 0; i < columns.size(); ++i) {
-        Destination row = to;
-        row.rows = to.rows.Slice({i, i + 1});
-        WriteSums(transposed_.From(i), row);
-      }
-    }
-
-    const DenseResult& job_;
-    const BlockProduct& p_;
-    int64_t run_;
-    PositionTable columns_, blocked_, staged_, block_table_;
-    Word *own_block_, *panel_;
-    Matrix<T> sums_, transposed_;
-    int64_t batch_ = 0;
-    Positions block_rows_ = {};
-  };
+  // Whether the sums of all lines outlive a panel of b.
+  bool keeps_sums() const { return terms_ > 1; }
+  Range ElementsOf(Range blocks) const { return {blocks.begin * size_, blocks.end * size_}; }
+  int64_t StartOf(Operand operand, int64_t term) const {
+    return p_.plan.batch.OffsetAt(operand, batch_) + p_.plan.depth.OffsetAt(operand, term);
+  }
+  Panels<Word> PanelFrom(int64_t across) const {
+    return {panel_ + across * words_ * kPanel, 0, kPanel};
+  }
 
   const BlockProduct& p_;
-  int64_t size_, words_, depth_;
-  Partition panels_;
-  bool packs_blocks_;
-  int64_t block_stride_, block_words_;
-  bool shares_blocks_ = false;
-  Word* shared_blocks_ = nullptr;
-  int64_t pieces_ = 1;
+  const Tasks& tasks_;
+  const int64_t size_, words_, terms_, run_;
+  typename KeptBlocks<Math>::Reader blocks_;
+  PositionTable column_table_, blocked_table_, sums_table_;
+  Word* panel_;
+  Matrix<T> sums_, transposed_;
+  int64_t batch_ = 0;
+  Range columns_ = {};
 };
 
 }  // namespace
 
 void MultiplyIntoDense(const BlockProduct& product, Context& context) {
-  WithMath(product.c.dtype, [&](auto math) { DenseResult<decltype(math)>(product).Run(context); });
+  Report(Route::kBlocksIntoDense);
+  WithMath(product.c.dtype, [&](auto math) {
+    using Math = decltype(math);
+    const block_einsum::Plan& plan = product.plan;
+    const Partition panels = {plan.columns.extent(), kPanelWidth<Math>};
+    const int workers =
+        product.Workers(context, SaturatingMul(panels.total, Max(1, plan.depth.extent())));
+    const KeptBlocks<Math> blocks(product, panels.count(), workers, context);
+    const int64_t all_panels = plan.batch.extent() * panels.count();
+    const Tasks tasks = {
+        panels, workers > 1 ? Min(CeilDiv(4 * workers, all_panels), product.index.lines()) : 1};
+    context.ParallelForWithScratch(all_panels * tasks.pieces, workers, [&](Arena& arena) {
+      return Worker<Math>(product, blocks, tasks, arena);
+    });
+  });
 }
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -2,6 +2,7 @@
 // blocks; a kept block is then the product of two strips.
 #include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/pack.h"
+#include "cc/core/cpu/routes.h"
 #include "cc/core/ops/block_einsum/cpu/product.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -120,6 +121,7 @@ class PackedResult {
 }  // namespace
 
 void MultiplyIntoPacked(const BlockProduct& product, Context& context) {
+  Report(Route::kBlocksIntoPacked);
   WithMath(product.c.dtype, [&](auto math) { PackedResult<decltype(math)>(product).Run(context); });
 }
 

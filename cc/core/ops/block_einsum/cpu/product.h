@@ -9,13 +9,8 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-struct BlockProduct {
-  const block_einsum::Plan& plan;
-  const block_layout::Layout& layout;
+struct BlockProduct : block_einsum::Product {
   const BlockIndex& index;
-  const Tensor& a;
-  const Tensor& b;
-  const Tensor& c;
 
   int64_t size() const { return layout.block_size; }
   // The loop over the blocked label of a dense tensor.

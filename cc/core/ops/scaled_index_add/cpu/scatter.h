@@ -3,6 +3,7 @@
 // the compute type.
 #pragma once
 
+#include "cc/core/cpu/routes.h"
 #include "cc/core/cpu/simd/streaming.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -147,6 +148,7 @@ class Scatter {
       entry = next_[entry];
     };
     if (next_[entry] == kNone) return add(output, stream_, base);
+    Report(Route::kRepeatedRows);
     alignas(kCacheLine) T sums[kRowStretch];
     add(sums, false, base);
     while (next_[entry] != kNone) add(sums, false, +sums);

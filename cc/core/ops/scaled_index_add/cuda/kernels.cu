@@ -66,7 +66,6 @@ void LaunchScatterGradient(const Call& call, Context& context) {
   using namespace scaled_index_add;
   using Kernel = ScatterGradient<T>;
   const auto source = Rows<T>::Of(call.input(kSource));
-  if (source.count * source.size == 0) return FillWithZeros(call.wanted_output(kDScaling), context);
   const auto factors = Factors<T>::Of(call);
   const int64_t width = factors.period ? factors.period : source.size;
   const int lanes = LanesFor(CeilDiv(width, kVectorSize<T>));
@@ -97,6 +96,8 @@ Status RunScaledIndexAdd(const Call& call, Context& context) {
 }
 
 Status RunScaledIndexAddGrad(const Call& call, Context& context) {
+  if (call.input(scaled_index_add::kSource).shape.elements() == 0)
+    return ZeroOutputs(call, context);
   WithStorageType(call.input(scaled_index_add::kUpstream).dtype,
                   [&](auto element) { LaunchScatterGradient<decltype(element)>(call, context); });
   return {};

@@ -1,0 +1,59 @@
+// The routes of the CPU kernels: the pieces of code that only some shapes or values reach. Kernels
+// report them, so that a test can tell what it has run. tests/ops/test_routes.py needs a row for
+// each.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#define TF_FUSED_FOR_EACH_ROUTE(X)                             \
+  X(Packed, "packed")                                          \
+  X(PackedSplitSum, "packed: split sum")                       \
+  X(PackedKeptSums, "packed: several blocks of depth")         \
+  X(PackedLeftInPlace, "packed: a in place")                   \
+  X(PackedResultInPlace, "packed: result in place")            \
+  X(BatchLanes, "batch lanes")                                 \
+  X(DotTiles, "dot tiles")                                     \
+  X(Dots, "dots")                                              \
+  X(TransposedDots, "dots: transposed")                        \
+  X(RowUpdates, "row updates")                                 \
+  X(RowProducts, "row updates: no sum")                        \
+  X(TransposedRowProducts, "row updates: transposed")          \
+  X(ScaledRowSums, "row updates: scaled rows")                 \
+  X(RowProductSums, "row updates: products of rows")           \
+  X(UnpackedSplitSum, "dots and row updates: split sum")       \
+  X(BlocksIntoDense, "block einsum: dense result")             \
+  X(BlocksIntoTransposed, "block einsum: transposed result")   \
+  X(BlocksWidenedOnce, "block einsum: blocks widened once")    \
+  X(BlocksWidenedOnUse, "block einsum: blocks widened on use") \
+  X(BlocksIntoPacked, "block einsum: packed result")           \
+  X(RepeatedRows, "scatter: repeated rows")                    \
+  X(DirectTanh, "additive scores: direct")                     \
+  X(FactoredTanh, "additive scores: factored")                 \
+  X(SplitKeys, "attention: split keys")                        \
+  X(OneLeadingBias, "attention: one leading bias")             \
+  X(TwoLeadingBiases, "attention: two leading biases")         \
+  X(DoubledFeatures, "attention: doubled features")            \
+  X(MeansFromWeights, "attention: means from weights")         \
+  X(BiasCopies, "attention: copies of a bias's gradient")      \
+  X(KeyCopies, "attention: copies of the keys' gradient")      \
+  X(TwoSweeps, "attention: two sweeps")
+
+namespace tf_fused::cpu {
+
+#define TF_FUSED_ENUMERATE_ROUTE(name, text) k##name,
+enum class Route { TF_FUSED_FOR_EACH_ROUTE(TF_FUSED_ENUMERATE_ROUTE) };
+#undef TF_FUSED_ENUMERATE_ROUTE
+
+const char* NameOf(Route route);
+
+// A bit for each route that has run in this library since tests last asked.
+extern std::atomic<uint64_t> routes_taken;
+
+// After the first time this only reads, so threads do not fight over the cache line.
+[[gnu::always_inline]] inline void Report(Route route) {
+  const uint64_t bit = uint64_t{1} << static_cast<int>(route);
+  if (!(routes_taken.load(std::memory_order_relaxed) & bit)) routes_taken.fetch_or(bit);
+}
+
+}  // namespace tf_fused::cpu

@@ -1,0 +1,49 @@
+// Which kernel takes a product.
+#include "cc/core/cuda/launch.cuh"
+#include "cc/core/cuda/product.cuh"
+
+namespace tf_fused::cuda {
+namespace {
+
+// The sums of b over depth, as its product with a row of ones.
+void SumColumns(const Product& product, DType dtype, Context& context) {
+  const Arena::Scope scope(context.arena);
+  const AnyArray one = {context.arena.Take<float>(1), dtype};
+  LaunchThreads(1, context, [=] __device__(int64_t) { one.Store(0, 1); });
+  Contraction loops = {{}, {}, product.loops.columns, product.loops.depth};
+  for (Axis& axis : loops.depth) axis.stride[kA] = 0;
+  int64_t stride = 1;
+  for (int i = loops.columns.size() - 1; i >= 0; stride *= loops.columns[i--].size) {
+    loops.columns[i].stride[kC] = stride;
+  }
+  const ProductPlan plan({loops, one.data, product.b, product.column_sums});
+  // The counting run has no pointers, so it cannot tell which parts have sums and counts them all.
+  if (context.counts_only || product.column_sums) MultiplyByTiles(plan, dtype, context);
+}
+
+}  // namespace
+
+void Multiply(const Product& product, const Tensor& c, Context& context) {
+  const Contraction& loops = product.loops;
+  // With less to reuse, a tile would be nearly all padding.
+  if (loops.depth.extent() > 2 && loops.rows.extent() * loops.columns.extent() > 16) {
+    MultiplyByTiles(ProductPlan(product), c.dtype, context);
+  } else {
+    MultiplyByDots(product, c.dtype, context);
+  }
+}
+
+void MultiplyJoined(const Products& products, DType dtype, Context& context) {
+  if (products.parts.empty()) return;
+  if (products.join == Join::kDepth) {
+    ProductPlan plan(products.parts[0]);
+    for (int i = 1; i < products.parts.size(); ++i) plan.AddTerm(products.parts[i]);
+    return MultiplyByTiles(plan, dtype, context);
+  }
+  for (const Product& product : products.parts) {
+    MultiplyByTiles(ProductPlan(product), dtype, context);
+    if (products.sums_columns) SumColumns(product, dtype, context);
+  }
+}
+
+}  // namespace tf_fused::cuda

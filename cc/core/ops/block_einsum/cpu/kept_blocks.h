@@ -1,0 +1,91 @@
+// The blocks of a packed operand, as left operands of the microkernel.
+#pragma once
+
+#include "cc/core/cpu/matmul/pack.h"
+#include "cc/core/cpu/routes.h"
+#include "cc/core/ops/block_einsum/cpu/product.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+// Blocks of the compute type are read where they lie. Others are widened: all beforehand if many
+// panels use them and memory allows, and otherwise each time that one is used.
+template <class Math>
+class KeptBlocks {
+ public:
+  using Word = typename Math::Word;
+
+  KeptBlocks(const BlockProduct& product, int64_t panels, int workers, Context& context)
+      : a_(product.a),
+        size_(product.size()),
+        transposed_(product.plan.transposed),
+        widens_(SizeOf(a_.dtype) != sizeof(Word)),
+        stride_(RoundUp(transposed_ ? size_ : WordsFor<Math>(size_), kLanes<Word>)),
+        block_words_(stride_ * (transposed_ ? WordsFor<Math>(size_) : size_)) {
+    if (!widens_) return;
+    const int64_t count = a_.shape.DropLast(2).elements();
+    const bool once = panels > 2 && SaturatingMul(count, block_words_ * sizeof(Word)) <=
+                                        MachineCaches().last_level;
+    Report(once ? Route::kBlocksWidenedOnce : Route::kBlocksWidenedOnUse);
+    if (once) WidenAll(count, workers, context);
+  }
+
+  // One thread's access.
+  class Reader {
+   public:
+    Reader(const KeptBlocks& blocks, Arena& arena)
+        : blocks_(blocks),
+          table_(arena, blocks.size_),
+          own_(arena.Take<Word>(blocks.widens_ ? blocks.block_words_ : 0)) {}
+
+    // Lasts until the next call.
+    Left<Word> operator[](int64_t block) {
+      const KeptBlocks& b = blocks_;
+      const Matrix<Word> matrix =
+          !b.widens_   ? Matrix<Word>{b.a_.template as<Word>() + block * b.size_ * b.size_, b.size_}
+          : b.widened_ ? b.Widened(block)
+                       : Widen(block, {own_, b.stride_});
+      return b.transposed_ ? matrix.AsLeftTransposed() : matrix.AsLeft();
+    }
+
+    Matrix<Word> Widen(int64_t block, Matrix<Word> to) {
+      const int64_t size = blocks_.size_;
+      const DType dtype = blocks_.a_.dtype;
+      if (!rows_.offsets) rows_ = table_.Fill({{size, {size}}}, kA, {0, size});
+      const void* from = ElementAt(blocks_.a_.data, dtype, block * size * size);
+      blocks_.transposed_
+          ? PackPanels<Math>({from, dtype, {size}, rows_, Along::kLines}, to.AsPanels())
+          : PackRows<Math>({from, dtype, rows_, {size}, Along::kDepth}, to);
+      return to;
+    }
+
+   private:
+    const KeptBlocks& blocks_;
+    PositionTable table_;
+    Positions rows_ = {};
+    Word* own_;
+  };
+
+ private:
+  Matrix<Word> Widened(int64_t block) const { return {widened_ + block * block_words_, stride_}; }
+
+  void WidenAll(int64_t count, int workers, Context& context) {
+    const Partition tasks = {count, CeilDiv(1 << 15, size_ * size_)};
+    widened_ = context.arena.Take<Word>(count, block_words_);
+    context.ParallelForWithScratch(tasks.count(), workers, [&](Arena& arena) {
+      return Task{[&, reader = Reader(*this, arena)](int64_t task) mutable {
+        for (int64_t block = tasks[task].begin; block < tasks[task].end; ++block) {
+          reader.Widen(block, Widened(block));
+        }
+      }};
+    });
+  }
+
+  const Tensor& a_;
+  int64_t size_;
+  bool transposed_;
+  bool widens_;
+  int64_t stride_, block_words_;
+  Word* widened_ = nullptr;
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA
