@@ -6,15 +6,13 @@ Both backends start here. Shapes are not checked here: the core has those rules.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tf_fused import _conversion as convert
+from tf_fused._block_pattern import BlockPattern
 from tf_fused._conversion import TensorLike
-
-if TYPE_CHECKING:
-    from tf_fused._block_layout import BlockLayout
 
 # By name. An optional input is a list of at most one tensor.
 Arguments: TypeAlias = dict[str, Any]
@@ -156,7 +154,7 @@ def additive_scores(
     return {"query": query, "keys": keys, "weight": weight, "bias": biases}
 
 
-def block_layout(layout: BlockLayout, **tensors: TensorLike) -> Arguments:
+def block_layout(layout: BlockPattern, **tensors: TensorLike) -> Arguments:
     return {
         **dict(zip(tensors, convert.to_floats(tensors), strict=True)),
         "block_mask": tf.constant(layout.block_mask),
@@ -166,12 +164,9 @@ def block_layout(layout: BlockLayout, **tensors: TensorLike) -> Arguments:
 
 
 def block_einsum(
-    equation: str, a: TensorLike, b: TensorLike, layouts: Sequence[BlockLayout | None]
-) -> tuple[BlockLayout, Arguments]:
+    equation: str, a: TensorLike, b: TensorLike, layouts: Sequence[BlockPattern | None]
+) -> tuple[BlockPattern, Arguments]:
     """`layouts` are those of a, b and the result."""
-    # Imported here, because that module needs this one.
-    from tf_fused._block_layout import BlockLayout
-
     given = [(i, layout) for i, layout in enumerate(layouts) if layout is not None]
     if len(given) != 1:
         raise ValueError(
@@ -179,7 +174,7 @@ def block_einsum(
             "exactly one"
         )
     packed, layout = given[0]
-    if not isinstance(layout, BlockLayout):
+    if not isinstance(layout, BlockPattern):
         name = ("a_layout", "b_layout", "out_layout")[packed]
         raise TypeError(f"{name} is a {type(layout).__name__}, but must be a BlockLayout")
     arguments = block_layout(layout, a=a, b=b)

@@ -1,20 +1,19 @@
-"""Which blocks of a matrix are kept."""
+"""Which blocks of a matrix are kept, and the ops on those alone."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from tf_fused import _conversion as convert
 from tf_fused._backend import uses_native_kernels
+from tf_fused._block_pattern import BlockPattern
 from tf_fused._conversion import TensorLike
 from tf_fused.ops import block_layout as native
 from tf_fused.reference import _block_layout as reference
 
 
-class BlockLayout:
+class BlockLayout(BlockPattern):
     """A matrix of `[R, C]` square blocks, of which only some are stored.
 
     A *packed* tensor `[..., num_blocks, block_size, block_size]` holds the kept blocks in row-major
@@ -24,39 +23,6 @@ class BlockLayout:
       block_mask: Bool `[R, C]`, True for a kept block. It must be known now, not only at run time.
       block_size: Any positive int. 16, 32 and 64 are the fastest.
     """
-
-    def __init__(self, block_mask: TensorLike, block_size: int) -> None:
-        self._block_size = convert.to_positive_int("block_size", block_size)
-        if tf.is_symbolic_tensor(block_mask):
-            block_mask = tf.get_static_value(block_mask)
-            if block_mask is None:
-                raise ValueError("block_mask is known only at run time, but must be a constant")
-        mask = np.array(block_mask)
-        if mask.dtype != bool and mask.size:
-            raise TypeError(f"block_mask has type {mask.dtype}, but must be bool")
-        if mask.ndim != 2:
-            raise ValueError(f"block_mask has shape {list(mask.shape)}, but must be [R, C]")
-        self._mask = mask.astype(bool)
-        self._mask.flags.writeable = False
-        self._num_blocks = int(self._mask.sum())
-
-    @property
-    def block_mask(self) -> np.ndarray:
-        return self._mask
-
-    @property
-    def block_size(self) -> int:
-        return self._block_size
-
-    @property
-    def num_blocks(self) -> int:
-        """How many blocks are kept."""
-        return self._num_blocks
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The shape of the unpacked matrix."""
-        return self._mask.shape[0] * self._block_size, self._mask.shape[1] * self._block_size
 
     def pack(self, dense: TensorLike, *, name: str | None = None) -> tf.Tensor:
         """`[..., R * bs, C * bs]` to `[..., num_blocks, bs, bs]`."""
@@ -69,19 +35,6 @@ class BlockLayout:
     def softmax(self, blocks: TensorLike, *, name: str | None = None) -> tf.Tensor:
         """Softmax along each row, over the kept blocks. A row of only `-inf` gives zeros."""
         return _implementation(blocks).softmax(self, blocks, name)
-
-    def _key(self) -> tuple[Any, ...]:
-        return self._block_size, self._mask.shape, self._mask.tobytes()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, BlockLayout) and self._key() == other._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
-    def __repr__(self) -> str:
-        rows, columns = self._mask.shape
-        return f"BlockLayout({self._num_blocks} of {rows}x{columns} blocks of {self._block_size})"
 
 
 def _implementation(operand: TensorLike) -> Any:

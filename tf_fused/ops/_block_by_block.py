@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import string
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
 from tf_fused._arguments import Arguments
+from tf_fused._block_pattern import BlockPattern
 from tf_fused._library import raw_ops
 from tf_fused._shapes import as_shape, sizes_of, widened, with_sizes
-
-if TYPE_CHECKING:
-    from tf_fused._block_layout import BlockLayout
 
 # The result's position after the two operands, in the terms and in the attribute `packed`.
 RESULT = 2
 
 
-def block_by_block(terms: list[str], arguments: Arguments, layout: BlockLayout) -> tf.Tensor:
+def block_by_block(terms: list[str], arguments: Arguments, layout: BlockPattern) -> tf.Tensor:
     """Runs a dense einsum with one more label.
 
     That label counts the kept blocks. Dense operands are gathered along it, and a dense result is

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import tensorflow as tf
 
 from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels
+from tf_fused._block_pattern import BlockPattern
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import spell_out
 from tf_fused._library import raw_ops
@@ -16,9 +15,6 @@ from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._block_by_block import RESULT, block_by_block
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
 from tf_fused.ops.block_layout import LAYOUT_ATTRIBUTES
-
-if TYPE_CHECKING:
-    from tf_fused._block_layout import BlockLayout
 
 _ATTRIBUTES = (*LAYOUT_ATTRIBUTES, "equation", "packed")
 
@@ -29,9 +25,9 @@ def block_einsum(
     a: TensorLike,
     b: TensorLike,
     *,
-    a_layout: BlockLayout | None = None,
-    b_layout: BlockLayout | None = None,
-    out_layout: BlockLayout | None = None,
+    a_layout: BlockPattern | None = None,
+    b_layout: BlockPattern | None = None,
+    out_layout: BlockPattern | None = None,
     name: str | None = None,
 ) -> tf.Tensor:
     """Computes `einsum(equation, a, b)` with work and memory that follow the kept blocks.
@@ -82,7 +78,7 @@ def _at_full_size(name: str, dense: tf.Tensor, term: str, lengths: dict[str, int
 
 
 def _is_matrix_product(
-    terms: list[str], shapes: list[list[int | None]], packed: int, layout: BlockLayout
+    terms: list[str], shapes: list[list[int | None]], packed: int, layout: BlockPattern
 ) -> bool:
     """Whether one dense tensor has the layout's rows, in full, and the other its columns."""
     partners = set()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from tf_fused import _arguments
+from tf_fused._block_pattern import BlockPattern
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
 from tf_fused._shapes import widened
@@ -21,25 +21,22 @@ from tf_fused.ops._gradients import (
     named_inputs,
 )
 
-if TYPE_CHECKING:
-    from tf_fused._block_layout import BlockLayout
-
 LAYOUT_ATTRIBUTES = ("block_size", "num_blocks")
 
 
 @tf.autograph.experimental.do_not_convert
-def pack(layout: BlockLayout, dense: TensorLike, name: str | None) -> tf.Tensor:
+def pack(layout: BlockPattern, dense: TensorLike, name: str | None) -> tf.Tensor:
     return raw_ops.tf_fused_block_pack(**_arguments.block_layout(layout, dense=dense), name=name)
 
 
 @tf.autograph.experimental.do_not_convert
-def unpack(layout: BlockLayout, blocks: TensorLike, name: str | None) -> tf.Tensor:
+def unpack(layout: BlockPattern, blocks: TensorLike, name: str | None) -> tf.Tensor:
     arguments = _arguments.block_layout(layout, blocks=blocks)
     return raw_ops.tf_fused_block_unpack(**arguments, name=name)
 
 
 @tf.autograph.experimental.do_not_convert
-def softmax(layout: BlockLayout, blocks: TensorLike, name: str | None) -> tf.Tensor:
+def softmax(layout: BlockPattern, blocks: TensorLike, name: str | None) -> tf.Tensor:
     arguments = _arguments.block_layout(layout, blocks=blocks)
     return raw_ops.tf_fused_block_softmax(**arguments, name=name)
 

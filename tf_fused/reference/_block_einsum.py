@@ -1,17 +1,13 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import tensorflow as tf
 
 from tf_fused import _arguments
+from tf_fused._block_pattern import BlockPattern
 from tf_fused._conversion import TensorLike
 from tf_fused._shapes import check
 from tf_fused.reference._block_layout import pack, unpack
 from tf_fused.reference._einsum import einsum
-
-if TYPE_CHECKING:
-    from tf_fused._block_layout import BlockLayout
 
 
 @tf.autograph.experimental.do_not_convert
@@ -20,9 +16,9 @@ def block_einsum(
     a: TensorLike,
     b: TensorLike,
     *,
-    a_layout: BlockLayout | None = None,
-    b_layout: BlockLayout | None = None,
-    out_layout: BlockLayout | None = None,
+    a_layout: BlockPattern | None = None,
+    b_layout: BlockPattern | None = None,
+    out_layout: BlockPattern | None = None,
     name: str | None = None,
 ) -> tf.Tensor:
     """`tf_fused.block_einsum` in stock ops, on the unpacked tensors."""

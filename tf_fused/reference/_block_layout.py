@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
 from tf_fused import _arguments
+from tf_fused._block_pattern import BlockPattern
 from tf_fused._conversion import TensorLike
 from tf_fused._shapes import Size, as_shape, check, sizes_of, widened, with_sizes
 
-if TYPE_CHECKING:
-    from tf_fused._block_layout import BlockLayout
-
 
 @tf.autograph.experimental.do_not_convert
-def pack(layout: BlockLayout, dense: TensorLike, name: str | None = None) -> tf.Tensor:
+def pack(layout: BlockPattern, dense: TensorLike, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name or "block_pack"):
         arguments = _arguments.block_layout(layout, dense=dense)
         check("BlockPack", arguments)
@@ -32,7 +29,7 @@ def pack(layout: BlockLayout, dense: TensorLike, name: str | None = None) -> tf.
 
 
 @tf.autograph.experimental.do_not_convert
-def unpack(layout: BlockLayout, blocks: TensorLike, name: str | None = None) -> tf.Tensor:
+def unpack(layout: BlockPattern, blocks: TensorLike, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name or "block_unpack"):
         blocks, leading = _blocks_first("BlockUnpack", layout, blocks)
         (rows, columns), size = layout.block_mask.shape, layout.block_size
@@ -43,7 +40,7 @@ def unpack(layout: BlockLayout, blocks: TensorLike, name: str | None = None) -> 
 
 
 @tf.autograph.experimental.do_not_convert
-def softmax(layout: BlockLayout, blocks: TensorLike, name: str | None = None) -> tf.Tensor:
+def softmax(layout: BlockPattern, blocks: TensorLike, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name or "block_softmax"):
         blocks, leading = _blocks_first("BlockSoftmax", layout, blocks)
         logits = widened(blocks)
@@ -57,7 +54,9 @@ def softmax(layout: BlockLayout, blocks: TensorLike, name: str | None = None) ->
         return _restore(tf.cast(weights, blocks.dtype), leading, layout)
 
 
-def _blocks_first(op: str, layout: BlockLayout, blocks: TensorLike) -> tuple[tf.Tensor, list[Size]]:
+def _blocks_first(
+    op: str, layout: BlockPattern, blocks: TensorLike
+) -> tuple[tf.Tensor, list[Size]]:
     """The blocks as `[num_blocks, batch, size, size]`, and the dimensions that make up `batch`."""
     arguments = _arguments.block_layout(layout, blocks=blocks)
     check(op, arguments)
@@ -68,6 +67,6 @@ def _blocks_first(op: str, layout: BlockLayout, blocks: TensorLike) -> tuple[tf.
     return tf.transpose(blocks, [1, 0, 2, 3]), leading
 
 
-def _restore(blocks: tf.Tensor, leading: list[Size], layout: BlockLayout) -> tf.Tensor:
+def _restore(blocks: tf.Tensor, leading: list[Size], layout: BlockPattern) -> tf.Tensor:
     shape = [*leading, layout.num_blocks, layout.block_size, layout.block_size]
     return tf.reshape(tf.transpose(blocks, [1, 0, 2, 3]), as_shape(shape))

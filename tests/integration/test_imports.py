@@ -1,0 +1,29 @@
+"""The package's modules import each other in one direction only."""
+
+import ast
+import graphlib
+
+import checks
+
+
+def name_of(file):
+    return ".".join(file.relative_to(checks.ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imports_of(file, modules):
+    """Also those inside functions, and those for type checkers alone."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                member = f"{node.module}.{alias.name}"
+                yield member if member in modules else node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_there_is_no_import_circle():
+    sources = (checks.ROOT / "tf_fused").rglob("*.py*")
+    files = {name_of(file): file for file in sources if file.suffix in (".py", ".pyi")}
+    graph = {name: set(imports_of(file, files)) & files.keys() for name, file in files.items()}
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("tf_fused._arguments") < order.index("tf_fused._block_layout")
