@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import importlib.util
+import inspect
 import json
+import numbers
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +58,27 @@ from tf_fused import _core  # noqa: E402
 
 _isa = _core.active_isa()
 raw_ops = tf.load_op_library(_path)
+
+
+def _with_at_most_one_residual(raw_op: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow makes as many outputs as this attribute says before the op can object."""
+    position = list(inspect.signature(raw_op).parameters).index("num_residual")
+
+    @functools.wraps(raw_op)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        count = args[position] if position < len(args) else kwargs.get("num_residual")
+        if isinstance(count, numbers.Integral) and int(count) > 1:
+            message = f"num_residual is {count}, but residual must be at most one tensor"
+            if tf.executing_eagerly():
+                raise tf.errors.InvalidArgumentError(None, None, message)
+            raise ValueError(message)
+        return raw_op(*args, **kwargs)
+
+    return checked
+
+
+for _name in ("tf_fused_qkv_projection", "TfFusedQkvProjection"):
+    setattr(raw_ops, _name, _with_at_most_one_residual(getattr(raw_ops, _name)))
 
 
 def build_info() -> dict[str, Any]:

@@ -99,8 +99,7 @@ def damaged_calls(name, count):
         if draw.random() < 0.3:
             yield with_one_size_changed_everywhere(arguments, draw)
             continue
-        # More than a few residuals would only test how many tensors TensorFlow can make.
-        keys = sorted(arguments.keys() - {"num_residual"})
+        keys = sorted(arguments)
         for key in draw.sample(keys, draw.randint(1, 2)):
             arguments[key] = damaged(arguments[key], draw)
         yield arguments

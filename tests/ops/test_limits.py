@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fused
+from tf_fused._library import raw_ops
 
 ONE = tf.ones([1, 1, 1])
 NO_BLOCKS = tf_fused.BlockLayout([[False]], 1 << 23)
@@ -64,6 +65,19 @@ def test_a_stated_limit_is_exact(call, limit, message):
 def test_a_size_that_would_overflow_is_refused(call):
     with pytest.raises(tf.errors.InvalidArgumentError, match=re.escape("exceed 2^48")):
         call(tf.zeros([1 << 40, 1, 0]))
+
+
+@pytest.mark.parametrize("name", ["tf_fused_qkv_projection", "TfFusedQkvProjection"])
+@pytest.mark.parametrize("count", [2, 10**5, np.int64(2**31), 2**62])
+def test_a_vast_number_of_residuals_is_refused_before_tensorflow_makes_them(name, count):
+    def call():
+        tensors = {"x": ONE, "kernels": [tf.ones([1, 3])], "biases": []}
+        getattr(raw_ops, name)(**tensors, num_heads=1, num_residual=count)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"num_residual is {count}, but"):
+        call()
+    with pytest.raises(ValueError, match=f"num_residual is {count}, but"):
+        tf.function(call, autograph=False)()
 
 
 WEIGHTS = checks.random_tensor((256, 24), tf.float16, 1, scale=1 / 16)
