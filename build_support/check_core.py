@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import re
 import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 
 from build_support import native
@@ -12,15 +14,22 @@ _CLANG = ["clang++"]
 # Scope checks would keep every vector of every inlined function in memory, and compile for long.
 _SANITIZERS = [
     "-g1",
+    "-DTF_FUSED_TRAP_ON_OVERFLOW",
     "-fsanitize=address,undefined",
     "-fno-sanitize-recover=all",
     "-fno-sanitize-address-use-after-scope",
 ]
+_SEEDS_PER_OP = 6
+_MAX_FUZZ_BYTES = 512
 
 
-def _run(*command: object) -> None:
-    if subprocess.run([str(part) for part in command]).returncode:
+def _run(*command: object) -> str:
+    """Shows and returns what the program printed."""
+    done = subprocess.run([str(part) for part in command], stdout=subprocess.PIPE, text=True)
+    print(done.stdout, end="", flush=True)
+    if done.returncode:
         raise SystemExit(f"{command[0]} failed; its messages are above.")
+    return done.stdout
 
 
 def _test(build: native.Build, rounds: int, launcher: Sequence[str] = ()) -> None:
@@ -46,12 +55,25 @@ def fuzz(effort: int) -> None:
     flags.append(f"-fsanitize-coverage-ignorelist={native.ROOT}/cc/fuzz/unguided.txt")
     isa_count = native.count_runnable_isas() if effort > 1 else 1
     build = native.Build(native.ROOT / "build/fuzz", flags, _CLANG, isa_count)
-    fuzzers = build.fuzzers()
+    equations, calls = build.fuzzer("equation_fuzzer"), build.fuzzer("call_fuzzer")
+    seed_writer = build.seed_writer()
     build.run()
-    options = ["-seed=1", "-max_len=256", "-len_control=0", "-verbosity=0", "-print_funcs=0"]
-    limits = [f"-runs={200_000 * effort}", f"-max_total_time={60 * effort}", "-timeout=60"]
-    for fuzzer in fuzzers:
-        _run(fuzzer, *options, *limits, "-print_final_stats=1", f"-artifact_prefix={fuzzer}-")
+    options = ["-seed=1", f"-max_len={_MAX_FUZZ_BYTES}", "-len_control=0", "-timeout=60"]
+    options += [f"-runs={200_000 * effort}", f"-max_total_time={60 * effort}"]
+    options += ["-verbosity=0", "-print_funcs=0", "-print_final_stats=1"]
+    _run(equations, *options, f"-artifact_prefix={equations}-")
+    with tempfile.TemporaryDirectory() as corpus:
+        _run(seed_writer, corpus, _SEEDS_PER_OP, _MAX_FUZZ_BYTES)
+        require_every_op_reached(_run(calls, *options, f"-artifact_prefix={calls}-", corpus))
+
+
+def require_every_op_reached(report: str) -> None:
+    """More often than its seeds alone explain."""
+    counts = re.findall(r"^(\w+) ran (\d+) times$", report, re.MULTILINE)
+    if not counts:
+        raise SystemExit("The fuzzer did not say which ops it ran.")
+    if missed := [op for op, count in counts if int(count) <= 2 * _SEEDS_PER_OP]:
+        raise SystemExit(f"The fuzzer hardly ever got past the validation of {', '.join(missed)}.")
 
 
 def threads(effort: int) -> None:

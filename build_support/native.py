@@ -134,11 +134,14 @@ class Build:
     def core_tests(self) -> Path:
         return self.link("core_test", self.compile(sources("cc/tests"), []) + self._cpu_core(), [])
 
-    def fuzzers(self) -> list[Path]:
-        return [
-            self.link(own.stem, [own, *self._cpu_core()], ["-fsanitize=fuzzer"])
-            for own in self.compile(sources("cc/fuzz"), [])
-        ]
+    def fuzzer(self, name: str) -> Path:
+        own = self.compile([ROOT / f"cc/fuzz/{name}.cc"], [])
+        return self.link(name, own + self._cpu_core(), ["-fsanitize=fuzzer"])
+
+    def seed_writer(self) -> Path:
+        names = "fuzz/write_seeds", "tests/examples", "tests/harness"
+        own = self.compile([ROOT / f"cc/{name}.cc" for name in names], [])
+        return self.link("write_seeds", own + self._cpu_core(), [])
 
     def run(self) -> None:
         if not steps.run(list(self._steps.values()), self.folder):

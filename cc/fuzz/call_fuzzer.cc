@@ -13,8 +13,7 @@
 namespace tf_fused::fuzz {
 namespace {
 
-// Larger tensors, and larger scratch, are only planned for.
-constexpr int64_t kMaxElements = 1 << 12;
+// Larger scratch is only planned for.
 constexpr int64_t kMaxScratch = 1 << 24;
 
 // Gives each task the next worker's scratch, without the time that threads would take.
@@ -37,7 +36,7 @@ class Memory {
   std::vector<std::unique_ptr<void, decltype(&std::free)>> blocks_;
 };
 
-// Shows, when the fuzzer ends, whether its calls got as far as the kernels.
+// Says, when the fuzzer ends, how many calls each kernel completed. check_core.py reads that.
 struct KernelRuns {
   ~KernelRuns() {
     for (const Op* op : kAllOps) std::printf("%s ran %d times\n", op->name, counts[op]);
@@ -119,11 +118,10 @@ void Attempt(Draw draw) {
     }
   }
   for (const Tensor& tensor : storage.inputs) Fill(tensor, draw);
-  ++kernel_runs.counts[node.op];
   InTurns pool;
   cpu::Context context(workers, pool, memory.Take(scratch));
   // A bad index or layout is refused only now.
-  static_cast<void>(kernel(storage.call, context));
+  kernel_runs.counts[node.op] += kernel(storage.call, context).ok();
 }
 
 }  // namespace

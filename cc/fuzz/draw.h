@@ -1,7 +1,6 @@
 // Turns a fuzzer's bytes into sizes, shapes and equations, favouring those that might fit together.
+// write_seeds.cc does the reverse.
 #pragma once
-
-#include <fuzzer/FuzzedDataProvider.h>
 
 #include <string>
 #include <vector>
@@ -11,20 +10,32 @@
 
 namespace tf_fused::fuzz {
 
+// Calls on larger tensors are only planned for.
+inline constexpr int64_t kMaxElements = 1 << 12;
+
 class Draw {
  public:
-  Draw(const uint8_t* data, size_t size) : bytes_(data, size) {}
+  Draw(const uint8_t* data, size_t size) : next_(data), end_(data + size) {}
 
-  int Below(int limit) { return bytes_.ConsumeIntegralInRange(0, limit - 1); }
+  // For a limit up to 256. Past the last byte, every draw is 0.
+  int Below(int limit) { return next_ < end_ ? *next_++ % limit : 0; }
+
+  // Codes from here on spell out a size, in the next byte or as a power of two.
+  static constexpr int kLiteralSize = 160;
 
   int64_t Size() {
     const int code = Below(256);
-    if (code < 160) return (code + 1) % 5;
-    if (code < 224) return code - 154;
+    if (code < kLiteralSize) return (code + 1) % 5;
+    if (code < 224) return Below(256);
     return (int64_t{1} << Below(63)) - code % 2;
   }
 
-  int64_t Integer() { return Below(8) < 7 ? Size() : bytes_.ConsumeIntegral<int64_t>(); }
+  int64_t Integer() {
+    if (Below(8) < 7) return Size();
+    uint64_t bits = 0;
+    for (int i = 0; i < 8; ++i) bits = bits << 8 | Below(256);
+    return static_cast<int64_t>(bits);
+  }
 
   // Often the start or the end of an earlier shape, with other sizes around it.
   Shape NextShape(bool may_be_unknown) {
@@ -54,13 +65,13 @@ class Draw {
                                        "->", "...", " ", "0.5", "1e9"};
     std::string text;
     for (int code; (code = Below(16)) > 0;) {
-      text += code < 15 ? kPieces[(code - 1) % std::size(kPieces)] : bytes_.ConsumeBytesAsString(1);
+      text += code < 15 ? kPieces[(code - 1) % std::size(kPieces)] : std::string(1, Below(256));
     }
     return text;
   }
 
  private:
-  FuzzedDataProvider bytes_;
+  const uint8_t *next_, *end_;
   std::vector<Shape> earlier_;
 };
 

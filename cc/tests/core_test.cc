@@ -3,179 +3,40 @@
 //
 // Its purpose is what Python cannot see: accesses out of bounds, undefined behaviour, outputs left
 // unwritten, and results that depend on old scratch. Usage: core_test [rounds]
-#include <cmath>
 #include <cstdlib>
 #include <iostream>
-#include <random>
 
-#include "cc/core/ops/registry.h"
-#include "cc/tests/harness.h"
+#include "cc/tests/agreement.h"
+#include "cc/tests/capacities.h"
+#include "cc/tests/examples.h"
 
 namespace tf_fused::testing {
 namespace {
 
-std::minstd_rand random_numbers;
+constexpr DType kFloatTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32,
+                                 DType::kFloat64};
 
-template <class T>
-T OneOf(std::initializer_list<T> choices) {
-  return choices.begin()[random_numbers() % choices.size()];
-}
-bool Coin() { return random_numbers() % 2; }
-int64_t Few() { return random_numbers() % 30 ? OneOf({1, 2, 3}) : 0; }
-int64_t Edge() { return random_numbers() % 30 ? OneOf({1, 3, 7, 8, 13, 16, 17, 33, 49, 65}) : 0; }
-int64_t EdgeOrLong() { return Coin() ? Edge() : OneOf({129, 257, 530, 2100}); }
-host::OwnedAttribute Text(const char* text) { return {0, {}, text}; }
-
-Shape Broadcasting(Shape shape) {
-  for (int64_t& size : shape) size = Coin() ? size : 1;
-  return shape;
-}
-
-Example DrawAttention() {
-  const bool long_keys = Coin();
-  const int64_t queries = long_keys ? Edge() : EdgeOrLong() % 600;
-  const int64_t keys = long_keys ? EdgeOrLong() : Edge();
-  const int64_t batch = Few(), key_heads = OneOf({1, 2}), heads = key_heads * OneOf({1, 2});
-  const int64_t size = Edge();
-  const Shape logits = {batch, heads, queries, keys};
-  Example example = {&kAttention,
-                     &kAttentionGrad,
-                     {{"query", {{{batch, queries, heads, size}}}},
-                      {"key", {{{batch, keys, key_heads, size}}}},
-                      {"value", {{{batch, keys, key_heads, Edge()}}}},
-                      {"biases", {{Broadcasting(logits)}, {Broadcasting(logits)}}},
-                      {"query_offset", {{{batch}, keys + 1}}},
-                      {"seed", {{{2}, 1000}}}},
-                     {{"causal", {Coin()}}, {"dropout_rate", Text(OneOf({"", "0.2"}))}}};
-  if (Coin()) example.inputs["mask"] = {{Broadcasting(logits)}};
-  return example;
-}
-
-Example DrawQkvProjection() {
-  const bool deep = Coin();
-  const int64_t channels = deep ? EdgeOrLong() : Edge();
-  Example example = {&kQkvProjection,
-                     &kQkvProjectionGrad,
-                     {{"x", {{{Few(), deep ? Edge() : EdgeOrLong(), channels}}}}},
-                     {{"heads_first", {Coin()}}}};
-  for (int i = 0; i < 3; ++i) {
-    const Shape heads = {Few(), Edge()};
-    example.inputs["kernels"].push_back({Shape{channels}.Append(heads)});
-    if (Coin()) continue;
-    example.inputs["biases"].push_back({heads});
-    example.attributes["bias_owners"].integers.push_back(i);
+// Zeros in the place of a small gradient must not pass, however large the op's other tensors are.
+void CheckThatAgreementCanFail() {
+  const Results exact = {{100, -3}, {1e-3, 2e-3}}, zeroed = {exact[0], {0, 0}};
+  for (DType dtype : kFloatTypes) {
+    Check(FirstDisagreement(exact, exact, dtype) == -1, "equal results disagree");
+    Check(FirstDisagreement(zeroed, exact, dtype) == 1, "a zeroed gradient agrees");
+    Check(FirstDisagreement({{100, NAN}, exact[1]}, exact, dtype) == 0, "NaN agrees");
   }
-  return example;
-}
-
-Example DrawEinsum() {
-  std::map<char, int64_t> sizes = {{'i', Edge()}, {'j', Edge()}, {'k', Edge()}, {'b', Few()}};
-  sizes[OneOf({'i', 'j', 'k'})] = EdgeOrLong();
-  if (Coin()) std::swap(sizes['b'], sizes[OneOf({'i', 'j', 'k'})]);
-  // One in four is a long sum against a narrow b, which takes the dot tiles.
-  const bool narrow = Coin() && Coin();
-  if (narrow) sizes = {{'i', 32 + Edge()}, {'j', 1 + Few()}, {'k', 64 + Edge()}, {'b', Few()}};
-  std::string terms[] = {"bik", "kjb", "ijb"};
-  Example example = {&kEinsum, &kEinsumGrad, {}};
-  for (int i = 0; i < 3; ++i) {
-    if (i > 0 || !narrow) std::shuffle(terms[i].begin(), terms[i].end(), random_numbers);
-    if (i == 2) break;
-    Shape shape;
-    for (char label : terms[i]) shape.push_back(sizes[label]);
-    example.inputs[i ? "b" : "a"] = {{shape}};
-  }
-  example.attributes["equation"].text = terms[0] + "," + terms[1] + "->" + terms[2];
-  return example;
-}
-
-// Three of every four blocks are kept; see Operand.
-Example WithLayout(Example example, int64_t rows, int64_t columns, int64_t size) {
-  example.inputs["block_mask"] = {{{rows, columns}}};
-  example.attributes["block_size"] = {size};
-  example.attributes["num_blocks"] = {rows * columns - rows * columns / 4};
-  return example;
-}
-
-Example DrawBlockEinsum() {
-  const int64_t rows = Few(), columns = 1 + Few(), size = Max(1, Edge()), batch = Few();
-  const int64_t other = EdgeOrLong() % 600;
-  Example example = WithLayout({&kBlockEinsum, &kBlockEinsumGrad, {}}, rows, columns, size);
-  const Shape blocks = {batch, example.attributes["num_blocks"].integer, size, size};
-  const bool sparse_result = Coin();
-  example.inputs["a"] = {{sparse_result ? Shape{batch, rows * size, other} : blocks}};
-  example.inputs["b"] = {{{other, columns * size}}};
-  example.attributes["equation"] = Text(sparse_result ? "brt,tc->brc" : "brc,tc->btr");
-  example.attributes["packed"] = {sparse_result ? 2 : 0};
-  return example;
-}
-
-Example DrawBlockMethod() {
-  const int64_t rows = Few(), columns = 1 + Few(), size = Max(1, Edge());
-  const bool packs = Coin();
-  Example example = WithLayout(
-      {packs ? &kBlockPack : &kBlockSoftmax, packs ? &kBlockUnpack : &kBlockSoftmaxGrad, {}}, rows,
-      columns, size);
-  const Shape blocks = {2, example.attributes["num_blocks"].integer, size, size};
-  example.inputs["dense"] = {{{2, rows * size, columns * size}}};
-  example.inputs["blocks"] = {{blocks}};
-  return example;
-}
-
-Example DrawScaledIndexAdd() {
-  const int64_t rows = 1 + Edge(), kept = Edge(), middle = Few(), size = EdgeOrLong();
-  Example example = {&kScaledIndexAdd,
-                     &kScaledIndexAddGrad,
-                     {{"input", {{{rows, middle, size}}}},
-                      {"index", {{{kept}, rows}}},
-                      {"source", {{{kept, middle, size}}}},
-                      {"alpha", {Operand{}}}}};
-  if (Coin()) example.inputs["scaling"] = {{{size}}};
-  return example;
-}
-
-Example DrawIndexSelectCat() {
-  Example example = {&kIndexSelectCat, &kIndexSelectCatGrad, {}};
-  for (int i = 0; i < 3; ++i) {
-    const int64_t rows = 1 + Edge();
-    example.inputs["sources"].push_back({{rows, EdgeOrLong()}});
-    example.inputs["indices"].push_back({{Edge()}, rows});
-  }
-  return example;
-}
-
-Example DrawAdditiveScores() {
-  const int64_t batch = Few(), channels = EdgeOrLong();
-  Example example = {&kAdditiveScores,
-                     &kAdditiveScoresGrad,
-                     {{"query", {{{batch, Edge() % 40, channels}}}},
-                      {"keys", {{{batch, Edge() % 40, channels}}}},
-                      {"weight", {{{channels}}}}}};
-  if (Coin()) example.inputs["bias"] = {{{channels}}};
-  return example;
-}
-
-bool Agree(const std::vector<double>& actual, const std::vector<double>& exact, DType dtype) {
-  constexpr double kTolerances[] = {4e-3, 3e-2, 1e-5, 1e-13};
-  double largest = 1;
-  for (double value : exact) largest = std::max(largest, std::abs(value));
-  return std::equal(actual.begin(), actual.end(), exact.begin(), exact.end(),
-                    [bound = largest * kTolerances[static_cast<int>(dtype)]](double a, double b) {
-                      return std::abs(a - b) <= bound;
-                    });
 }
 
 bool Passes(const Example& example, int round) {
   const auto instruction_sets = cpu::AvailableInstructionSets();
-  const auto exact = Evaluate(example, DType::kFloat64, *instruction_sets[0], 1);
+  const Results exact = Evaluate(example, DType::kFloat64, *instruction_sets[0], 1);
   for (const cpu::InstructionSet* isa : instruction_sets) {
-    for (DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
-      const auto actual = Evaluate(example, dtype, *isa, 1 + round % 3);
-      for (size_t i = 0; i < exact.size(); ++i) {
-        if (Agree(actual[i], exact[i], dtype)) continue;
-        std::cerr << example.forward->name << ", round " << round << ": tensor " << i
-                  << " is wrong in " << NameOf(dtype) << " on " << isa->name << "\n";
-        return false;
-      }
+    for (DType dtype : kFloatTypes) {
+      const int wrong =
+          FirstDisagreement(Evaluate(example, dtype, *isa, 1 + round % 3), exact, dtype);
+      if (wrong < 0) continue;
+      std::cerr << example.forward->name << ", round " << round << ": tensor " << wrong
+                << " is wrong in " << NameOf(dtype) << " on " << isa->name << "\n";
+      return false;
     }
   }
   return true;
@@ -185,16 +46,20 @@ bool Passes(const Example& example, int round) {
 }  // namespace tf_fused::testing
 
 int main(int count, char** arguments) {
+  using namespace tf_fused;
   using namespace tf_fused::testing;
+  CheckThatAgreementCanFail();
   const int rounds = count > 1 ? std::atoi(arguments[1]) : 40;
   int passed = 0, failed = 0;
+  for (const Example& example : ExamplesAtCapacity()) ++(Passes(example, 0) ? passed : failed);
+  CheckCapacities();
   for (int round = 0; round < rounds; ++round) {
-    for (auto* draw :
-         {DrawAttention, DrawQkvProjection, DrawEinsum, DrawEinsum, DrawBlockEinsum,
-          DrawBlockMethod, DrawScaledIndexAdd, DrawIndexSelectCat, DrawAdditiveScores}) {
-      ++(Passes(draw(), round) ? passed : failed);
-    }
+    for (const Example& example : DrawExamples()) ++(Passes(example, round) ? passed : failed);
+  }
+  for (size_t i = cpu::AvailableInstructionSets().size(); i < cpu::kInstructionSetNames.size();
+       ++i) {
+    std::cout << "core: SKIPPED " << cpu::kInstructionSetNames[i] << ", which cannot run here\n";
   }
   std::cout << "core: " << passed << " passed, " << failed << " failed\n";
-  return failed > 0 || passed == 0;
+  return failed > 0;
 }

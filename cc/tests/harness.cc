@@ -15,12 +15,6 @@
 namespace tf_fused::testing {
 namespace {
 
-void Check(bool condition, std::string_view message) {
-  if (condition) return;
-  std::cerr << message << "\n";
-  std::exit(1);
-}
-
 // Ends at a page that cannot be touched, since sanitizers do not see masked vector accesses. It
 // starts out as all ones, which is NaN in every float type.
 class GuardedBuffer {
@@ -82,16 +76,24 @@ double Read(const Tensor& tensor, int64_t i) {
 
 class Session {
  public:
-  Session(const Example& example, DType dtype, const cpu::InstructionSet& isa, int threads)
-      : example_(example), dtype_(dtype), isa_(isa), threads_(threads) {}
-
-  std::vector<std::vector<double>> Evaluate() {
+  Session(const Example& example, DType dtype, const cpu::InstructionSet& isa, int threads,
+          const Observer& observe)
+      : example_(example), dtype_(dtype), isa_(isa), threads_(threads), observe_(observe) {
     for (const Op* op : {example_.forward, example_.backward}) {
       for (const Input& input : op->inputs) {
         if (!named_[input.name].empty()) continue;
         for (const Operand& given : example_.inputs[input.name]) Add(input.name, input.type, given);
       }
     }
+  }
+
+  std::string Refusal() {
+    const host::Node node = NodeOf(*example_.forward);
+    host::CallStorage storage(node);
+    return std::string(Bind(*node.op, storage.call).message());
+  }
+
+  Results Evaluate() {
     Run(*example_.forward);
     // What the gradient ops take, beyond the forward op's inputs and outputs.
     Add("upstream", TypeRule::kShared, {named_[example_.forward->outputs[0].name][0].shape});
@@ -133,20 +135,30 @@ class Session {
     named_[name].push_back(tensor);
   }
 
-  void Run(const Op& op) {
+  host::Node NodeOf(const Op& op) {
     host::Node node;
     node.op = &op;
     for (const Input& input : op.inputs) node.input_counts.push_back(named_[input.name].size());
     for (const Attribute& attribute : op.attributes) {
       node.attributes.push_back(example_.attributes[attribute.name]);
     }
-    host::CallStorage storage(node);
+    return node;
+  }
+
+  Status Bind(const Op& op, const Call& call) {
     for (int i = 0; i < op.inputs.size(); ++i) {
       const std::vector<Tensor>& tensors = named_[op.inputs[i].name];
-      std::copy(tensors.begin(), tensors.end(), storage.call.inputs[i].begin());
+      std::copy(tensors.begin(), tensors.end(), call.inputs[i].begin());
     }
-    const Status inferred = Infer(op, storage.call);
+    return Infer(op, call);
+  }
+
+  void Run(const Op& op) {
+    const host::Node node = NodeOf(op);
+    host::CallStorage storage(node);
+    const Status inferred = Bind(op, storage.call);
     Check(inferred.ok(), inferred.message());
+    if (observe_) observe_(node, storage.call);
 
     // Counted before the outputs exist, as a compiler would have to.
     const cpu::Kernel kernel = isa_.KernelFor(op);
@@ -170,17 +182,28 @@ class Session {
   DType dtype_;
   const cpu::InstructionSet& isa_;
   int threads_;
+  Observer observe_;
   std::minstd_rand random_;
   std::map<std::string, std::vector<Tensor>> named_;
   std::vector<std::unique_ptr<GuardedBuffer>> buffers_;
-  std::vector<std::vector<double>> results_;
+  Results results_;
 };
 
 }  // namespace
 
-std::vector<std::vector<double>> Evaluate(const Example& example, DType dtype,
-                                          const cpu::InstructionSet& isa, int threads) {
-  return Session(example, dtype, isa, threads).Evaluate();
+void Check(bool condition, std::string_view message) {
+  if (condition) return;
+  std::cerr << message << "\n";
+  std::exit(1);
+}
+
+Results Evaluate(const Example& example, DType dtype, const cpu::InstructionSet& isa, int threads,
+                 const Observer& observe) {
+  return Session(example, dtype, isa, threads, observe).Evaluate();
+}
+
+std::string Refusal(const Example& example) {
+  return Session(example, DType::kFloat32, *cpu::AvailableInstructionSets()[0], 1, {}).Refusal();
 }
 
 }  // namespace tf_fused::testing

@@ -1,6 +1,7 @@
 // Runs core ops on made-up tensors, in memory that exposes any access out of bounds.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -24,9 +25,19 @@ struct Example {
   std::map<std::string, host::OwnedAttribute> attributes = {};
 };
 
-// The results of the forward op and then of the backward op. The inputs are the same numbers in
-// every type. Ends the program if a call is refused.
-std::vector<std::vector<double>> Evaluate(const Example& example, DType dtype,
-                                          const cpu::InstructionSet& isa, int threads);
+// The tensors that the forward op makes, and then those of the backward op.
+using Results = std::vector<std::vector<double>>;
+using Observer = std::function<void(const host::Node&, const Call&)>;
+
+// The inputs are the same numbers in every type. `observe` sees each call before it runs. Ends the
+// program if a call is refused.
+Results Evaluate(const Example& example, DType dtype, const cpu::InstructionSet& isa, int threads,
+                 const Observer& observe = {});
+
+// Why validation refuses the forward call; empty if it does not.
+std::string Refusal(const Example& example);
+
+// Ends the program unless the condition holds.
+void Check(bool condition, std::string_view message);
 
 }  // namespace tf_fused::testing

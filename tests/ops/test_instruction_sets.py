@@ -1,4 +1,4 @@
-"""The kernels of every instruction set that this machine has."""
+"""The kernels of every instruction set. One that this machine lacks shows as skipped."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,13 @@ import pytest
 import tf_fused
 
 INFO = tf_fused.build_info()
+# What Linux calls the features that each one needs.
+NEEDS = {
+    "baseline": set(),
+    "avx2": {"avx2", "fma", "f16c"},
+    "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+    "avx512_bf16": {"avx512_bf16"},
+}
 
 
 @pytest.mark.kernels
@@ -19,17 +26,13 @@ def test_the_cap_decides_the_instruction_set():
 
 def test_the_instruction_sets_are_those_that_linux_reports():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {
-        "baseline": set(),
-        "avx2": {"avx2", "fma", "f16c"},
-        "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
-        "avx512_bf16": {"avx512_bf16"},
-    }
-    assert INFO["available_isas"] == [isa for isa in needs if needs[isa] <= flags]
+    assert INFO["available_isas"] == [isa for isa in NEEDS if NEEDS[isa] <= flags]
 
 
-@pytest.mark.parametrize("isa", [isa for isa in INFO["available_isas"] if isa != INFO["isa"]])
+@pytest.mark.parametrize("isa", [isa for isa in NEEDS if isa != INFO["isa"]])
 def test_the_kernel_tests_pass_under(isa):
+    if isa not in INFO["available_isas"]:
+        pytest.skip(f"this processor lacks {isa}")
     arguments = ["-m", "pytest", "-q", "-x", "-n0", "-m", "kernels", "-p", "no:cacheprovider"]
     assert " passed" in checks.output_of(*arguments, TF_FUSED_MAX_ISA=isa)
 

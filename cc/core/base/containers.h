@@ -26,7 +26,7 @@ class Span {
   int size_ = 0;
 };
 
-// A vector of at most kCapacity trivial elements. Validation keeps callers within that.
+// A vector of at most kCapacity trivial elements. It never writes past them.
 template <class T, int kCapacity>
 class InlineVector {
  public:
@@ -43,7 +43,20 @@ class InlineVector {
 
   int size() const { return size_; }
   bool empty() const { return size_ == 0; }
-  void push_back(const T& item) { items_[size_++] = item; }
+  // Returns whether there was room.
+  [[nodiscard]] bool TryPushBack(const T& item) {
+    if (size_ == kCapacity) return false;
+    items_[size_++] = item;
+    return true;
+  }
+  // For callers that validation keeps within the capacity. The sanitized and the fuzzed builds
+  // check that it does.
+  void push_back(const T& item) {
+    [[maybe_unused]] const bool fitted = TryPushBack(item);
+#if defined(TF_FUSED_TRAP_ON_OVERFLOW)
+    if (!fitted) __builtin_trap();
+#endif
+  }
   void pop_back() { --size_; }
   void clear() { size_ = 0; }
 

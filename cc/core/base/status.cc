@@ -6,7 +6,9 @@
 namespace tf_fused {
 
 void Status::Append(std::string_view text) {
-  for (char letter : text.substr(0, kMaxLength - message_.size())) message_.push_back(letter);
+  for (char letter : text) {
+    if (!message_.TryPushBack(letter)) return;
+  }
 }
 
 void Status::Append(int64_t number) {

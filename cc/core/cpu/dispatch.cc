@@ -27,8 +27,6 @@ TF_FUSED_DECLARE_ISA(avx512_bf16)
 
 namespace {
 
-constexpr std::string_view kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
-
 constexpr const InstructionSet* kLinked[] = {
     &baseline::kInstructionSet,
 #if TF_FUSED_ISA_COUNT > 1
@@ -67,12 +65,13 @@ Choice Choose() {
   const auto available = AvailableInstructionSets();
   const char* cap = std::getenv("TF_FUSED_MAX_ISA");
   if (!cap || !*cap) return {{}, available[available.size() - 1]};
-  const auto* found = std::find(std::begin(kNames), std::end(kNames), cap);
-  if (found == std::end(kNames)) {
+  const auto* found = std::find(kInstructionSetNames.begin(), kInstructionSetNames.end(), cap);
+  if (found == kInstructionSetNames.end()) {
     return {Status::Invalid("TF_FUSED_MAX_ISA is '", cap,
                             "', but must be baseline, avx2, avx512 or avx512_bf16")};
   }
-  return {{}, available[static_cast<int>(Min(found - kNames, available.size() - 1))]};
+  const int64_t newest = Min(found - kInstructionSetNames.begin(), available.size() - 1);
+  return {{}, available[static_cast<int>(newest)]};
 }
 
 }  // namespace

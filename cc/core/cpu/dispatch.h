@@ -1,6 +1,8 @@
 // Chooses among the instruction sets that the kernels were compiled for.
 #pragma once
 
+#include <array>
+
 #include "cc/core/base/op.h"
 #include "cc/core/cpu/context.h"
 
@@ -20,7 +22,11 @@ struct InstructionSet {
   Kernel KernelFor(const Op& op) const;
 };
 
-// Those that this machine can run, from the oldest to the newest.
+// From the oldest to the newest.
+inline constexpr std::array<std::string_view, 4> kInstructionSetNames = {"baseline", "avx2",
+                                                                         "avx512", "avx512_bf16"};
+
+// The first few of them, which this machine can run.
 Span<const InstructionSet* const> AvailableInstructionSets();
 
 // The newest one that TF_FUSED_MAX_ISA allows. The variable is read once.

@@ -76,6 +76,7 @@ class Parser {
     Term term;
     TF_FUSED_TRY(ParseTerm(text, term));
     const Shape& shape = shapes_[operand];
+    if (shape.rank() > kMaxRank) return Fail("operand ", operand, " has rank over ", kMaxRank);
     const int unnamed = shape.rank() - term.letters.size();
     if (unnamed < 0 || (unnamed > 0 && term.ellipsis < 0)) {
       return Fail("operand ", operand, " has shape ", shape, ", but its labels '", text, "' name ",
