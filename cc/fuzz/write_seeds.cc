@@ -2,6 +2,7 @@
 // of them by chance. Each step here mirrors a draw there. Usage: write_seeds FOLDER COUNT MAX_BYTES
 #include <cstdlib>
 #include <fstream>
+#include <utility>
 
 #include "cc/core/ops/registry.h"
 #include "cc/fuzz/draw.h"
