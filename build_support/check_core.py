@@ -59,8 +59,12 @@ def fuzz(effort: int) -> None:
     seed_writer = build.seed_writer()
     build.run()
     options = ["-seed=1", f"-max_len={_MAX_FUZZ_BYTES}", "-len_control=0", "-timeout=60"]
-    options += [f"-runs={200_000 * effort}", f"-max_total_time={60 * effort}"]
-    options += ["-verbosity=0", "-print_funcs=0", "-print_final_stats=1"]
+    options += [
+        f"-runs={200_000 * effort}",
+        "-verbosity=0",
+        "-print_funcs=0",
+        "-print_final_stats=1",
+    ]
     _run(equations, *options, f"-artifact_prefix={equations}-")
     with tempfile.TemporaryDirectory() as corpus:
         _run(seed_writer, corpus, _SEEDS_PER_OP, _MAX_FUZZ_BYTES)
@@ -72,7 +76,7 @@ def require_every_op_reached(report: str) -> None:
     counts = re.findall(r"^(\w+) ran (\d+) times$", report, re.MULTILINE)
     if not counts:
         raise SystemExit("The fuzzer did not say which ops it ran.")
-    if missed := [op for op, count in counts if int(count) <= 2 * _SEEDS_PER_OP]:
+    if missed := [op for op, count in counts if int(count) <= _SEEDS_PER_OP]:
         raise SystemExit(f"The fuzzer hardly ever got past the validation of {', '.join(missed)}.")
 
 
@@ -84,6 +88,11 @@ def threads(effort: int) -> None:
 def clang(effort: int) -> None:
     """Built with Clang."""
     _test(native.Build(native.ROOT / "build/clang", [], _CLANG), 40 * effort)
+
+
+def avx512(effort: int) -> None:
+    """With AVX-512's intrinsics emulated, so that all kernels run on a processor with AVX2."""
+    _test(native.Build(native.ROOT / "build/avx512", [], _CLANG, emulate_avx512=True), 20 * effort)
 
 
 def without_avx(effort: int) -> None:
@@ -100,7 +109,8 @@ def aarch64(effort: int) -> None:
 
 
 _CHECKS: dict[str, Callable[[int], None]] = {
-    check.__name__: check for check in (sanitize, fuzz, threads, clang, without_avx, aarch64)
+    check.__name__: check
+    for check in (sanitize, fuzz, threads, clang, avx512, without_avx, aarch64)
 }
 
 

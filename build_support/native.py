@@ -78,6 +78,12 @@ def count_runnable_isas() -> int:
     return sum(set(flags) <= features for flags in _FLAGS["X86_INSTRUCTION_SETS"].values())
 
 
+def _emulation_flags(isa: str) -> list[str]:
+    shim = ["-include", str(ROOT / "cc/tests/emulated_avx512.h"), "-Wno-psabi", "-O1"]
+    bf16 = ["-DTF_FUSED_EMULATE_BF16"] * isa.endswith("bf16")
+    return [*_FLAGS["X86_INSTRUCTION_SETS"]["avx2"], *shim, *bf16]
+
+
 def python_flags() -> list[str]:
     import pybind11
 
@@ -93,9 +99,14 @@ class Build:
         extra_flags: Sequence[str] = (),
         compiler: Sequence[str] = (),
         isa_count: int | None = None,
+        emulate_avx512: bool = False,
     ) -> None:
-        """`isa_count` keeps only that many instruction sets, from the oldest."""
+        """`isa_count` keeps only that many instruction sets, from the oldest.
+
+        With `emulate_avx512`, which needs Clang, all of them run on a processor with AVX2.
+        """
         self._isa_count = isa_count
+        self._emulate_avx512 = emulate_avx512
         self.folder = folder.resolve()
         self._compiler = find_compiler(compiler)
         self._strict = os.environ.get("TF_FUSED_WERROR") == "1"
@@ -171,9 +182,12 @@ class Build:
         isas = list(_FLAGS["X86_INSTRUCTION_SETS"].items())[: self._isa_count if x86 else 1]
         count = f"-DTF_FUSED_ISA_COUNT={len(isas)}"
         host = _matching("CPU_HOST_SOURCES")
-        objects = self.descriptions() + self.compile(host, ["-O2", count])
+        emulates = ["-DTF_FUSED_EMULATE_AVX512"] * self._emulate_avx512
+        objects = self.descriptions() + self.compile(host, ["-O2", count, *emulates])
         kernels = [file for file in _matching("CPU_KERNEL_SOURCES") if file not in host]
         for name, flags in isas:
+            if emulates and name.startswith("avx512"):
+                flags = _emulation_flags(name)
             kernel_flags = ["-O2", f"-DTF_FUSED_ISA={name}", *flags]
             objects += self.compile(kernels, kernel_flags, variant=name)
         return objects

@@ -41,7 +41,9 @@ constexpr const InstructionSet* kLinked[] = {
 };
 
 int CountRunnable() {
-#if defined(__x86_64__)
+#if defined(TF_FUSED_EMULATE_AVX512)
+  return TF_FUSED_ISA_COUNT;
+#elif defined(__x86_64__)
   // These also check that the operating system saves the registers. Every processor with AVX2
   // and FMA has F16C, which not every compiler can ask about.
   __builtin_cpu_init();

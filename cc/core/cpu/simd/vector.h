@@ -77,7 +77,9 @@ TF_FUSED_INLINE To BitCast(From from) {
 // Hides where a value came from, so that the optimiser neither loads it again nor drops it.
 template <class V>
 TF_FUSED_INLINE void KeepInRegister(V& x) {
-#if defined(__x86_64__)
+#if defined(TF_FUSED_EMULATED_VECTORS)
+  asm volatile("" : "+m"(x));
+#elif defined(__x86_64__)
   asm volatile("" : "+v"(x));
 #else
   asm volatile("" : "+w"(x));
