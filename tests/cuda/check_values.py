@@ -19,11 +19,31 @@ from op_rows import (
     scaled_index_add,
 )
 
+
+def for_the_core(row):
+    """The core's einsum takes two operands, so a lone one is multiplied by a scalar."""
+    if row.kind == "einsum" and len(row.shapes) == 1:
+        return einsum(row.options["equation"].replace("->", ",->"), *row.shapes, ())
+    return row
+
+
 # Python makes an einsum of more operands out of those of two.
 TABLE = {
-    name: row
-    for name, row in {**op_rows.SMALL, **op_rows.LARGE, **op_rows.EMPTY}.items()
-    if row.kind != "einsum" or len(row.arguments) <= 3
+    name: for_the_core(row)
+    for name, row in op_rows.ALL.items()
+    if row.kind != "einsum" or len(row.shapes) <= 2
+}
+
+# Attention as models call it, at lengths that the emulator can run.
+MODELS = {
+    "attention_bert": attention(
+        (2, 128, 1, 64),
+        mask=np.arange(128) < np.reshape([128, 50], (2, 1, 1, 1)),
+        dropout_rate=0.1,
+        seed=[1, 2],
+    ),
+    "attention_prefill": attention((1, 140, 4, 128), (1, 140, 2, 128), causal=True),
+    "attention_decoding": attention((1, 1, 4, 128), (1, 200, 2, 128)),
 }
 
 EVERY_OPTION = {"causal": True, "query_offset": 70, "dropout_rate": 0.2, "seed": [5, 6]}
@@ -129,18 +149,42 @@ PARTLY_TRAINED = (
     "additive_scores",
     "additive_scores_long_queries",
 )
-ROWS = {**TABLE, **TILE_EDGES, **DRAWN}
+ROWS = {**TABLE, **MODELS, **TILE_EDGES, **DRAWN}
+
+# These come first, in case time runs out: every kernel over several tiles, and the models' shapes.
+MOST_TELLING = (
+    "einsum_aligned",
+    "attention_shared_bias",
+    "scaled_index_add_wide",
+    "index_select_cat_many_rows",
+    "additive_scores_decoder",
+    "qkv_aligned",
+    "block_out_of_72",
+    *MODELS,
+    "attention_heads_of_256",
+    "einsum_split_sum",
+    "einsum_long_dot",
+    "block_a_of_72",
+    "block_softmax_wide",
+    "block_pack_wide",
+    "additive_scores_long_queries",
+)
+IN_ORDER = [
+    (name, dtype)
+    for names in (MOST_TELLING, [name for name in ROWS if name not in MOST_TELLING])
+    for dtype in device.FLOAT_TYPES
+    for name in names
+]
 
 
-@pytest.mark.parametrize("dtype", device.FLOAT_TYPES)
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize(("name", "dtype"), IN_ORDER)
 def test_results_and_gradients(name, dtype):
-    cases.assert_matches_oracle(cases.from_row(ROWS[name]), dtype)
+    cases.assert_matches_oracle(ROWS[name], dtype)
 
 
 @pytest.mark.parametrize("name", PARTLY_TRAINED)
 def test_each_gradient_alone(name):
-    case = cases.from_row(ROWS[name])
+    case = ROWS[name]
     for wanted in range(len(case.shapes)):
         skip = [i for i in range(len(case.shapes)) if i != wanted]
         cases.assert_matches_oracle(case, "float16", skip=skip)
@@ -157,4 +201,4 @@ def test_each_gradient_alone(name):
     ids=lambda row: row.kind,
 )
 def test_a_batch_beyond_the_second_grid_dimension(row):
-    cases.assert_matches_oracle(cases.from_row(row), "float16")
+    cases.assert_matches_oracle(row, "float16")

@@ -1,50 +1,26 @@
 """Runs an op on the GPU or on the emulator, whichever `cuda_core` was built for."""
 
 import os
-import types
 from unittest import mock
 
 import cuda_core
+import ml_dtypes
 import numpy as np
 
 EMULATED = "TF_FUSED_EMULATOR_ORDER" in os.environ
-FLOAT_TYPES = ("float32", "float16", "bfloat16")
-ROUNDING = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+FLOAT_TYPES = tuple(np.dtype(x).name for x in (np.float16, ml_dtypes.bfloat16, np.float32))
 
 # All ones is NaN in every float type.
 _POISON = 0xFF
-
-
-def _storage(dtype):
-    # NumPy has no bfloat16.
-    return np.dtype(np.uint16 if dtype == "bfloat16" else dtype)
-
-
-def encode(values, dtype):
-    if dtype != "bfloat16":
-        return np.asarray(values).astype(dtype)
-    bits = np.asarray(values, np.float32).view(np.uint32).astype(np.int64)
-    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
-
-
-def decode(stored, dtype):
-    if dtype == "bfloat16":
-        stored = np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
-    return stored.astype(np.float64)
-
-
-def rounded(values, dtype):
-    return decode(encode(values, dtype), dtype)
 
 
 class Array:
     """A tensor in device memory."""
 
     def __init__(self, dtype, shape, poisoned=True):
-        self.dtype = types.SimpleNamespace(name=dtype)
+        self.dtype = np.dtype(dtype)
         self.shape = tuple(shape)
-        self._storage = _storage(dtype)
-        self._bytes = int(np.prod(shape, dtype=np.int64)) * self._storage.itemsize
+        self._bytes = int(np.prod(shape, dtype=np.int64)) * self.dtype.itemsize
         self._buffer = cuda_core.Buffer(self._bytes)
         self.address = self._buffer.address
         if poisoned:
@@ -53,19 +29,19 @@ class Array:
     @classmethod
     def of(cls, values, dtype=None):
         values = np.asarray(values)
-        array = cls(dtype or values.dtype.name, values.shape)
+        array = cls(dtype or values.dtype, values.shape)
         array.write(values)
         return array
 
     def write(self, values, first=0):
-        stored = encode(values, self.dtype.name).ravel()
+        stored = np.asarray(values).astype(self.dtype).ravel()
         self._buffer.write(stored.view(np.uint8), first * stored.itemsize)
 
     def bits(self):
         return self._buffer.read(self._bytes)
 
     def values(self):
-        return decode(self.bits().view(self._storage), self.dtype.name).reshape(self.shape)
+        return self.bits().view(self.dtype).astype(np.float64).reshape(self.shape)
 
 
 def launch(call, outputs):

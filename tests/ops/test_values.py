@@ -21,6 +21,15 @@ def test_reference_matches_numpy(case, dtype, backend):
     checks.assert_matches_oracle(case, dtype)
 
 
+def test_a_row_can_shape_its_inputs():
+    shape = (2, 3, 2, 4)
+    q, _, v = map(checks.as_float64, checks.inputs_of(op_table.attention(shape), tf.float64))
+    case = op_table.attention(shape, scales=(8, 1, 1), transform=lambda q, k, v: (q, q, v + 64))
+    np.testing.assert_array_equal(checks.inputs_of(case, tf.float64), [8 * q, 8 * q, v + 64])
+    with pytest.raises(ValueError, match="a transform must return inputs of the shapes"):
+        checks.inputs_of(op_table.attention(shape, transform=lambda q, k, v: (q, k)), tf.float64)
+
+
 @checks.every_case(op_table.SMALL)
 def test_gradients_match_finite_differences(case):
     def flat(*inputs):

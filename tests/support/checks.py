@@ -1,12 +1,11 @@
 """Runs a case of the op table, and compares it with its oracle."""
 
-import functools
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import ml_dtypes
+import comparison
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -25,25 +24,21 @@ def as_float64(tensor):
     return np.asarray(tf.convert_to_tensor(tensor).numpy()).astype(np.float64)
 
 
+def as_tensor(values, dtype):
+    return tf.constant(np.asarray(values).astype(tf.as_dtype(dtype).as_numpy_dtype))
+
+
 def random_tensor(shape, dtype, seed, scale=1.0):
-    values = scale * np.random.default_rng(seed).standard_normal(shape)
-    return tf.constant(np.asarray(values).astype(dtype.as_numpy_dtype))
+    return as_tensor(scale * comparison.normal(shape, seed), dtype)
 
 
 def inputs_of(case, dtype):
-    return [
-        random_tensor(
-            shape,
-            tf.float32 if i in case.float32_inputs else dtype,
-            seed=i,
-            scale=case.scales[i] if case.scales else 1,
-        )
-        for i, shape in enumerate(case.shapes)
-    ]
+    types = comparison.input_types(case, dtype.name)
+    return list(map(as_tensor, comparison.random_inputs(case), types))
 
 
 def upstreams_for(results, dtype):
-    return [random_tensor(result.shape, dtype, seed=100 + i) for i, result in enumerate(results)]
+    return [as_tensor(x, dtype) for x in comparison.random_upstreams(results)]
 
 
 def run(function, inputs, upstreams, sources=None):
@@ -64,33 +59,26 @@ def prepare(case, dtype, inputs=None):
 
 
 def largest_error(tensor, exact):
-    return np.abs(as_float64(tensor) - exact).max(initial=0)
+    return comparison.largest_error(as_float64(tensor), exact)
 
 
 def assert_matches_oracle(case, dtype, inputs=None, runner=run):
-    """Each tensor may err twice as much as stock TensorFlow does in `dtype`, plus one rounding.
-
-    In float32 and float64, stock TensorFlow's own error is a few roundings and too erratic to be
-    the only yardstick. There 32 roundings of the tensor's largest value pass as well.
-    """
+    """By the rule of `comparison`, with stock TensorFlow as the yardstick."""
     inputs, upstreams, exact = prepare(case, dtype, inputs)
     actual = runner(case.fused, inputs, upstreams)
-    assert [tuple(x.shape) for x in actual] == [x.shape for x in exact]
     assert [x.dtype for x in actual] == [x.dtype for x in upstreams + inputs]
-    rounding = float(ml_dtypes.finfo(dtype.as_numpy_dtype).eps)
-    sizes = [np.abs(x).max(initial=0) for x in exact]
-    stock = functools.cache(lambda: run(case.stock, inputs, upstreams))
-    for i, (tensor, expected) in enumerate(zip(actual, exact, strict=True)):
-        if tensor.dtype.size < dtype.size:
-            expected = expected.astype(tensor.dtype.as_numpy_dtype)
-        # A sum that cancels keeps the noise of its terms, which are as large as the other tensors.
-        # That is so for a tensor that is zero throughout, and may be for a lone gradient.
-        cancels = sizes[i] <= 1e-12 * max(sizes) or (expected.size == 1 and i >= len(upstreams))
-        step = rounding * (max(sizes) if cancels else sizes[i])
-        error = largest_error(tensor, expected)
-        if not error <= (1 if dtype.size == 2 else 32) * step:
-            bound = 2 * largest_error(stock()[i], expected) + step
-            assert error <= bound < np.inf, f"tensor {i} of the results and gradients"
+    # The gradient of a float32 input is float32 in a float64 call too.
+    exact = [
+        comparison.rounded(expected, x.dtype.name) if x.dtype.size < dtype.size else expected
+        for x, expected in zip(actual, exact, strict=True)
+    ]
+    comparison.assert_within_tolerance(
+        list(map(as_float64, actual)),
+        exact,
+        len(upstreams),
+        dtype.name,
+        yardstick=lambda: list(map(as_float64, run(case.stock, inputs, upstreams))),
+    )
 
 
 def assert_exact(case, dtype):

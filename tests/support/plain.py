@@ -1,7 +1,7 @@
 """Ops as a plain program would compute them in a narrow type: `r` rounds every intermediate.
 
-Their errors set the tolerance for that type, as stock TensorFlow's do in the other tests. Each
-returns its results and then its gradients.
+Where there is no TensorFlow, their errors set the tolerance for that type. Each returns its results
+and then its gradients.
 """
 
 import numpy as np
