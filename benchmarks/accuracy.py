@@ -23,7 +23,7 @@ def exact_results(
 ) -> list[np.ndarray]:
     """Results and gradients of the stock version in float64, a slice of the batch at a time."""
     both = with_gradients(workload.exact or workload.stock, trained)
-    batched = [spec.batched for spec in workload.inputs]
+    batched = [spec.batched for spec in workload.job.inputs()]
     slices = [slice(None)]
     if any(batched) and not workload.exact:
         batch = upstreams[0].shape[0]

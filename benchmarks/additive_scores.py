@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import harness
 import tensorflow as tf
-from workload import Cost, Input, Workload
+import workload_list
+from jobs import AdditiveScores, Cost
+from workload import Workload
 
 import tf_fused
 
@@ -24,24 +26,13 @@ def _by_sum(query: tf.Tensor, keys: tf.Tensor, weight: tf.Tensor, bias: tf.Tenso
     return tf.reduce_sum(weight * _hidden(query, keys, bias), -1)
 
 
-def _workload(name: str, batch: int, queries: int, keys: int, channels: int) -> Workload:
-    operands = batch * (queries + keys) * channels
-    scores = batch * queries * keys
-    hidden = scores * channels
+def _workload(job: AdditiveScores) -> Workload:
+    operands, scores, hidden = job.operand_elements, job.scores, job.scores * job.channels
     return Workload(
-        name,
-        [
-            Input((batch, queries, channels), batched=True),
-            Input((batch, keys, channels), batched=True),
-            Input((channels,), scale=channels**-0.5),
-            Input((channels,)),
-        ],
+        job,
         tf_fused.additive_scores,
         _by_product,
         other_stock=[_by_sum],
-        # The cheapest route takes five multiply-add slots for each tanh, and eight going back.
-        forward=Cost(2 * 5 * hidden, operands + scores),
-        backward=Cost(2 * 8 * hidden, 2 * operands + scores),
         has_products=False,
         stock_temporary=hidden,
         # Unfused, the sum, the tanh and the product each write the hidden tensor and the next op
@@ -55,11 +46,8 @@ def _workload(name: str, batch: int, queries: int, keys: int, channels: int) -> 
 
 def workloads() -> list[Workload]:
     if shape := harness.custom_shape("B,Tq,Tk,N"):
-        return [_workload("custom", *shape)]
-    return [
-        _workload("bahdanau_mlperf", 1280, 1, 66, 1024),
-        _workload("bahdanau_nvidia", 128, 10, 128, 1024),
-    ]
+        return [_workload(AdditiveScores("custom", *shape))]
+    return list(map(_workload, workload_list.of_kind(AdditiveScores)))
 
 
 if __name__ == "__main__":

@@ -10,15 +10,18 @@ import importlib.util
 from collections.abc import Sequence
 
 import harness
-import numpy as np
 import tensorflow as tf
+import workload_list
 from absl import flags
+from jobs import BlockEinsum
 from report import Row
-from workload import Cost, Input, Workload
+from workload import Workload
 
 import tf_fused
 
-_DENSITIES = flags.DEFINE_list("densities", "10", "The percentages of blocks to keep.")
+_DENSITIES = flags.DEFINE_list(
+    "densities", str(workload_list.BLOCK_PERCENT), "The percentages of blocks to keep."
+)
 _PLOT = flags.DEFINE_string("plot", None, "Draw forward time against density into this file.")
 flags.register_validator(
     _DENSITIES,
@@ -29,36 +32,21 @@ flags.register_validator(
     _PLOT, lambda path: not path or importlib.util.find_spec("matplotlib"), "needs matplotlib"
 )
 
-_EQUATIONS = {"a": "rc,ct->rt", "b": "tr,rc->tc", "out": "rt,ct->rc"}
 
-
-def _workload(packed: str, percent: int, edge: int, length: int, size: int) -> Workload:
-    count = -(-edge // size)
-    order = np.random.default_rng(0).permutation(count**2).reshape(count, count)
-    layout = tf_fused.BlockLayout(order < count**2 * percent / 100, size)
-    equation = _EQUATIONS[packed]
-    sizes = {"r": count * size, "c": count * size, "t": length}
-    terms = dict(zip("ab", equation.split("->")[0].split(","), strict=True))
-    dense = {name: Input(tuple(sizes[c] for c in term), scale=0.2) for name, term in terms.items()}
-    blocks = Input((layout.num_blocks, size, size), scale=0.2)
-    kept = layout.num_blocks * size**2
-    forward = Cost(2 * kept * length, kept + 2 * count * size * length)
-    options = {f"{packed}_layout": layout}
+def _workload(job: BlockEinsum) -> Workload:
+    options = {f"{job.packed}_layout": tf_fused.BlockLayout(job.block_mask, job.size)}
     return Workload(
-        f"block_{packed}_{percent}",
-        [blocks if name == packed else dense[name] for name in "ab"],
-        functools.partial(tf_fused.block_einsum, equation, **options),
-        functools.partial(tf.einsum, equation),
-        forward,
-        backward=forward + forward,
-        exact=functools.partial(tf_fused.reference.block_einsum, equation, **options),
-        stock_inputs=list(dense.values()),
+        job,
+        functools.partial(tf_fused.block_einsum, job.equation, **options),
+        functools.partial(tf.einsum, job.equation),
+        exact=functools.partial(tf_fused.reference.block_einsum, job.equation, **options),
+        stock_inputs=job.dense_inputs(),
     )
 
 
 def workloads() -> list[Workload]:
-    shape = harness.custom_shape("N,T,S") or [4096, 1024, 32]
-    return [_workload(packed, int(p), *shape) for p in _DENSITIES.value for packed in _EQUATIONS]
+    shape, percents = harness.custom_shape("N,T,S") or [], map(int, _DENSITIES.value)
+    return [_workload(job) for p in percents for job in workload_list.block_modes(p, *shape)]
 
 
 def _plot(rows: Sequence[Row]) -> None:
@@ -69,7 +57,7 @@ def _plot(rows: Sequence[Row]) -> None:
     rows = [row for row in rows if row.dtype == rows[0].dtype and row.forward_ms]
     figure = Figure(figsize=(6, 3.8), layout="constrained")
     axes = figure.subplots()
-    for packed, equation in _EQUATIONS.items():
+    for packed, equation in BlockEinsum.equations.items():
         own = [r for r in rows if r.contender == "fused" and r.workload.split("_")[1] == packed]
         percents = [int(row.workload.split("_")[2]) for row in own]
         times = [row.forward_ms or 0 for row in own]

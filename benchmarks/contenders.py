@@ -22,6 +22,8 @@ class Contender:
 
     forward: Callable[[], list[Any]]
     both: Callable[[], list[Any]]
+    # What to check in place of `both`, if that has its tensors in a layout of its own.
+    comparable: Callable[[], list[Any]] | None = None
 
 
 def with_gradients(function: Callable[..., Any], trained: Sequence[int]) -> Callable[..., Any]:
@@ -75,9 +77,8 @@ def _make_torch(
     workload: Workload, inputs: list[tf.Tensor], upstreams: list[tf.Tensor], trained: Sequence[int]
 ) -> Contender:
     import torch
+    import torch_jobs
 
-    function = workload.torch
-    assert function is not None
     torch.set_num_threads(tf.config.threading.get_intra_op_parallelism_threads())
 
     def convert(tensor: tf.Tensor) -> Any:
@@ -87,13 +88,14 @@ def _make_torch(
 
     tensors = [convert(x).requires_grad_(i in trained) for i, x in enumerate(inputs)]
     seeds = [convert(upstream) for upstream in upstreams]
-
-    def forward() -> list[Any]:
-        with torch.no_grad():
-            return [function(*tensors)]
-
-    def both() -> list[Any]:
-        result = function(*tensors)
-        return [result.detach(), *torch.autograd.grad(result, [tensors[i] for i in trained], seeds)]
-
-    return Contender(forward, both)
+    versions = torch_jobs.versions(workload.job)
+    # Where PyTorch has a fused kernel, the plain version would only use up time and memory.
+    entered = [v for name, v in versions.items() if name != "eager"] or [versions["eager"]]
+    timed = [version.timed_calls(tensors) for version in entered]
+    boths = [both for _, both in timed]
+    both = _fastest(boths)
+    return Contender(
+        _fastest([forward for forward, _ in timed]),
+        both,
+        lambda: torch_jobs.with_gradients(entered[boths.index(both)].whole, tensors, seeds),
+    )

@@ -5,33 +5,61 @@ It needs no TensorFlow. `python -m build_support.check_cuda` builds `cuda_core` 
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import statistics
+import sys
 import time
+import traceback
 import types
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+# For the journal of check_cuda, and the oracle of dropout.
+sys.path += [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "tests/support")]
+
 import cuda_core
-import gpu_workloads
+import jobs
 import torch
+import torch_jobs
+import workload_list
 from absl import app, flags
-from gpu_workloads import Function, Workload
+from gpu_calls import core_call
+
+from build_support.journal import Journal, device_is_lost
 
 _DTYPE = flags.DEFINE_enum("dtype", "float16", ["float16", "bfloat16", "float32"], "The type.")
-_ONLY = flags.DEFINE_list("only", None, "The workloads to run. By default, all.")
+_ONLY = flags.DEFINE_list(
+    "only", list(workload_list.GPU_ORDER), "Names, or shell patterns, to run."
+)
 _REPEATS = flags.DEFINE_integer("repeats", 30, "Timed runs of each contender.", lower_bound=1)
 _EMULATED = flags.DEFINE_bool("emulated", False, "Try the program out at tiny sizes, on the host.")
 
 # In roundings of the type, of the root mean square of a tensor.
 _TOLERANCES = {"float16": 4, "bfloat16": 4, "float32": 64}
 
-Job = Callable[[], Any]
+# A baseline further than this from float64 does some other job.
+_BASELINE_TOLERANCE = 0.05
+_SHORT_NAMES = {
+    job.name.rpartition("_")[0]: job.name for job in workload_list.of_kind(jobs.BlockEinsum)
+}
+_MODES = ("forward", "both")
+
+Call = Callable[[], Any]
 
 
 def _device() -> Any:
     """As a context it makes tensors there, but also slows PyTorch: nothing is timed inside one."""
     return torch.device("cpu" if _EMULATED.value else "cuda")
+
+
+def _tensor(spec: jobs.Input) -> Any:
+    values = (
+        spec.scale * torch.randn(spec.shape) if spec.values is None else torch.tensor(spec.values)
+    )
+    if not values.is_floating_point():
+        return values
+    return values.to(getattr(torch, _DTYPE.value)).requires_grad_(spec.trained)
 
 
 def _described(value: Any) -> Any:
@@ -61,137 +89,165 @@ class _PreparedCall:
         self._call.launch([x.data_ptr() for x in self.outputs], self._scratch.data_ptr())
 
 
-def _results(function: Function, inputs: Sequence[Any]) -> list[Any]:
-    results = function(*inputs)
-    return results if isinstance(results, list) else [results]
+def _relative_error(actual: Sequence[Any], exact: Sequence[Any]) -> float:
+    pairs = zip(actual, exact, strict=True)
+    return torch.stack([(x - wanted).norm() / wanted.norm() for x, wanted in pairs]).max().item()
 
 
 class _Problem:
-    """A workload with random inputs and upstream gradients."""
+    """A job with random inputs and upstream gradients, and its results in float64."""
 
-    def __init__(self, workload: Workload) -> None:
-        self.workload = workload
-        dtype = getattr(torch, _DTYPE.value)
-        self.inputs = [torch.randn(shape, dtype=dtype) / 2 for shape in workload.shapes]
-        self.upstreams = [torch.randn_like(x).contiguous() for x in self.forward(workload.eager)]
-        self.owners = workload.gradients or range(len(self.inputs))
-        self.trained = [i for i in self.owners if i not in workload.frozen]
+    def __init__(self, job: jobs.Job) -> None:
+        self._job = job
+        self._inputs = self._baseline_inputs = list(map(_tensor, job.inputs()))
+        if isinstance(job, jobs.BlockEinsum):
+            self._baseline_inputs = list(map(_tensor, job.dense_inputs()))
+        self._call = core_call(job, *self._inputs)
+        self._forward = _PreparedCall(self._call.op, self._call.arguments)
+        self._results = self._forward.outputs[: len(self._call.upstreams)]
+        self._upstreams = list(map(torch.randn_like, self._results))
+        self._exact = torch_jobs.with_gradients(
+            self._call.exact or torch_jobs.versions(job)["eager"].whole,
+            [x.double() if x.is_floating_point() else x for x in self._inputs],
+            [x.double() for x in self._upstreams],
+        )
 
-    def forward(self, function: Function) -> list[Any]:
-        return _results(function, self.inputs)
-
-    def both(self, function: Function, dtype: Any = None) -> list[Any]:
-        inputs = [x.detach().to(dtype) for x in self.inputs]
-        trained = [inputs[i].requires_grad_() for i in self.trained]
-        results = _results(function, inputs)
-        upstreams = [x.to(dtype) for x in self.upstreams]
-        return [*results, *torch.autograd.grad(results, trained, upstreams)]
-
-    def fused_jobs(self) -> tuple[Job, Job, float]:
-        """Forward, both, and their largest relative error."""
-        op, arguments = self.workload.op, self.workload.arguments(*self.inputs)
-        forward = _PreparedCall(op, arguments)
-        names = ("upstream",) if len(self.upstreams) == 1 else ("dquery", "dkey", "dvalue")
-        more = dict(zip(names, self.upstreams, strict=True))
+    def fused(self) -> tuple[tuple[Call, Call], float]:
+        """Forward and both, and their largest relative error."""
+        call, forward, count = self._call, self._forward, len(self._results)
+        trained = [i for i, x in enumerate(self._inputs) if x.requires_grad]
+        more = dict(zip(call.upstreams, self._upstreams, strict=True))
         more.update(zip(("output", "statistics"), forward.outputs, strict=False))
-        skip = [i for i, owner in enumerate(self.owners) if owner not in self.trained]
-        backward = _PreparedCall(op + "Grad", {**arguments, **more}, skip)
+        skip = [i for i, owner in enumerate(call.gradients) if owner not in trained]
+        backward = _PreparedCall(call.op + "Grad", {**call.arguments, **more}, skip)
 
         def both() -> None:
             forward()
             backward()
 
         both()
-        actual = forward.outputs[: len(names)]
-        actual += [x for i, x in enumerate(backward.outputs) if i not in skip]
-        pairs = zip(actual, self.both(self.workload.eager, torch.float64), strict=True)
-        errors = torch.stack([(x - exact).norm() / exact.norm() for x, exact in pairs])
-        return forward, both, errors.detach().max().item()
+        actual, exact = list(self._results), self._exact[:count]
+        for owner, gradient in zip(call.gradients, backward.outputs, strict=True):
+            if owner in trained:
+                actual.append(gradient)
+                exact.append(self._exact[count + trained.index(owner)])
+        return (forward, both), _relative_error(actual, exact)
+
+    def baselines(self) -> tuple[dict[str, tuple[Call, Call]], dict[str, str]]:
+        """Forward and both of each PyTorch version that works, and why the others do not."""
+        versions = torch_jobs.versions(self._job)
+        torch.compiler.reset()
+        backend = "eager" if _EMULATED.value else "inductor"
+        compiled = torch.compile(versions["eager"].function, backend=backend)
+        versions["compiled"] = dataclasses.replace(versions["eager"], function=compiled)
+        calls, left_out = {}, {}
+        for name, version in versions.items():
+            try:
+                calls[name] = self._checked_calls(name, version)
+            except (torch._dynamo.exc.TorchDynamoException, torch.OutOfMemoryError) as failure:
+                left_out[name] = str(failure).partition("\n")[0]
+        return calls, left_out
+
+    def _checked_calls(self, name: str, version: torch_jobs.Version) -> tuple[Call, Call]:
+        forward, both = version.timed_calls(self._baseline_inputs)
+        both()
+        if not self._call.exact:
+            actual = torch_jobs.with_gradients(version.whole, self._inputs, self._upstreams)
+            if not (error := _relative_error(actual, self._exact)) <= _BASELINE_TOLERANCE:
+                raise ArithmeticError(f"PyTorch's {name} version has an error of {error:.1e}")
+        return forward, both
 
 
-def _seconds(job: Job) -> float:
+def _seconds(call: Call) -> float:
     if _EMULATED.value:
         began = time.perf_counter()
-        job()
+        call()
         return time.perf_counter() - began
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # This empties the L2 cache, and gives the host time to get ahead of the device.
     torch.zeros(1 << 31, dtype=torch.uint8, device=_device())
     start.record()
-    job()
+    call()
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1e3
 
 
-def _medians(jobs: Mapping[str, Job]) -> dict[str, float]:
-    warm_up = 3
-    rounds = [[_seconds(job) for job in jobs.values()] for _ in range(warm_up + _REPEATS.value)]
-    return dict(zip(jobs, map(statistics.median, zip(*rounds[warm_up:], strict=True)), strict=True))
+def _median_milliseconds(calls: Mapping[str, Call]) -> dict[str, float]:
+    warm_up = 0 if _EMULATED.value else 3
+    rounds = [list(map(_seconds, calls.values())) for _ in range(warm_up + _REPEATS.value)]
+    samples = zip(calls, zip(*rounds[warm_up:], strict=True), strict=True)
+    return {name: 1e3 * statistics.median(times) for name, times in samples}
 
 
 def _copy_bandwidth() -> float:
-    """In bytes read and written for each second."""
+    """In GB read and written for each second."""
     source = torch.randn(64 if _EMULATED.value else 1 << 28, device=_device())
     target = torch.empty_like(source)
-    return 2 * source.nbytes / _medians({"copy": lambda: target.copy_(source)})["copy"]
+    milliseconds = _median_milliseconds({"copy": lambda: target.copy_(source)})["copy"]
+    return 2 * source.nbytes / milliseconds / 1e6
 
 
-def _report(workload: Workload, bandwidth: float) -> bool:
-    """Prints one line, and returns whether the kernels were right."""
+def _measure(job: jobs.Job, copy_gbs: float) -> dict[str, Any]:
+    """The figures for the results file, with a line for people as its `summary`."""
+    torch.manual_seed(0)
     with _device():
-        problem = _Problem(workload)
-        *fused, error = problem.fused_jobs()
-        rival = _Problem(workload.rival) if workload.rival else problem
-    dtype = problem.inputs[0].dtype
-    line = f"{workload.name:20}{error:8.0e}"
-    if not error <= _TOLERANCES[_DTYPE.value] * torch.finfo(dtype).eps:
-        print(line, " WRONG")
-        return False
+        problem = _Problem(job)
+        fused, error = problem.fused()
+    precision = torch.finfo(getattr(torch, _DTYPE.value))
+    if not error <= _TOLERANCES[_DTYPE.value] * precision.eps:
+        raise ArithmeticError(f"the kernels are wrong: their error is {error:.1e}")
 
-    torch.compiler.reset()
-    compiled = torch.compile(
-        rival.workload.eager, backend="eager" if _EMULATED.value else "inductor"
-    )
-    baselines = {"eager": rival.workload.eager, "compiled": compiled, **workload.other_baselines}
-    try:
-        rival.both(compiled)
-    except torch._dynamo.exc.TorchDynamoException as failure:
-        print(f"{workload.name}: torch.compile is left out: {str(failure).splitlines()[0]}")
-        del baselines["compiled"]
-    own_seconds = []
-    for own, mode in zip(fused, (rival.forward, rival.both), strict=True):
-        jobs = {name: functools.partial(mode, function) for name, function in baselines.items()}
-        seconds = _medians({"fused": own, **jobs})
-        own_seconds.append(seconds.pop("fused"))
-        best = min(seconds, key=seconds.__getitem__)
-        line += f"{own_seconds[-1] * 1e3:12.3f}{seconds[best] / own_seconds[-1]:7.2f} {best:9}"
-    if workload.elements_moved:
-        line += f"{workload.elements_moved * dtype.itemsize / own_seconds[0] / bandwidth:8.0%}"
-    print(line, flush=True)
-    return True
+    baselines, left_out = problem.baselines()
+    facts: dict[str, Any] = {"error": error, "copy_gbs": copy_gbs, "left_out": left_out}
+    line = f"{job.name:20} error {error:.0e}"
+    for i, mode in enumerate(_MODES):
+        calls = {name: pair[i] for name, pair in {"fused": fused, **baselines}.items()}
+        times = facts[f"{mode}_ms"] = _median_milliseconds(calls)
+        best = min(baselines, key=times.__getitem__)
+        facts[f"{mode}_ratio"] = times[best] / times["fused"]
+        line += f"  {mode} {times['fused']:8.3f} ms {facts[f'{mode}_ratio']:5.2f}x {best:8}"
+    moved_gb = job.forward().elements_moved * precision.bits / 8e9
+    facts["share_of_copy"] = moved_gb / (facts["forward_ms"]["fused"] / 1e3) / copy_gbs
+    line += f" {facts['share_of_copy']:4.0%} of copy"
+    return facts | {"summary": line + "".join(f"; no {name}" for name in left_out)}
 
 
 def main(arguments: Sequence[str]) -> int:
     if len(arguments) > 1:
         raise app.UsageError(f"unexpected arguments: {arguments[1:]}")
-    torch.manual_seed(0)
-    with _device():
-        workloads = {each.name: each for each in gpu_workloads.workloads(tiny=_EMULATED.value)}
-    if unknown := set(_ONLY.value or ()) - workloads.keys():
-        raise app.UsageError(f"--only has {sorted(unknown)}, but takes {', '.join(workloads)}")
-    bandwidth = _copy_bandwidth()
-    if _EMULATED.value:
-        print("On the emulator, at tiny sizes: these times mean nothing.")
-    else:
-        print(f"{torch.cuda.get_device_name()}, which copies {bandwidth / 1e9:.0f} GB/s")
-    print(f"{_DTYPE.value}. A ratio is the fastest PyTorch time over ours.")
-    timings = "".join(
-        f"{mode + ' ms':>12}{'ratio':>7} {'against':9}" for mode in ("forward", "both")
+    by_name = {job.name: job.tiny() if _EMULATED.value else job for job in workload_list.ALL}
+    try:
+        names = workload_list.matching([_SHORT_NAMES.get(x, x) for x in _ONLY.value], [*by_name])
+    except LookupError as error:
+        raise app.UsageError(str(error)) from error
+    journal = Journal.of_this_worker()
+    names = journal.plan(names)
+    copy_gbs = _copy_bandwidth()
+    card = (
+        "the emulator (these times mean nothing)"
+        if _EMULATED.value
+        else torch.cuda.get_device_name()
     )
-    print(f"{'workload':20}{'error':>8}{timings}{'of copy':>8}")
-    right = [_report(workloads[name], bandwidth) for name in _ONLY.value or workloads]
-    return 0 if all(right) else 1
+    heading = f"{_DTYPE.value} on {card}, which copies {copy_gbs:.0f} GB/s.\n"
+    heading += "A ratio is the fastest PyTorch version's time over ours.\n"
+    failed = False
+    for name in names:
+        journal.start(name)
+        try:
+            facts = _measure(by_name[name], copy_gbs)
+        except Exception:
+            failed = True
+            print(f"{name} failed. {traceback.format_exc()}", flush=True)
+            journal.finish("failed", detail=traceback.format_exc())
+            if device_is_lost():
+                break
+        else:
+            facts["summary"], heading = heading + facts["summary"], ""
+            print(facts["summary"], flush=True)
+            journal.finish("passed", dtype=_DTYPE.value, card=card, **facts)
+    # To a supervisor, any other status is a fault of the worker itself.
+    return int(failed and not journal.is_supervised)
 
 
 if __name__ == "__main__":

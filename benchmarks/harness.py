@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import importlib.util
 import os
 import sys
@@ -12,6 +11,7 @@ import accuracy
 import contenders
 import report
 import tensorflow as tf
+import workload_list
 from absl import app, flags
 from measure import Measurement
 from workload import Workload
@@ -50,11 +50,11 @@ def custom_shape(names: str) -> list[int] | None:
 
 
 def _select(workloads: Sequence[Workload]) -> list[Workload]:
-    names = [workload.name for workload in workloads]
-    for pattern in _WORKLOADS.value:
-        if not fnmatch.filter(names, pattern):
-            raise app.UsageError(f"no workload matches '{pattern}'; there are {', '.join(names)}")
-    return [w for w in workloads if any(fnmatch.fnmatch(w.name, p) for p in _WORKLOADS.value)]
+    try:
+        names = workload_list.matching(_WORKLOADS.value, [each.job.name for each in workloads])
+    except LookupError as error:
+        raise app.UsageError(str(error)) from error
+    return [workload for workload in workloads if workload.job.name in names]
 
 
 def _describe_machine(threads: int) -> str:
@@ -70,7 +70,9 @@ def _run(workloads: Sequence[Workload]) -> list[report.Row]:
     rows: list[report.Row] = []
     try:
         for number, (workload, dtype) in enumerate(jobs, 1):
-            print(f"[{number}/{len(jobs)}] {workload.name} {dtype}", file=sys.stderr, flush=True)
+            print(
+                f"[{number}/{len(jobs)}] {workload.job.name} {dtype}", file=sys.stderr, flush=True
+            )
             with tf.device("CPU"), tf_fused.backend("native"):
                 job = Measurement(workload, tf.as_dtype(dtype), _THREADS.value, _ROUNDS.value)
                 rows += job.rows(_CONTENDERS.value)
@@ -100,7 +102,7 @@ def main(
         tf.get_logger().setLevel("ERROR")
         workloads = _select(make_workloads())
         if _LIST.value:
-            print("\n".join(workload.name for workload in workloads))
+            print("\n".join(workload.job.name for workload in workloads))
             return
         if _CSV.value:
             try:

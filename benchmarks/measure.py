@@ -14,8 +14,9 @@ import accuracy
 import ceilings
 import contenders
 import tensorflow as tf
+from jobs import Cost, Input
 from report import Row
-from workload import Cost, Input, Workload
+from workload import Workload
 
 # A contender, and "forward", "both" or the name of one gradient.
 _Key = tuple[str, str]
@@ -106,12 +107,19 @@ def _usable_bytes() -> int:
     return min(usable, int(text)) if text.isdigit() else usable
 
 
+def _tensor(spec: Input, dtype: tf.DType, random: tf.random.Generator) -> tf.Tensor:
+    if spec.values is None:
+        return tf.cast(random.normal(spec.shape, stddev=spec.scale), dtype)
+    values = tf.constant(spec.values)
+    return tf.cast(values, dtype) if values.dtype.is_floating else values
+
+
 def _operands(
     specs: Sequence[Input], function: Callable[..., Any], dtype: tf.DType
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
     """Random inputs, and a random upstream gradient for each result."""
     random = tf.random.Generator.from_seed(0)
-    inputs = [spec.make(dtype, random) for spec in specs]
+    inputs = [_tensor(spec, dtype, random) for spec in specs]
     traced = tf.function(function, autograph=False).get_concrete_function(*inputs)
     results = tf.nest.flatten(traced.structured_outputs)
     return inputs, [tf.cast(random.normal(result.shape), dtype) for result in results]
@@ -120,18 +128,17 @@ def _operands(
 class Measurement:
     def __init__(self, workload: Workload, dtype: tf.DType, threads: int, rounds: int) -> None:
         self._workload, self._dtype, self._threads, self._rounds = workload, dtype, threads, rounds
-        self._inputs, self._upstreams = _operands(workload.inputs, workload.fused, dtype)
+        self._inputs, self._upstreams = _operands(workload.job.inputs(), workload.fused, dtype)
         self._stock_operands = (self._inputs, self._upstreams)
         if workload.stock_inputs:
             self._stock_operands = _operands(workload.stock_inputs, workload.stock, dtype)
-        self._trained = [i for i, spec in enumerate(workload.inputs) if spec.trained]
+        self._trained = [i for i, spec in enumerate(workload.job.inputs()) if spec.trained]
 
     def rows(self, names: Sequence[str]) -> list[Row]:
         workload = self._workload
         rows = {
-            name: Row(workload.name, self._dtype.name, name, note=self._reason_to_skip(name))
+            name: Row(workload.job.name, self._dtype.name, name, note=self._reason_to_skip(name))
             for name in names
-            if name != "torch" or workload.torch
         }
         entered = {name: self._make(name, self._trained) for name in rows if not rows[name].note}
         errors = self._check(entered, rows)
@@ -156,8 +163,10 @@ class Measurement:
             self._gradient_row(label, seconds, errors["fused"][len(self._upstreams) + i])
             for i, label in enumerate(separate)
         ]
-        ceiling = Row(workload.name, self._dtype.name, "ceiling")
-        ceiling.forward_gflops = self._ceilings["flops"] / 1e9 if workload.forward.flops else None
+        ceiling = Row(workload.job.name, self._dtype.name, "ceiling")
+        ceiling.forward_gflops = (
+            self._ceilings["flops"] / 1e9 if workload.job.forward().flops else None
+        )
         ceiling.forward_gbs = self._ceilings["bytes"] / 1e9
         return [*rows.values(), *extra, ceiling]
 
@@ -184,12 +193,13 @@ class Measurement:
         for name, contender in entered.items():
             results, rows[name].peak_mb = _with_peak_megabytes(contender.both)
             if name in contenders.FUSED or not workload.exact:
+                results = contender.comparable() if contender.comparable else results
                 errors[name] = accuracy.relative_errors(results, exact)
                 rows[name].error = max(errors[name])
         limit = accuracy.LIMITS[self._dtype.name]
         for name in contenders.FUSED:
             if not all(error <= limit for error in errors.get(name, ())):
-                job = f"{workload.name} in {self._dtype.name}, {name},"
+                job = f"{workload.job.name} in {self._dtype.name}, {name},"
                 raise ArithmeticError(f"{job} has errors {errors[name]}, over {limit}")
         return errors
 
@@ -209,7 +219,7 @@ class Measurement:
         workload = self._workload
         for mode, count in (("forward", 1), ("both", 2)):
             own = seconds[row.contender, mode]
-            cost = sum((workload.forward, workload.backward)[:count], Cost())
+            cost = sum((workload.job.forward(), workload.job.backward())[:count], Cost())
             figures = {"ms": 1e3 * own, "share": self._least_seconds(cost) / own}
             baselines = [seconds[b, mode] for b in contenders.BASELINES if (b, mode) in seconds]
             if baselines:
@@ -230,9 +240,9 @@ class Measurement:
 
     def _gradient_row(self, label: str, seconds: Mapping[_Key, float], error: float) -> Row:
         own = seconds["fused", label] - seconds["fused", "forward"]
-        flops = self._workload.backward.flops / len(self._trained)
+        flops = self._workload.job.backward().flops / len(self._trained)
         return Row(
-            self._workload.name,
+            self._workload.job.name,
             self._dtype.name,
             f"fused, d{label} alone",
             backward_ms=1e3 * own,

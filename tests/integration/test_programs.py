@@ -1,6 +1,7 @@
 """The example, the benchmarks and the code in the docs all run."""
 
 import csv
+import importlib.util
 import re
 
 import checks
@@ -39,6 +40,32 @@ def test_a_benchmark_fills_its_table(program, shape, extra_column, tmp_path):
     assert all(float(row["both_ratio"]) > 0 for row in rows[:4])
     assert all(float(rows[0][name]) > 0 for name in ("both_share", extra_column))
     assert float(rows[0]["error"]) < 1e-5
+
+
+def test_the_list_of_workloads_needs_no_framework():
+    program = """
+import sys, workload_list
+assert set(workload_list.GPU_ORDER) <= {job.name for job in workload_list.ALL}
+print(sorted({"tensorflow", "torch"} & sys.modules.keys()))
+"""
+    assert checks.output_of("-c", program, cwd=checks.ROOT / "benchmarks") == "[]\n"
+
+
+def test_every_version_of_grouped_attention_does_the_same_job(tmp_path):
+    program = """
+import attention, harness
+def tiny():
+    return [attention._workload(workload.job.tiny()) for workload in attention.workloads()]
+harness.main(tiny)
+"""
+    contenders = ["fused", "stock", *["torch"] * bool(importlib.util.find_spec("torch"))]
+    names = ["prefill", "decoding"]
+    flags = [f"--workloads={','.join(names)}", f"--contenders={','.join(contenders)}"]
+    flags += ["--dtype=float32", "--rounds=1", "--threads=1", f"--csv={tmp_path}/out.csv"]
+    checks.output_of("-c", program, *flags, cwd=checks.ROOT / "benchmarks")
+    with open(tmp_path / "out.csv") as file:
+        errors = [float(row["error"]) for row in csv.DictReader(file) if row["error"]]
+    assert len(errors) == len(names) * len(contenders) and max(errors) < 1e-5
 
 
 def test_the_chart_is_drawn_from_a_benchmarks_file(tmp_path):
