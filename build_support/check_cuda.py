@@ -1,102 +1,202 @@
 """Builds the CUDA kernels without TensorFlow, checks them against float64, and times them.
 
-Usage: python -m build_support.check_cuda [--emulate | --sanitizer TOOL]
+Every stage builds first, unless an earlier build will do. The exit status is 0 if every case
+passed, 1 if any failed, and 3 if none failed but the deadline left some unfinished.
 """
 
 from __future__ import annotations
 
 import argparse
-import ctypes
+import math
 import os
+import re
 import shutil
-import subprocess
+import signal
 import sys
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from build_support import cuda, emulated, native
+from build_support import cuda, cuda_module, emulated, native, supervisor
+from build_support.results import FAILURES, FILE_NAME, UNFINISHED, Results
+from build_support.supervisor import Stage
 
+_STAGES = ("build", "check", "time", "sanitize", "toolchain")
+_SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _CHECKS = native.ROOT / "tests/cuda"
 _KERNEL_CHECKS = ("check_values.py", "check_edge_cases.py")
-_TOOLCHAIN_CHECKS = ("check_emulator.py", "check_registers.py")
+_TOOLCHAIN_CHECKS = ("check_emulator.py", "check_command.py", "check_registers.py")
+
+_DEADLINE_SECONDS = 540
+# Inductor and the sanitizers are slow, and the emulator far slower.
+_CASE_SECONDS = {"check": 45, "time": 120, "sanitize": 90}
+_EMULATED_CASE_SECONDS = 1200
+# Any line of compute-sanitizer's but its title and a clean summary. Pytest's rules end in "=".
+SANITIZER_COMPLAINT = re.compile(r"={9} (?!COMPUTE-SANITIZER|\w+ SUMMARY: 0 )\w.*[^=\n]$", re.M)
+
+
+def _seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m build_support.check_cuda", description=__doc__)
+    add = parser.add_argument
+    add(
+        "stages",
+        nargs="*",
+        metavar="STAGE",
+        help=f"any of {', '.join(_STAGES)}; by default check and time, and toolchain if emulating",
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--emulate", action="store_true", help="use the emulator and no GPU")
+    where.add_argument(
+        "--sanitizer",
+        choices=_SANITIZERS,
+        help="sanitize with this tool of compute-sanitizer alone; with no STAGE, do nothing else",
+    )
+    add(
+        "--results",
+        type=Path,
+        default=native.ROOT / "build/check_cuda",
+        metavar="FOLDER",
+        help=f"where to add to {FILE_NAME} and to each stage's log (default: build/check_cuda)",
+    )
+    add(
+        "--deadline",
+        type=_seconds,
+        metavar="SECONDS",
+        help=f"for the whole command (default: {_DEADLINE_SECONDS}, or none if emulating)",
+    )
+    add("--case-timeout", type=_seconds, metavar="SECONDS", help="after which a case has hung")
+    add("--architecture", metavar="sm_NN", help="build for this, and not for the visible card")
+    add(
+        "--checks",
+        action="append",
+        type=os.path.abspath,
+        metavar="PATH",
+        help="check and sanitize only this pytest file or FILE::TEST; may be repeated",
+    )
+    add("--workloads", metavar="NAMES", help="time only these: names or patterns, with commas")
+    add("--dtype", choices=("float16", "bfloat16", "float32"), default="float16", help="to time")
+    return parser
 
 
 def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument(
-        "--emulate",
-        action="store_true",
-        help="use the emulator and no GPU, and also check the emulator and the kernels' registers",
-    )
-    where.add_argument(
-        "--sanitizer",
-        choices=("memcheck", "racecheck", "synccheck"),
-        help="run the checks under this tool of compute-sanitizer, and time nothing",
-    )
-    return parser.parse_args()
+    parser = _parser()
+    arguments = parser.parse_intermixed_args()
+    if unknown := set(arguments.stages) - set(_STAGES):
+        parser.error(f"there is no stage {min(unknown)!r}; there are {', '.join(_STAGES)}")
+    if arguments.sanitizer:
+        arguments.stages = [*arguments.stages, "sanitize"]
+    if not arguments.stages:
+        arguments.stages = ["check", "time", *["toolchain"] * arguments.emulate]
+    if arguments.emulate and ("sanitize" in arguments.stages or arguments.architecture):
+        parser.error("sanitize and --architecture are for a GPU; the emulator always has ASan")
+    if "toolchain" in arguments.stages and not arguments.emulate:
+        parser.error("the toolchain stage needs --emulate")
+    return arguments
 
 
-def _require_gpu() -> None:
-    try:
-        usable = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
-    except OSError:
-        usable = False
-    if not usable:
+def _target(arguments: argparse.Namespace) -> str:
+    if arguments.emulate:
+        return cuda_module.EMULATOR
+    visible = cuda.visible_architecture()
+    if not visible and not (arguments.architecture and set(arguments.stages) == {"build"}):
         raise SystemExit("This machine has no usable GPU. --emulate runs the checks without one.")
+    architecture: str = arguments.architecture or visible or ""
+    if not re.fullmatch(r"sm_([89]\d|1\d\d)", architecture):
+        raise SystemExit(f"The kernels need sm_80 or a later architecture, not {architecture}.")
+    return architecture
 
 
-def _sanitizer(tool: str) -> list[str]:
+def _find_sanitizer() -> str:
     toolkit = cuda.find_toolkit(native.find_compiler(), required=True)
     assert toolkit
     folders = os.pathsep.join([str(Path(toolkit.nvcc).parent), *os.get_exec_path()])
     program = shutil.which("compute-sanitizer", path=folders)
     if program is None:
         raise SystemExit("compute-sanitizer is neither beside nvcc nor on the PATH.")
-    return [program, "--tool", tool, "--error-exitcode", "1"]
+    return program
 
 
-def _build_for_gpu() -> Path:
-    toolkit = cuda.find_toolkit(native.find_compiler(), required=True)
-    assert toolkit
-    build = native.Build(native.ROOT / "build/native")
-    module = build.cuda_module(toolkit)
-    build.run()
-    return module.parent
-
-
-def _pytest(files: tuple[str, ...]) -> list[str]:
-    # tests/conftest.py needs TensorFlow. Capturing less keeps a sanitizer's last words.
+def _pytest(files: Sequence[str]) -> list[str]:
     options = [
-        "-q",
-        "--override-ini=addopts=",
-        "--tb=short",
-        f"--confcutdir={_CHECKS}",
-        "--capture=sys",
+        *("-q", "--tb=short", "-p", "journal_plugin", "-p", "no:cacheprovider"),
+        *(f"--rootdir={_CHECKS}", "--override-ini=addopts=", "--override-ini=pythonpath="),
+        # tests/conftest.py needs TensorFlow. Capturing less keeps a sanitizer's last words.
+        *("--noconftest", "--capture=sys"),
     ]
     return [sys.executable, "-m", "pytest", *options, *(str(_CHECKS / file) for file in files)]
 
 
-def main() -> int:
-    arguments = _parse_arguments()
-    prefix = _sanitizer(arguments.sanitizer) if arguments.sanitizer else []
-    if not arguments.emulate:
-        _require_gpu()
-    folder = emulated.build() if arguments.emulate else _build_for_gpu()
-    path = os.pathsep.join(map(str, (folder, native.ROOT, _CHECKS.with_name("support"))))
-    on_host = {**os.environ, "PYTHONPATH": path}
-    on_device = {**on_host, **(emulated.environment() if arguments.emulate else {})}
+def _stages_after_build(arguments: argparse.Namespace, target: str) -> list[Stage]:
+    folders = (cuda_module.folder_for(target), native.ROOT, _CHECKS, _CHECKS.with_name("support"))
+    on_host = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([*map(str, folders), os.environ.get("PYTHONPATH", "")]),
+        "PYTHONUNBUFFERED": "1",
+        # Every new worker would pay for importing whatever plugins the machine has.
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    on_device: Mapping[str, str] = on_host | (emulated.environment() if arguments.emulate else {})
 
-    stages = [([*prefix, *_pytest(_KERNEL_CHECKS)], on_device)]
-    if not arguments.sanitizer:
-        benchmark = [sys.executable, str(native.ROOT / "benchmarks/gpu.py")]
-        options = ["--emulated", "--repeats=1"] if arguments.emulate else []
-        stages.append((benchmark + options, on_device))
-    if arguments.emulate:
-        stages.append((_pytest(_TOOLCHAIN_CHECKS), on_host))
-    for command, environment in stages:
-        if subprocess.run(command, env=environment, cwd=native.ROOT).returncode:
-            return 1
-    return 0
+    def patience(stage: str) -> float:
+        usual = _EMULATED_CASE_SECONDS if arguments.emulate else _CASE_SECONDS[stage]
+        return arguments.case_timeout or usual
+
+    checks = _pytest(arguments.checks or _KERNEL_CHECKS)
+    stages = []
+    if "check" in arguments.stages:
+        stages.append(Stage("check", checks, on_device, patience("check")))
+    if "time" in arguments.stages:
+        timing = [sys.executable, "benchmarks/gpu.py", f"--dtype={arguments.dtype}"]
+        timing += [f"--only={arguments.workloads}"] if arguments.workloads else []
+        timing += ["--emulated", "--repeats=1"] if arguments.emulate else []
+        stages.append(Stage("time", timing, on_device, patience("time")))
+    if "sanitize" in arguments.stages:
+        program = _find_sanitizer()
+        for tool in [arguments.sanitizer] if arguments.sanitizer else _SANITIZERS:
+            command = [program, "--tool", tool, *checks]
+            stages.append(
+                Stage(tool, command, on_device, patience("sanitize"), SANITIZER_COMPLAINT)
+            )
+    if "toolchain" in arguments.stages:
+        stages.append(Stage("toolchain", _pytest(_TOOLCHAIN_CHECKS), on_host, math.inf))
+    return stages
+
+
+def main() -> int:
+    began = time.monotonic()
+    arguments = _parse_arguments()
+    deadline = began + (
+        arguments.deadline or (math.inf if arguments.emulate else _DEADLINE_SECONDS)
+    )
+    target = _target(arguments)
+    stages = _stages_after_build(arguments, target)
+    try:
+        results = Results(arguments.results)
+        results.write(command=sys.argv[1:], target=target, date=time.strftime("%Y-%m-%dT%H:%M:%S"))
+    except OSError as error:
+        raise SystemExit(f"Cannot write into --results: {error}") from error
+    # As an exception, it stops the worker too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    def run(stage: Stage, share: float) -> bool:
+        now = time.monotonic()
+        print(f"-- {stage.name} (at {now - began:.0f} s)", flush=True)
+        return supervisor.run(stage, now + (deadline - now) * share, results)
+
+    build = [sys.executable, "-m", cuda_module.__name__, target]
+    if run(Stage("build", build, os.environ, math.inf), share=1):
+        # An equal share of what is left, so that no stage can starve those after it.
+        for done, stage in enumerate(stages):
+            run(stage, share=1 / (len(stages) - done))
+    print(f"-- done (at {time.monotonic() - began:.0f} s); see {results.folder / FILE_NAME}")
+    print(results.summary())
+    return 1 if results.any_of(*FAILURES) else 3 if results.any_of(UNFINISHED) else 0
 
 
 if __name__ == "__main__":

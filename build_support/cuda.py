@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import os
 import re
@@ -18,6 +19,8 @@ _SWITCH = "TF_FUSED_CUDA"
 _OLDEST_MAJOR = 12
 # TensorFlow's wheels are built with this one, so a driver that runs them runs it too.
 _PREFERRED_MAJOR = 12
+# CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
+_CAPABILITY_ATTRIBUTES = (75, 76)
 
 
 class _UnusableError(Exception):
@@ -31,7 +34,12 @@ class Toolkit:
     include_flags: Sequence[str]
     link_flags: Sequence[str]
 
-    def command(self, host: Sequence[str], host_flags: Sequence[str], strict: bool) -> list[str]:
+    def command(
+        self, host: Sequence[str], host_flags: Sequence[str], strict: bool, only: str | None = None
+    ) -> list[str]:
+        """`only` names one architecture to build for, in place of all."""
+        # Later cards compile the PTX when they load it.
+        code = [only] if only else [*ARCHITECTURES, "compute_80"]
         return [
             self.nvcc,
             f"-ccbin={host[-1]}",
@@ -41,8 +49,7 @@ class Toolkit:
             "--extended-lambda",
             # Only the FMAs that are written out, so that every kernel gets the same logits.
             "-fmad=false",
-            # Later cards compile the PTX when they load it.
-            f"-gencode=arch=compute_80,code=[{','.join(ARCHITECTURES)},compute_80]",
+            f"-gencode=arch=compute_80,code=[{','.join(code)}]",
             "-Xfatbin=-compress-all",
             "-Xptxas=-v",
             f"-Xcompiler={','.join([*host_flags, *['-Werror'] * strict])}",
@@ -73,6 +80,21 @@ def find_toolkit(host: Sequence[str], required: bool = False) -> Toolkit | None:
         )
     print(f"{why}\nBuilding tf_fused for the CPU alone.")
     return None
+
+
+def visible_architecture() -> str | None:
+    """That of the first visible card, such as "sm_90". None if there is no usable one."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    card, major, minor = (ctypes.c_int() for _ in range(3))
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(card), 0):
+        return None
+    for value, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
+        if driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, card):
+            return None
+    return f"sm_{major.value}{minor.value}"
 
 
 def _candidates() -> list[str]:

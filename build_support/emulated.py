@@ -9,7 +9,7 @@ from pathlib import Path
 
 from build_support import native
 
-_FOLDER = native.ROOT / "build/emulated"
+FOLDER = native.ROOT / "build/emulated"
 _EMULATOR = "tests/cuda/emulator"
 _SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all"]
 _KERNEL_FLAGS = [
@@ -33,7 +33,7 @@ class Mutation:
 
 def build(mutation: Mutation | None = None) -> Path:
     """Returns the folder that holds the Python module."""
-    build = native.Build(_FOLDER)
+    build = native.Build(FOLDER)
     stand_in = {"hardware.cuh": f'#include "{_EMULATOR}/hardware.h"\n'}
     flags = [_overlay("emulator", stand_in), *_KERNEL_FLAGS]
     kernels = native.cuda_sources()
@@ -74,7 +74,7 @@ def environment() -> dict[str, str]:
 
 def _overlay(name: str, headers: dict[str, str]) -> str:
     """The flag that makes these texts stand in for headers of cc/core/cuda."""
-    root = _FOLDER / "overlays" / name
+    root = FOLDER / "overlays" / name
     for header, text in headers.items():
         path = root / "cc/core/cuda" / header
         path.parent.mkdir(parents=True, exist_ok=True)

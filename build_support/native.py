@@ -136,10 +136,10 @@ class Build:
         objects = self.compile(sources("cc/python", "*.cc"), python_flags())
         return self.link("core.so", objects + self._cpu_core(), ["-shared"])
 
-    def cuda_module(self, toolkit: cuda.Toolkit) -> Path:
-        """The CUDA kernels for Python, without TensorFlow."""
+    def cuda_module(self, toolkit: cuda.Toolkit, architecture: str) -> Path:
+        """The CUDA kernels for Python, without TensorFlow, and for one kind of card."""
         objects = self.compile(sources("cc/python/cuda"), [*python_flags(), *toolkit.include_flags])
-        objects += [*self.descriptions(), *self.cuda_kernels(toolkit)]
+        objects += [*self.descriptions(), *self.cuda_kernels(toolkit, architecture)]
         return self.link(CUDA_MODULE, objects, ["-shared", *toolkit.link_flags])
 
     def core_tests(self) -> Path:
@@ -162,9 +162,9 @@ class Build:
         """The part of the core that no device owns."""
         return self.compile(_matching("DESCRIPTION_SOURCES"), ["-O2"])
 
-    def cuda_kernels(self, toolkit: cuda.Toolkit) -> list[Path]:
+    def cuda_kernels(self, toolkit: cuda.Toolkit, only: str | None = None) -> list[Path]:
         """Beside each object lies a `.log` with its kernels' registers and spills."""
-        command = [*toolkit.command(self._compiler, _COMMON_FLAGS, self._strict), f"-I{ROOT}"]
+        command = [*toolkit.command(self._compiler, _COMMON_FLAGS, self._strict, only), f"-I{ROOT}"]
         return [self._add_compile(command, file, "cuda", logged=True) for file in cuda_sources()]
 
     def compile(self, files: list[Path], flags: list[str], variant: str = "") -> list[Path]:

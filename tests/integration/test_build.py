@@ -1,6 +1,9 @@
 """What the build decides and says before it compiles anything."""
 
+import json
 import os
+import shutil
+import subprocess
 import sys
 
 import checks
@@ -117,6 +120,114 @@ print(steps.run([first, second], Path(sys.argv[1])))
     assert (tmp_path / "second").read_text() == "7\n"
 
 
+def check_cuda(*arguments, **environment):
+    return checks.run_python("-m", "build_support.check_cuda", *arguments, **environment)
+
+
 def test_the_gpu_check_says_so_if_there_is_no_gpu():
-    done = checks.run_python("-m", "build_support.check_cuda", CUDA_VISIBLE_DEVICES="")
+    done = check_cuda(CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1 and "no usable GPU" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["chekc"], "there is no stage 'chekc'"),
+        (["--deadline=0"], "not a positive number of seconds"),
+        (["--emulate", "sanitize"], "are for a GPU"),
+        (["toolchain"], "needs --emulate"),
+        (["build", "--architecture=sm_75"], "need sm_80 or a later"),
+        (["--emulate", "--results=README.md"], "Cannot write into --results"),
+    ],
+)
+def test_the_gpu_check_refuses_bad_arguments(arguments, message):
+    done = check_cuda(*arguments)
+    assert done.returncode and message in done.stderr
+
+
+@pytest.fixture
+def gpu_machine(tmp_path):
+    """A copy of the sources, a driver that shows an sm_89 card, and tools that only take notes."""
+    for folder in ("build_support", "cc"):
+        shutil.copytree(checks.ROOT / folder, tmp_path / folder)
+    driver = """
+int cuInit(int flags) { return 0; }
+int cuDeviceGet(int* card, int number) { return *card = 0; }
+int cuDeviceGetAttribute(int* value, int which, int card) { *value = which - 67; return 0; }
+"""
+    link = ["g++", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(link, input=driver, text=True, check=True)
+    compiler = f"""#!/bin/sh
+echo 'release 13.0'
+while [ $# -gt 1 ]; do
+  case $1 in -o) touch "$2";; -gencode*) echo "$1" >>{tmp_path}/compiled;; esac
+  shift
+done
+"""
+    # It is a worker whose one case passes, and racecheck complains all the same.
+    sanitizer = f"""#!{sys.executable}
+import sys
+from build_support.journal import Journal
+journal = Journal.of_this_worker()
+print("========= COMPUTE-SANITIZER")
+journal.start(*journal.plan(["only"]))
+journal.finish("passed")
+print("========= 1 passed =========")
+print("=========", "Error: Race reported" if "racecheck" in sys.argv else "ERROR SUMMARY: 0 errors")
+"""
+    (tmp_path / "bin").mkdir()
+    for name, text in {"nvcc": compiler, "compute-sanitizer": sanitizer}.items():
+        (tmp_path / "bin" / name).write_text(text)
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    def run(*arguments):
+        """The exit status, and the lines of results."""
+        tools = {"CUDA_HOME": str(tmp_path), "CXX": str(tmp_path / "bin/nvcc")}
+        done = check_cuda(
+            *arguments, "--results=out", cwd=tmp_path, LD_LIBRARY_PATH=str(tmp_path), **tools
+        )
+        lines = map(json.loads, (tmp_path / "out/results.jsonl").read_text().splitlines())
+        return done.returncode, [line for line in lines if "case" in line]
+
+    pytest.importorskip("pybind11")
+    return run
+
+
+def test_the_gpu_check_builds_for_its_card_and_only_after_a_change(gpu_machine, tmp_path):
+    source = tmp_path / "cc/core/cuda/product.cu"
+    gpu_machine("build")
+    compiled = (tmp_path / "compiled").read_text()
+    assert set(compiled.split()) == {"-gencode=arch=compute_80,code=[sm_89]"}
+    source.touch()
+    gpu_machine("build")
+    assert (tmp_path / "compiled").read_text() == compiled
+    source.write_text(source.read_text() + "\n")
+    status, lines = gpu_machine("build")
+    assert (tmp_path / "compiled").read_text() != compiled
+    assert status == 0 and [line["reused"] for line in lines] == [False, True, False]
+
+
+def test_a_sanitizers_complaint_fails_its_stage(gpu_machine):
+    status, lines = gpu_machine("sanitize")
+    assert status == 1
+    assert [(line["stage"], line["outcome"]) for line in lines] == [
+        ("build", "passed"),
+        ("memcheck", "passed"),
+        ("racecheck", "passed"),
+        ("racecheck", "failed"),
+        ("synccheck", "passed"),
+    ]
+    assert "Race reported" in lines[3]["detail"]
+    status, more_lines = gpu_machine("--sanitizer", "memcheck")
+    assert status == 0
+    assert [line["stage"] for line in more_lines[len(lines) :]] == ["build", "memcheck"]
+
+
+def test_a_stage_that_never_starts_leaves_time_for_the_next(gpu_machine, tmp_path):
+    program = tmp_path / "bin/compute-sanitizer"
+    program.write_text('#!/bin/sh\n[ "$2" = memcheck ] && exec sleep 600\necho "No device"\n')
+    gpu_machine("build")
+    status, lines = gpu_machine("sanitize", "--deadline=6")
+    assert status == 1
+    assert [line["outcome"] for line in lines[2:]] == ["unfinished", "crashed", "crashed"]
+    assert "No device" in lines[-1]["detail"]
