@@ -83,3 +83,13 @@ def test_nan_reaches_only_its_own_scores():
 @pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=lambda dtype: dtype.name)
 def test_a_gradient_larger_than_the_cache(dtype):
     checks.assert_matches_oracle(op_table.additive_scores((200,), 1, 66, 1024), dtype)
+
+
+@checks.every_type
+@pytest.mark.parametrize("key", [-150, 150])
+def test_a_large_key_among_ordinary_queries_saturates(key, dtype):
+    """Such queries would take the factored route, whose exponential this key overflows."""
+    case = op_table.additive_scores((), 6, 5, 20, transform=lambda q, k, *rest: (q, k + key, *rest))
+    inputs = checks.inputs_of(case, dtype)
+    exact = np.sign(key) * checks.as_float64(inputs[2]).sum()
+    np.testing.assert_allclose(checks.as_float64(case.fused(*inputs)), exact, rtol=2**-7)
