@@ -49,7 +49,6 @@ def relative_errors(actual: list[Any], exact: list[np.ndarray]) -> list[float]:
     """For each tensor, the norm of its error over the norm of its exact value."""
     errors = []
     for tensor, expected in zip(actual, exact, strict=True):
-        values = tf.cast(tensor, tf.float64) if tf.is_tensor(tensor) else tensor.double()
-        difference = np.linalg.norm(np.asarray(values) - expected)
+        difference = np.linalg.norm(np.asarray(tensor).astype(np.float64) - expected)
         errors.append(float(difference / (np.linalg.norm(expected) or 1)))
     return errors

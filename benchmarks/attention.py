@@ -62,10 +62,20 @@ def _workload(job: Attention) -> Workload:
         output = tf.einsum("...hgqk,...khd->...qhgd", tf.reshape(weights, logits.shape), v)
         return tf.reshape(output, [-1, *job.shape[1:]])
 
+    def elementwise(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, *terms: tf.Tensor) -> tf.Tensor:
+        """For one query. XLA fuses each product with its sum, and so transposes no cache."""
+        q = tf.reshape(q * size**-0.5, [-1, 1, key_heads, job.group, size])
+        logits = tf.reshape(tf.reduce_sum(q * k[:, :, :, None], -1), [-1, keys, job.shape[-2], 1])
+        weights = tf.transpose(weights_of(tf.transpose(logits, [0, 2, 3, 1]), terms), [0, 3, 1, 2])
+        weights = tf.reshape(weights, [-1, keys, key_heads, job.group, 1])
+        return tf.reshape(tf.reduce_sum(weights * v[:, :, :, None], 1), [-1, *job.shape[1:]])
+
     return Workload(
         job,
         functools.partial(call, tf_fused),
         grouped if job.group > 1 else stock,
+        other_stock=[elementwise] * (queries == 1),
+        only_reads=queries == 1,
         stock_temporary=math.prod(job.logits_shape),
         exact=functools.partial(call, tf_fused.reference) if job.dropout_rate else None,
     )

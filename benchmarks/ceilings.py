@@ -58,3 +58,9 @@ def memory_copy(threads: int) -> Loop:
 
     pairs = [(buffer(), buffer()) for _ in range(threads)]
     return Loop(_on_threads(lambda thread: np.copyto(*pairs[thread]), threads), 2 * _BYTES)
+
+
+@functools.cache
+def memory_read(threads: int) -> Loop:
+    buffers = [np.ones(_BYTES // threads // 4, np.int32) for _ in range(threads)]
+    return Loop(_on_threads(lambda thread: buffers[thread].max(), threads), _BYTES)

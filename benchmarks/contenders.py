@@ -7,13 +7,14 @@ import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
+import peers
 import tensorflow as tf
 from workload import Workload
 
 BASELINES = ("stock", "xla")
 FUSED = ("fused", "fused_xla")
-NAMES = (*FUSED, *BASELINES, "torch")
+PEERS = tuple(peers.REQUIREMENTS)
+NAMES = (*FUSED, *BASELINES, *PEERS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +23,6 @@ class Contender:
 
     forward: Callable[[], list[Any]]
     both: Callable[[], list[Any]]
-    # What to check in place of `both`, if that has its tensors in a layout of its own.
-    comparable: Callable[[], list[Any]] | None = None
 
 
 def with_gradients(function: Callable[..., Any], trained: Sequence[int]) -> Callable[..., Any]:
@@ -53,8 +52,6 @@ def make(
     upstreams: list[tf.Tensor],
     trained: Sequence[int],
 ) -> Contender:
-    if name == "torch":
-        return _make_torch(workload, inputs, upstreams, trained)
     functions = [workload.fused] if name in FUSED else [workload.stock, *workload.other_stock]
 
     def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], list[Any]]:
@@ -71,31 +68,3 @@ def _fastest(calls: list[Callable[[], list[Any]]]) -> Callable[[], list[Any]]:
     if len(calls) == 1:
         return calls[0]
     return min(calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=3)))
-
-
-def _make_torch(
-    workload: Workload, inputs: list[tf.Tensor], upstreams: list[tf.Tensor], trained: Sequence[int]
-) -> Contender:
-    import torch
-    import torch_jobs
-
-    torch.set_num_threads(tf.config.threading.get_intra_op_parallelism_threads())
-
-    def convert(tensor: tf.Tensor) -> Any:
-        if tensor.dtype != tf.bfloat16:
-            return torch.from_numpy(np.array(tensor))
-        return torch.from_numpy(np.array(tensor, np.float32)).bfloat16()
-
-    tensors = [convert(x).requires_grad_(i in trained) for i, x in enumerate(inputs)]
-    seeds = [convert(upstream) for upstream in upstreams]
-    versions = torch_jobs.versions(workload.job)
-    # Where PyTorch has a fused kernel, the plain version would only use up time and memory.
-    entered = [v for name, v in versions.items() if name != "eager"] or [versions["eager"]]
-    timed = [version.timed_calls(tensors) for version in entered]
-    boths = [both for _, both in timed]
-    both = _fastest(boths)
-    return Contender(
-        _fastest([forward for forward, _ in timed]),
-        both,
-        lambda: torch_jobs.with_gradients(entered[boths.index(both)].whole, tensors, seeds),
-    )

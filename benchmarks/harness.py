@@ -6,9 +6,11 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import accuracy
 import contenders
+import peers
 import report
 import tensorflow as tf
 import workload_list
@@ -26,6 +28,9 @@ _THREADS = flags.DEFINE_integer(
 )
 _CONTENDERS = flags.DEFINE_list(
     "contenders", "fused,fused_xla,stock,xla", f"Any of {', '.join(contenders.NAMES)}."
+)
+_OTHER_BUILD = flags.DEFINE_string(
+    "other_build", None, "For the contender of this name: a folder with another built tf_fused."
 )
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "The least number of timed turns.", lower_bound=1)
 _CSV = flags.DEFINE_string("csv", None, "Also write the table to this file.")
@@ -75,7 +80,7 @@ def _run(workloads: Sequence[Workload]) -> list[report.Row]:
             )
             with tf.device("CPU"), tf_fused.backend("native"):
                 job = Measurement(workload, tf.as_dtype(dtype), _THREADS.value, _ROUNDS.value)
-                rows += job.rows(_CONTENDERS.value)
+                rows += job.rows(_CONTENDERS.value, _OTHER_BUILD.value)
             del job
             if _CSV.value:
                 report.write_csv(rows, _CSV.value)
@@ -85,6 +90,23 @@ def _run(workloads: Sequence[Workload]) -> list[report.Row]:
     return rows
 
 
+def use_threads(count: int) -> None:
+    tf.config.threading.set_intra_op_parallelism_threads(count)
+    tf.config.threading.set_inter_op_parallelism_threads(count)
+    # XLA sizes its own pool by the processors that it may use, and peers inherit those.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
+def _check_peers() -> None:
+    for name in _CONTENDERS.value:
+        needed = peers.REQUIREMENTS.get(name, [])
+        if not all(map(importlib.util.find_spec, needed)):
+            raise app.UsageError(f"the {name} contender needs: pip install {' '.join(needed)}")
+    record = Path(_OTHER_BUILD.value or os.devnull, "tf_fused/_build.json")
+    if "other_build" in _CONTENDERS.value and not record.exists():
+        raise app.UsageError("--other_build must name a folder that holds a built tf_fused")
+
+
 def main(
     make_workloads: Callable[[], Sequence[Workload]],
     summarize: Callable[[Sequence[report.Row]], None] = lambda rows: None,
@@ -92,12 +114,8 @@ def main(
     def program(arguments: list[str]) -> None:
         if len(arguments) > 1:
             raise app.UsageError(f"unexpected argument '{arguments[1]}'")
-        if "torch" in _CONTENDERS.value and not importlib.util.find_spec("torch"):
-            raise app.UsageError("the torch contender needs: pip install torch")
-        tf.config.threading.set_intra_op_parallelism_threads(_THREADS.value)
-        tf.config.threading.set_inter_op_parallelism_threads(_THREADS.value)
-        # XLA sizes its own pool by the processors that it may use.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: _THREADS.value])
+        _check_peers()
+        use_threads(_THREADS.value)
         # Every workload has functions of its own, which TensorFlow takes for retracing.
         tf.get_logger().setLevel("ERROR")
         workloads = _select(make_workloads())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import math
 import statistics
 import time
@@ -13,6 +15,8 @@ from typing import Any
 import accuracy
 import ceilings
 import contenders
+import numpy as np
+import peers
 import tensorflow as tf
 from jobs import Cost, Input
 from report import Row
@@ -20,6 +24,8 @@ from workload import Workload
 
 # A contender, and "forward", "both" or the name of one gradient.
 _Key = tuple[str, str]
+
+_OURS = (*contenders.FUSED, "other_build")
 
 # Short calls are repeated within one sample, up to about this many seconds.
 _SAMPLE_SECONDS = 0.005
@@ -32,26 +38,33 @@ _SPARE_SECONDS = 2.5
 _TEMPORARIES = 5
 
 
-def median_seconds(calls: Mapping[_Key, Callable[[], Any]], rounds: int) -> dict[_Key, float]:
-    """Interleaved, so that a slow spell of the machine falls on all alike."""
+# From a number of repeats to the seconds that each of them took.
+_Timer = Callable[[int], float]
 
-    def sample(call: Callable[[], Any], repeats: int) -> float:
+
+def timer_of(call: Callable[[], Any]) -> _Timer:
+    def sample(repeats: int) -> float:
         start = time.perf_counter()
         for _ in range(repeats):
             call()
         return (time.perf_counter() - start) / repeats
 
+    return sample
+
+
+def median_seconds(timers: Mapping[_Key, _Timer], rounds: int) -> dict[_Key, float]:
+    """Interleaved, so that a slow spell of the machine falls on all alike."""
     first = {}
-    for key, call in calls.items():
-        call()
-        first[key] = sample(call, 1)
+    for key, timer in timers.items():
+        timer(1)
+        first[key] = timer(1)
 
     def is_hopeless(name: str, mode: str) -> bool:
         """A baseline this far behind the other decides no ratio, so one sample will do."""
         best = min(first.get((b, mode), math.inf) for b in contenders.BASELINES)
         return name in contenders.BASELINES and first[name, mode] > max(1, 2 * best)
 
-    samples: dict[_Key, list[float]] = {key: [] for key in calls if not is_hopeless(*key)}
+    samples: dict[_Key, list[float]] = {key: [] for key in timers if not is_hopeless(*key)}
     start, done = time.perf_counter(), 0
     while done < rounds or (done < 3 * rounds and time.perf_counter() - start < _SPARE_SECONDS):
         done += 1
@@ -59,8 +72,8 @@ def median_seconds(calls: Mapping[_Key, Callable[[], Any]], rounds: int) -> dict
             if key[0] == "ceiling" and done > rounds:
                 continue
             if first[key] < _SHORT_SECONDS:
-                calls[key]()
-            times.append(sample(calls[key], max(1, int(_SAMPLE_SECONDS / first[key]))))
+                timers[key](1)
+            times.append(timers[key](max(1, int(_SAMPLE_SECONDS / first[key]))))
     # A ceiling is the best that the machine did meanwhile.
     return first | {
         key: min(times) if key[0] == "ceiling" else statistics.median(times)
@@ -134,31 +147,47 @@ class Measurement:
             self._stock_operands = _operands(workload.stock_inputs, workload.stock, dtype)
         self._trained = [i for i, spec in enumerate(workload.job.inputs()) if spec.trained]
 
-    def rows(self, names: Sequence[str]) -> list[Row]:
-        workload = self._workload
+    def rows(self, names: Sequence[str], other_build: str | None = None) -> list[Row]:
         rows = {
-            name: Row(workload.job.name, self._dtype.name, name, note=self._reason_to_skip(name))
+            name: Row(
+                self._workload.job.name, self._dtype.name, name, note=self._reason_to_skip(name)
+            )
             for name in names
         }
-        entered = {name: self._make(name, self._trained) for name in rows if not rows[name].note}
-        errors = self._check(entered, rows)
-        calls = {
-            (name, mode): getattr(contender, mode)
+        with contextlib.ExitStack() as stack:
+            outside = {
+                name: stack.enter_context(contextlib.closing(peers.Peer(name, other_build)))
+                for name in contenders.PEERS
+                if name in rows and not rows[name].note
+            }
+            return self._measure(rows, outside)
+
+    def _measure(self, rows: Mapping[str, Row], outside: Mapping[str, peers.Peer]) -> list[Row]:
+        workload = self._workload
+        inside = [name for name in rows if name not in outside and not rows[name].note]
+        entered = {name: self._make(name, self._trained) for name in inside}
+        exact = accuracy.exact_results(workload, self._inputs, self._upstreams, self._trained)
+        errors = self._check(entered, rows, exact)
+        timers = {
+            (name, mode): timer_of(getattr(contender, mode))
             for name, contender in entered.items()
             for mode in ("forward", "both")
         }
+        for name, peer in outside.items():
+            modes = self._enter_peer(peer, rows[name], exact)
+            timers.update({(name, mode): functools.partial(peer.seconds, mode) for mode in modes})
         separate = workload.separate_gradients if "fused" in entered else ()
         for label, position in zip(separate, self._trained, strict=False):
-            calls["fused", label] = self._make("fused", [position]).both
+            timers["fused", label] = timer_of(self._make("fused", [position]).both)
         loops = self._ceiling_loops()
-        calls.update({("ceiling", name): loop.run for name, loop in loops.items()})
-        seconds = median_seconds(calls, self._rounds)
+        timers.update({("ceiling", name): timer_of(loop.run) for name, loop in loops.items()})
+        seconds = median_seconds(timers, self._rounds)
         self._ceilings = {
             name: loop.amount / seconds["ceiling", name] for name, loop in loops.items()
         }
 
-        for name in entered:
-            self._fill(rows[name], seconds)
+        for row in rows.values():
+            self._fill(row, seconds)
         extra = [
             self._gradient_row(label, seconds, errors["fused"][len(self._upstreams) + i])
             for i, label in enumerate(separate)
@@ -170,30 +199,47 @@ class Measurement:
         ceiling.forward_gbs = self._ceilings["bytes"] / 1e9
         return [*rows.values(), *extra, ceiling]
 
+    def _operands_of(self, name: str) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        return (self._inputs, self._upstreams) if name in _OURS else self._stock_operands
+
     def _make(self, name: str, trained: Sequence[int]) -> contenders.Contender:
-        operands = (
-            (self._inputs, self._upstreams) if name in contenders.FUSED else self._stock_operands
-        )
-        return contenders.make(name, self._workload, *operands, trained)
+        return contenders.make(name, self._workload, *self._operands_of(name), trained)
+
+    def _enter_peer(self, peer: peers.Peer, row: Row, exact: list[np.ndarray]) -> list[str]:
+        """Prepares and checks it, and returns the modes in which it can be timed."""
+        inputs, upstreams = ([x.numpy() for x in xs] for xs in self._operands_of(row.contender))
+        peer.prepare(self._workload.job, inputs, upstreams, self._trained, self._threads)
+        row.note = " / ".join(filter(None, dict.fromkeys(peer.forms.values()))) or None
+        if not peer.forms:
+            row.note = "has no form of this job"
+        elif row.contender in _OURS or not self._workload.exact:
+            checked = map(peer.results, peer.forms)
+            row.error = max(max(accuracy.relative_errors(x, exact[: len(x)])) for x in checked)
+            # Other libraries may round more often than we do.
+            if not row.error <= 10 * accuracy.LIMITS[self._dtype.name]:
+                row.note = "wrong, so not timed"
+                return []
+        return list(peer.forms)
 
     def _reason_to_skip(self, name: str) -> str | None:
         needed = _TEMPORARIES * self._workload.stock_temporary * max(4, self._dtype.size)
         # The allocator keeps what it has once held, so only part of the memory is a safe bet.
-        if name not in contenders.FUSED and needed > 0.6 * _usable_bytes():
+        if name not in _OURS and needed > 0.6 * _usable_bytes():
             return f"skipped: needs about {needed / 1e9:.0f} GB"
         return None
 
     def _check(
-        self, entered: Mapping[str, contenders.Contender], rows: Mapping[str, Row]
+        self,
+        entered: Mapping[str, contenders.Contender],
+        rows: Mapping[str, Row],
+        exact: list[np.ndarray],
     ) -> dict[str, list[float]]:
         """Fills in memory and error, and returns the error of each result and gradient."""
         workload = self._workload
-        exact = accuracy.exact_results(workload, self._inputs, self._upstreams, self._trained)
         errors = {}
         for name, contender in entered.items():
             results, rows[name].peak_mb = _with_peak_megabytes(contender.both)
             if name in contenders.FUSED or not workload.exact:
-                results = contender.comparable() if contender.comparable else results
                 errors[name] = accuracy.relative_errors(results, exact)
                 rows[name].error = max(errors[name])
         limit = accuracy.LIMITS[self._dtype.name]
@@ -206,9 +252,10 @@ class Measurement:
     def _ceiling_loops(self) -> dict[str, ceilings.Loop]:
         plain = "float64" if self._dtype == tf.float64 else "float32"
         dtype = self._dtype.name if self._workload.has_products else plain
+        move = ceilings.memory_read if self._workload.only_reads else ceilings.memory_copy
         return {
             "flops": ceilings.multiply_adds(dtype, self._threads),
-            "bytes": ceilings.memory_copy(self._threads),
+            "bytes": move(self._threads),
         }
 
     def _least_seconds(self, cost: Cost) -> float:
@@ -218,13 +265,15 @@ class Measurement:
     def _fill(self, row: Row, seconds: Mapping[_Key, float]) -> None:
         workload = self._workload
         for mode, count in (("forward", 1), ("both", 2)):
-            own = seconds[row.contender, mode]
+            own = seconds.get((row.contender, mode))
+            if own is None:
+                return
             cost = sum((workload.job.forward(), workload.job.backward())[:count], Cost())
             figures = {"ms": 1e3 * own, "share": self._least_seconds(cost) / own}
             baselines = [seconds[b, mode] for b in contenders.BASELINES if (b, mode) in seconds]
             if baselines:
                 figures["ratio"] = min(baselines) / own
-            if workload.stock_inputs and row.contender not in contenders.FUSED:
+            if workload.stock_inputs and row.contender not in _OURS:
                 # It does other work than the costs describe.
                 del figures["share"]
             elif workload.has_products:

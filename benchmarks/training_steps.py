@@ -137,7 +137,7 @@ def _measure(name: str) -> list[report.Row]:
     workload = _TABLE[name]
     keras.utils.set_random_seed(0)
     steps = workload.make().training_steps()
-    calls = {(version, "both"): step for version, step in steps.items()}
+    calls = {(version, "both"): measure.timer_of(step) for version, step in steps.items()}
     seconds = measure.median_seconds(calls, workload.turns * step_comparison.ROUNDS.value)
     baselines = [seconds[version, "both"] for version in contenders.BASELINES if version in steps]
     rows = {

@@ -20,6 +20,8 @@ class Workload:
     other_stock: Sequence[Callable[..., Any]] = ()
     # Whether bfloat16 can use dot-product instructions, which have their own ceiling.
     has_products: bool = True
+    # Whether it writes next to nothing, so that its ceiling is the rate of reading memory.
+    only_reads: bool = False
     # The elements of the largest temporary that the stock version makes.
     stock_temporary: int = 0
     # What an unfused version moves, if the program reports bandwidth.
