@@ -5,6 +5,7 @@ import subprocess
 
 import checks
 import numpy as np
+import op_table
 import pytest
 import stored_model
 import tensorflow as tf
@@ -14,6 +15,8 @@ from tensorflow.python.framework import op_def_registry
 
 import tf_fused
 from tf_fused._library import raw_ops
+
+OP_COUNT = len(op_table.ONE_OF_EACH)
 
 # Trains through each loaded function, in a process that has nothing of the tests'.
 LOAD = """
@@ -43,8 +46,11 @@ print(len(files), "tf_fused" in sys.modules)
 def test_native_ops_load_in_a_new_process_after_the_import(tmp_path):
     stored_model.export(tmp_path, stored_model.forward)
     stored_model.write_values(tmp_path)
-    assert len(stored_model.native_ops_in(tmp_path)) == 10
-    assert checks.output_of("-c", "import tf_fused" + LOAD, tmp_path).split() == ["10", "True"]
+    assert len(stored_model.native_ops_in(tmp_path)) == OP_COUNT
+    assert checks.output_of("-c", "import tf_fused" + LOAD, tmp_path).split() == [
+        str(OP_COUNT),
+        "True",
+    ]
 
 
 def test_a_reference_export_holds_no_trace_of_this_package(tmp_path):
@@ -52,7 +58,7 @@ def test_a_reference_export_holds_no_trace_of_this_package(tmp_path):
         stored_model.export(tmp_path, stored_model.forward)
     stored_model.write_values(tmp_path)
     assert not re.search(rb"(?i)tf_?fused", (tmp_path / "saved_model.pb").read_bytes())
-    assert checks.output_of("-c", LOAD, tmp_path).split() == ["10", "False"]
+    assert checks.output_of("-c", LOAD, tmp_path).split() == [str(OP_COUNT), "False"]
 
 
 every_recording = pytest.mark.parametrize("folder", stored_model.RECORDED, ids=lambda f: f.name)
