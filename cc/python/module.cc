@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
@@ -77,19 +78,34 @@ py::dict DescribePlan(const std::string& text, py::handle first, py::handle seco
                   "columns"_a = sizes(plan.loops.columns), "sum"_a = sizes(plan.loops.depth));
 }
 
-void Execute(cpu::Kernel kernel, const Call& call, int threads) {
+// Runs one task after another, and notes the seconds of each.
+class TaskTimer final : public cpu::ThreadPool {
+ public:
+  void Run(int64_t tasks, int, cpu::TaskFunction body) override {
+    std::vector<double>& seconds = loops.emplace_back();
+    for (int64_t task = 0; task < tasks; ++task) {
+      const auto start = std::chrono::steady_clock::now();
+      body(task, 0);
+      seconds.push_back(
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    }
+  }
+
+  std::vector<std::vector<double>> loops;
+};
+
+void Execute(cpu::Kernel kernel, const Call& call, int threads, cpu::ThreadPool& pool) {
   const int64_t bytes = cpu::ScratchBytes(kernel, call, threads);
   py::array_t<uint8_t> scratch(SaturatingAdd(bytes, cpu::kCacheLine));
   uint8_t* start = scratch.mutable_data();
   start += -reinterpret_cast<uintptr_t>(start) % cpu::kCacheLine;
   const py::gil_scoped_release release;
-  host::WorkerPool pool = host::WorkerPool::OnNewThreads();
   cpu::Context context(threads, pool, start);
   Check(kernel(call, context));
 }
 
-py::list Run(const std::string& name, const py::dict& named, const std::optional<std::string>& isa,
-             int threads) {
+py::list RunOn(cpu::ThreadPool& pool, const std::string& name, const py::dict& named,
+               const std::optional<std::string>& isa, int threads) {
   CheckThreads(threads);
   const Arguments arguments(name, named);
   const Op& op = *arguments.node.op;
@@ -110,8 +126,21 @@ py::list Run(const std::string& name, const py::dict& named, const std::optional
     tensor.data = result.mutable_data();
     results.append(result);
   }
-  Execute(FindInstructionSet(isa).KernelFor(op), storage.call, threads);
+  Execute(FindInstructionSet(isa).KernelFor(op), storage.call, threads, pool);
   return results;
+}
+
+py::list Run(const std::string& name, const py::dict& named, const std::optional<std::string>& isa,
+             int threads) {
+  host::WorkerPool pool = host::WorkerPool::OnNewThreads();
+  return RunOn(pool, name, named, isa, threads);
+}
+
+std::vector<std::vector<double>> TimeTasks(const std::string& name, const py::dict& named,
+                                           int threads) {
+  TaskTimer timer;
+  RunOn(timer, name, named, std::nullopt, threads);
+  return timer.loops;
 }
 
 }  // namespace
@@ -142,6 +171,10 @@ PYBIND11_MODULE(_core, module) {
   module.def("run", &Run, py::arg("op"), py::arg("arguments"), py::kw_only(),
              py::arg("isa") = py::none(), py::arg("threads") = 1,
              "Runs an op on inputs and attributes given by name; returns its outputs in order.");
+  module.def(
+      "time_tasks", &TimeTasks, py::arg("op"), py::arg("arguments"), py::kw_only(),
+      py::arg("threads"),
+      "For each parallel loop of the op on that many threads, the seconds of each of its tasks.");
   module.def(
       "multiply_add_loop",
       [](const std::string& dtype, int64_t steps) {

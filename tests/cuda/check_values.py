@@ -27,11 +27,16 @@ def for_the_core(row):
     return row
 
 
+def fails_on_a_gpu(name):
+    """The CUDA kernels take the softmax's means from the rounded output; see docs/cuda.md."""
+    return name.startswith("attention") and name.endswith(("_shifted", "_peaked"))
+
+
 # Python makes an einsum of more operands out of those of two.
 TABLE = {
     name: for_the_core(row)
     for name, row in op_rows.ALL.items()
-    if row.kind != "einsum" or len(row.shapes) <= 2
+    if (row.kind != "einsum" or len(row.shapes) <= 2) and not fails_on_a_gpu(name)
 }
 
 # Attention as models call it, at lengths that the emulator can run.

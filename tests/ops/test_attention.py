@@ -14,13 +14,15 @@ import tf_fused
 
 pytestmark = pytest.mark.kernels
 
-# Around tiles of 6 and 12 rows, strips of 48, vectors of 4 to 16, and blocks of 64 to 256 keys.
+# Around decoding's 8 rows, tiles of 6 and 12, strips of 48, vectors of 4 to 16, and blocks of keys.
 LENGTHS = [
     1,
     2,
     5,
     6,
     7,
+    8,
+    9,
     11,
     12,
     13,
@@ -39,6 +41,8 @@ LENGTHS = [
     129,
     256,
     257,
+    289,
+    385,
 ]
 HEAD_SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 20, 31, 32, 33, 40, 48, 49, 64, 65, 128, 160]
 SWEEP_TYPES = pytest.mark.parametrize(
@@ -71,6 +75,16 @@ def test_the_rounding_of_the_output_stays_out_of_the_gradients_over_few_keys(key
 def test_head_sizes_across_tile_edges(size, dtype):
     checks.assert_matches_oracle(op_table.attention((2, 21, 2, size), value_size=6), dtype)
     checks.assert_matches_oracle(op_table.attention((2, 21, 2, 6), value_size=size), dtype)
+
+
+@SWEEP_TYPES
+@pytest.mark.parametrize("size", [1, 8, 20, 33, 64, 130])
+@pytest.mark.parametrize(("queries", "group"), [(1, 1), (1, 2), (3, 1), (1, 4), (1, 5), (4, 2)])
+def test_decoding_across_its_edges(queries, group, size, dtype):
+    heads = 3 * group
+    options = {"biases": [(heads, 1, 531)], "causal": True, "query_offset": [531, 260]}
+    case = op_table.attention((2, queries, heads, size), (2, 531, 3, size), **options)
+    checks.assert_matches_oracle(case, dtype)
 
 
 @pytest.mark.parametrize("kept", list(itertools.product((0, 1), repeat=5)), ids=str)
@@ -269,12 +283,13 @@ def test_huge_logits(backend):
 
 
 @checks.every_type
-def test_the_backward_pass_recomputes_huge_logits_exactly(dtype):
+@pytest.mark.parametrize("queries", [70, 3])
+def test_the_backward_pass_recomputes_huge_logits_exactly(queries, dtype):
     # One rounding of difference would turn a weight of 1 into 0 or infinity.
-    query, key = (checks.random_tensor((70, 1, 33), dtype, seed, 3e3) for seed in (0, 1))
+    query, key = (checks.random_tensor((n, 1, 33), dtype, n, 3e3) for n in (queries, 71))
     dvalue = run([query, key, tf.ones_like(key)])[-1]
     products = np.einsum("qhd,khd->qk", checks.as_float64(query), checks.as_float64(key))
-    assert_rows(dvalue, np.bincount(products.argmax(-1), minlength=70))
+    assert_rows(dvalue, np.bincount(products.argmax(-1), minlength=71))
 
 
 def test_extreme_offsets(backend):

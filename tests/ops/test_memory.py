@@ -3,6 +3,7 @@
 import re
 
 import checks
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -62,6 +63,25 @@ def test_awkward_shapes_still_give_every_thread_work(query, key, biases):
     for op, more in (("Attention", {}), ("AttentionGrad", saved)):
         sizes = [scratch(op, threads, **inputs, **more) for threads in (6, 7, 8)]
         assert sizes[0] < sizes[1] < sizes[2]
+
+
+@pytest.mark.parametrize("threads", [2, 16, 64])
+@pytest.mark.parametrize(
+    ("query", "key"),
+    [
+        ((1, 512, 12, 16), (1, 512, 12, 16)),
+        ((1, 6144, 1, 8), (1, 1024, 1, 8)),
+        ((1, 1, 32, 64), (1, 8192, 8, 64)),
+    ],
+    ids=["heads", "one_head", "decoding"],
+)
+def test_batch_1_gives_about_a_task_to_each_thread_or_more(query, key, threads):
+    inputs = {"query": np.ones(query, np.float32), "key": np.ones(key, np.float32)}
+    inputs["value"] = inputs["key"]
+    output, statistics = _core.run("Attention", inputs)
+    saved = {"output": output, "statistics": statistics, "upstream": output}
+    for op, more in (("Attention", {}), ("AttentionGrad", saved)):
+        assert len(_core.time_tasks(op, inputs | more, threads=threads)[0]) >= 0.9 * threads
 
 
 def test_the_extra_msa_shape_runs_in_under_6_gb():

@@ -53,7 +53,7 @@ def assert_threads_change_nothing(case, inputs, recorded_calls):
     for op, arguments, outputs in recorded_calls:
         for isa in _core.available_isas():
             alone = _core.run(op, arguments, isa=isa, threads=1)
-            for threads in (2, 5):
+            for threads in (2, 5, 64):
                 assert checks.same_bits(_core.run(op, arguments, isa=isa, threads=threads), alone)
             if isa == _core.active_isa():
                 assert checks.same_bits(outputs[: len(alone)], alone)

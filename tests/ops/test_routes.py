@@ -1,5 +1,7 @@
 """Every route of the CPU kernels has a row of the op table that provably takes it."""
 
+import os
+
 import checks
 import numpy as np
 import op_table
@@ -8,6 +10,19 @@ import routes
 import tensorflow as tf
 
 pytestmark = pytest.mark.kernels
+
+
+def with_hidden_nan(query, key, value):
+    query[5] = value[5] = np.nan
+    return query, key, value
+
+
+SEES = (np.arange(20) != 5) & (np.arange(20) != 5)[:, None]
+# No oracle takes a NaN, so test_attention_isolation.py checks the results of such calls.
+CASES = {
+    **op_table.ALL,
+    "attention_hidden_nan": op_table.attention((20, 2, 8), mask=SEES, transform=with_hidden_nan),
+}
 
 ROW_OF = {
     "packed": "einsum_blocks",
@@ -33,14 +48,23 @@ ROW_OF = {
     "scatter: repeated rows": "scaled_index_add_wide",
     "additive scores: direct": "additive_scores_decoder",
     "additive scores: factored": "additive_scores_many_queries",
+    "attention: decoding": "attention_long_cache",
     "attention: split keys": "attention_long_cache",
-    "attention: one leading bias": "attention_long_causal",
-    "attention: two leading biases": "attention_shared_bias",
-    "attention: doubled features": "attention_every_option",
-    "attention: means from weights": "attention_every_option",
-    "attention: copies of a bias's gradient": "attention_shared_bias",
-    "attention: copies of the keys' gradient": "attention_few_keys",
-    "attention: two sweeps": "attention_partly_hidden",
+    "attention: partial tiles": "attention_partly_hidden",
+    "attention: a mask with holes": "attention_holes",
+    "attention: a bias read in place": "attention_shared_bias",
+    "attention: a bias copied first": "attention_every_option",
+    "attention: doubled features": "attention_narrow_heads",
+    "attention: values that are not finite": "attention_hidden_nan",
+    "attention backward: rows that are not finite": "attention_hidden_nan",
+    "attention backward: means from kept weights": "attention_holes",
+    "attention backward: means from recomputed weights": "attention_few_queries",
+    "attention backward: means from the output": "attention_long_causal",
+    "attention backward: several bands": "attention_long_causal",
+    "attention backward: steps side by side": "attention_partly_hidden",
+    "attention backward: split keys": "attention_few_queries",
+    "attention backward: copies of a bias": "attention_shared_bias",
+    "attention backward: a bias of the keys": "attention_holes",
 }
 
 FULL_TYPES, HALF_TYPES = checks.FLOAT_TYPES[:2], checks.FLOAT_TYPES[2:]
@@ -50,14 +74,14 @@ TYPES_OF = {
     "packed: result in place": FULL_TYPES,
     "block einsum: blocks widened once": HALF_TYPES,
     "block einsum: blocks widened on use": HALF_TYPES,
-    "attention: one leading bias": checks.FLOAT_TYPES[1:],
-    "attention: two leading biases": checks.FLOAT_TYPES[1:],
-    "attention: doubled features": checks.FLOAT_TYPES[1:],
-    "attention: means from weights": HALF_TYPES,
+    "attention: a bias read in place": FULL_TYPES,
+    "attention backward: means from the output": FULL_TYPES,
 }
 
 
 def routes_due(row, dtype):
+    if row == ROW_OF["attention backward: steps side by side"] and len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("this needs two threads")
     return {r for r in ROW_OF if ROW_OF[r] == row and dtype in TYPES_OF.get(r, [dtype])}
 
 
@@ -72,14 +96,14 @@ def test_every_route_has_a_row():
 @every_row
 def test_a_row_takes_its_routes(row, dtype):
     """test_values.py holds the same calls against NumPy."""
-    case = op_table.ALL[row]
+    case = CASES[row]
     with routes.recorded() as taken:
         checks.run(case.fused, checks.inputs_of(case, dtype), None)
     assert routes_due(row, dtype) <= taken
 
 
 def test_a_route_that_did_not_run_is_not_reported():
-    case = op_table.ALL["einsum_triangle"]
+    case = CASES["einsum_triangle"]
     with routes.recorded() as taken:
         case.fused(*checks.inputs_of(case, tf.float32))
     assert taken == {"batch lanes"}
@@ -88,7 +112,7 @@ def test_a_route_that_did_not_run_is_not_reported():
 @every_row
 def test_gradients_match_finite_differences_on_its_routes(row):
     """These rows are too large for whole Jacobians, so each input moves along one direction."""
-    case = op_table.ALL[row]
+    case = CASES[row]
     inputs = checks.inputs_of(case, tf.float64)
     directions = [checks.random_tensor(x.shape, x.dtype, 50 + i) for i, x in enumerate(inputs)]
     upstreams = checks.upstreams_for(tf.nest.flatten(case.fused(*inputs)), tf.float64)

@@ -290,6 +290,11 @@ LARGE = {
         dropout_rate=0.1,
         seed=[2**40, 7],
     ),
+    "attention_few_queries": attention((1, 3, 2, 20), (1, 2100, 2, 20), biases=[(2, 3, 2100)]),
+    "attention_narrow_heads": attention((2, 40, 3, 1), value_size=9),
+    "attention_holes": attention(
+        (2, 60, 4, 12), (2, 150, 2, 12), [(4, 1, 150)], mask=random_mask((60, 150))
+    ),
     "qkv_blocks": qkv_projection((3, 90, 130), (5, 20), heads_first=True, with_residual=True),
     "qkv_many_tokens": qkv_projection((5, 900, 24), [(4, 8), (1, 8), (1, 5)], "keras"),
     "qkv_deep": qkv_projection((13, 2200), (2, 40), "packed"),
@@ -352,4 +357,81 @@ EMPTY = {
     "additive_scores_no_channels": additive_scores((2,), 3, 2, 0),
 }
 
-ALL = {**SMALL, **LARGE, **EMPTY}
+
+def _shifted(*shifts):
+    return lambda *inputs: [x + shift for x, shift in zip(inputs, shifts, strict=True)]
+
+
+def _peaked(position, height):
+    """Raises the eighth entry along the last axis of one input."""
+
+    def transform(*inputs):
+        peak = height * (np.arange(inputs[position].shape[-1]) == 7)
+        return [x + peak if i == position else x for i, x in enumerate(inputs)]
+
+    return transform
+
+
+def _widely_scaled(*inputs):
+    """Each entry gets a magnitude of its own, from 1/64 to 4."""
+    return [x * 2.0 ** np.random.default_rng(9).integers(-6, 3, x.shape) for x in inputs]
+
+
+def _hard(name, make, shifts, peak):
+    return {
+        f"{name}_shifted": make(transform=_shifted(*shifts)),
+        f"{name}_peaked": make(transform=_peaked(*peak)),
+        f"{name}_widely_scaled": make(transform=_widely_scaled),
+    }
+
+
+def _hard_attention(name, query, key):
+    make = functools.partial(attention, query, key, biases=[(query[-3], key[-3])])
+    return _hard(name, make, (0, 10, 10, 0), (3, 12))
+
+
+_BLOCKS = random_layout(4, 5, 16, 0.6)
+
+# Inputs like a trained model's: with a shared mean, with one dominant entry, or of many magnitudes.
+HARD = {
+    **_hard_attention("attention", (2, 130, 2, 33), (2, 200, 2, 33)),
+    **_hard_attention("attention_decoding", (1, 2, 4, 33), (1, 1100, 2, 33)),
+    **_hard(
+        "qkv",
+        functools.partial(qkv_projection, (2, 40, 70), (2, 12), "packed"),
+        (10, 0, 10),
+        (0, 100),
+    ),
+    **_hard(
+        "einsum", functools.partial(einsum, "ik,kj->ij", (40, 300), (300, 50)), (10, 0), (0, 100)
+    ),
+    **_hard(
+        "block_einsum",
+        functools.partial(block_einsum, "tc,ck->tk", (30, 64), (64, 80), "b", _BLOCKS),
+        (10, 0),
+        (0, 100),
+    ),
+    **_hard(
+        "block_softmax", functools.partial(block_method, "softmax", (2,), _BLOCKS), (10,), (0, 12)
+    ),
+    **_hard(
+        "scaled_index_add",
+        functools.partial(scaled_index_add, (9, 5, 40), random_index(30, 9)),
+        (10, 10, 0),
+        (1, 100),
+    ),
+    **_hard(
+        "index_select_cat",
+        functools.partial(index_select_cat, [(9, 40)], [random_index(30, 9)]),
+        (10,),
+        (0, 100),
+    ),
+    **_hard(
+        "additive_scores",
+        functools.partial(additive_scores, (2,), 7, 20, 70),
+        (10, -10, 0, 0),
+        (2, 100),
+    ),
+}
+
+ALL = {**SMALL, **LARGE, **HARD, **EMPTY}

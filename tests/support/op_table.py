@@ -160,11 +160,11 @@ def random_layout(*arguments, **options):
 
 random_mask, random_index = op_rows.random_mask, op_rows.random_index
 TINY_LAYOUT = tf_fused.BlockLayout(*op_rows.TINY_LAYOUT)
-SMALL, LARGE, EMPTY = (
+SMALL, LARGE, HARD, EMPTY = (
     {name: as_case(row) for name, row in rows.items()}
-    for rows in (op_rows.SMALL, op_rows.LARGE, op_rows.EMPTY)
+    for rows in (op_rows.SMALL, op_rows.LARGE, op_rows.HARD, op_rows.EMPTY)
 )
-ALL = {**SMALL, **LARGE, **EMPTY}
+ALL = {**SMALL, **LARGE, **HARD, **EMPTY}
 
 # One case of each native op, for checks that are slow.
 ONE_OF_EACH = {

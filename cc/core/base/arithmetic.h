@@ -30,6 +30,12 @@ struct Range {
   constexpr int64_t size() const { return end - begin; }
 };
 
+// These take a range of no or of negative size for empty.
+constexpr Range Overlap(Range a, Range b) { return {Max(a.begin, b.begin), Min(a.end, b.end)}; }
+constexpr Range Hull(Range a, Range b) {
+  return a.size() <= 0 ? b : b.size() <= 0 ? a : Range{Min(a.begin, b.begin), Max(a.end, b.end)};
+}
+
 // [0, total) in consecutive pieces of `step`; only the last may be shorter.
 struct Partition {
   int64_t total = 0;

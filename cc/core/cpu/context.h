@@ -35,8 +35,8 @@ class TaskFunction {
 class ThreadPool {
  public:
   virtual ~ThreadPool() = default;
-  // Runs tasks [0, tasks) and waits. Tasks that overlap in time get different workers, all below
-  // `workers`.
+  // Runs tasks [0, tasks) and waits. Tasks are handed out in order, so one may wait for an earlier
+  // one. Those that overlap in time get different workers, all below `workers`.
   virtual void Run(int64_t tasks, int workers, TaskFunction body) = 0;
 };
 

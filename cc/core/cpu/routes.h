@@ -6,38 +6,47 @@
 #include <atomic>
 #include <cstdint>
 
-#define TF_FUSED_FOR_EACH_ROUTE(X)                             \
-  X(Packed, "packed")                                          \
-  X(PackedSplitSum, "packed: split sum")                       \
-  X(PackedKeptSums, "packed: several blocks of depth")         \
-  X(PackedLeftInPlace, "packed: a in place")                   \
-  X(PackedResultInPlace, "packed: result in place")            \
-  X(BatchLanes, "batch lanes")                                 \
-  X(DotTiles, "dot tiles")                                     \
-  X(Dots, "dots")                                              \
-  X(TransposedDots, "dots: transposed")                        \
-  X(RowUpdates, "row updates")                                 \
-  X(RowProducts, "row updates: no sum")                        \
-  X(TransposedRowProducts, "row updates: transposed")          \
-  X(ScaledRowSums, "row updates: scaled rows")                 \
-  X(RowProductSums, "row updates: products of rows")           \
-  X(UnpackedSplitSum, "dots and row updates: split sum")       \
-  X(BlocksIntoDense, "block einsum: dense result")             \
-  X(BlocksIntoTransposed, "block einsum: transposed result")   \
-  X(BlocksWidenedOnce, "block einsum: blocks widened once")    \
-  X(BlocksWidenedOnUse, "block einsum: blocks widened on use") \
-  X(BlocksIntoPacked, "block einsum: packed result")           \
-  X(RepeatedRows, "scatter: repeated rows")                    \
-  X(DirectTanh, "additive scores: direct")                     \
-  X(FactoredTanh, "additive scores: factored")                 \
-  X(SplitKeys, "attention: split keys")                        \
-  X(OneLeadingBias, "attention: one leading bias")             \
-  X(TwoLeadingBiases, "attention: two leading biases")         \
-  X(DoubledFeatures, "attention: doubled features")            \
-  X(MeansFromWeights, "attention: means from weights")         \
-  X(BiasCopies, "attention: copies of a bias's gradient")      \
-  X(KeyCopies, "attention: copies of the keys' gradient")      \
-  X(TwoSweeps, "attention: two sweeps")
+#define TF_FUSED_FOR_EACH_ROUTE(X)                                          \
+  X(Packed, "packed")                                                       \
+  X(PackedSplitSum, "packed: split sum")                                    \
+  X(PackedKeptSums, "packed: several blocks of depth")                      \
+  X(PackedLeftInPlace, "packed: a in place")                                \
+  X(PackedResultInPlace, "packed: result in place")                         \
+  X(BatchLanes, "batch lanes")                                              \
+  X(DotTiles, "dot tiles")                                                  \
+  X(Dots, "dots")                                                           \
+  X(TransposedDots, "dots: transposed")                                     \
+  X(RowUpdates, "row updates")                                              \
+  X(RowProducts, "row updates: no sum")                                     \
+  X(TransposedRowProducts, "row updates: transposed")                       \
+  X(ScaledRowSums, "row updates: scaled rows")                              \
+  X(RowProductSums, "row updates: products of rows")                        \
+  X(UnpackedSplitSum, "dots and row updates: split sum")                    \
+  X(BlocksIntoDense, "block einsum: dense result")                          \
+  X(BlocksIntoTransposed, "block einsum: transposed result")                \
+  X(BlocksWidenedOnce, "block einsum: blocks widened once")                 \
+  X(BlocksWidenedOnUse, "block einsum: blocks widened on use")              \
+  X(BlocksIntoPacked, "block einsum: packed result")                        \
+  X(RepeatedRows, "scatter: repeated rows")                                 \
+  X(DirectTanh, "additive scores: direct")                                  \
+  X(FactoredTanh, "additive scores: factored")                              \
+  X(Decoding, "attention: decoding")                                        \
+  X(SplitKeys, "attention: split keys")                                     \
+  X(PartialTiles, "attention: partial tiles")                               \
+  X(MaskBits, "attention: a mask with holes")                               \
+  X(BiasInPlace, "attention: a bias read in place")                         \
+  X(BiasCopied, "attention: a bias copied first")                           \
+  X(DoubledFeatures, "attention: doubled features")                         \
+  X(CarefulValues, "attention: values that are not finite")                 \
+  X(CarefulRows, "attention backward: rows that are not finite")            \
+  X(KeptWeights, "attention backward: means from kept weights")             \
+  X(RecomputedWeights, "attention backward: means from recomputed weights") \
+  X(MeansFromOutput, "attention backward: means from the output")           \
+  X(SumsAcrossBands, "attention backward: several bands")                   \
+  X(StepsSideBySide, "attention backward: steps side by side")              \
+  X(QueryCopies, "attention backward: split keys")                          \
+  X(BiasCopies, "attention backward: copies of a bias")                     \
+  X(KeyBiasSums, "attention backward: a bias of the keys")
 
 namespace tf_fused::cpu {
 

@@ -13,24 +13,6 @@ constexpr int kColumns = 3 * kRegisters / 16;
 // Rows whose results are rounded and written together.
 constexpr int kGroup = 64;
 
-// Lane i of the result is the sum of the lanes of x[i], for as many i as there are of both.
-template <int kCount, int kWidth = 1, class V>
-TF_FUSED_INLINE V SumEach(const V* x) {
-  constexpr int kAll = kLanesOf<V>;
-  if constexpr (kWidth == kAll) {
-    return x[0];
-  } else {
-    V halved[CeilDiv(kCount, 2)];
-    TF_FUSED_UNROLL
-    for (int i = 0; i < kCount; i += 2) {
-      const V even = x[i], odd = x[Min(i + 1, kCount - 1)];
-      halved[i / 2] = Shuffle<InterleaveGroups<kAll, kWidth, false>>(even, odd) +
-                      Shuffle<InterleaveGroups<kAll, kWidth, true>>(even, odd);
-    }
-    return SumEach<CeilDiv(kCount, 2), 2 * kWidth>(halved);
-  }
-}
-
 template <class Math, class S>
 class Worker {
  public:

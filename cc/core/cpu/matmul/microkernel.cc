@@ -133,9 +133,5 @@ void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
   template void MultiplyPacked<Math>(Left<Math::Word>, Panels<Math::Word>, Matrix<Math::Sum>, \
                                      int64_t, int64_t, int64_t, Into, Wanted*);
 TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
-TF_FUSED_INSTANTIATE(TwoWordsAtOnce<PlainMath<float>>)
-#if defined(__AVX512BF16__)
-TF_FUSED_INSTANTIATE(TwoWordsAtOnce<PairMath>)
-#endif
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -50,14 +50,6 @@ struct PairMath {
 #define TF_FUSED_FOR_EACH_MATH(X) X(PlainMath<float>) X(PlainMath<double>)
 #endif
 
-// Each step takes two neighbouring 32-bit words of the left operand, into alternate lanes.
-template <class Math>
-struct TwoWordsAtOnce : Math {
-  TF_FUSED_INLINE static auto Broadcast(const typename Math::Word* words) {
-    return BitCast<Vec<typename Math::Word>>(Splat(LoadBits<uint64_t>(words)));
-  }
-};
-
 // Calls function(Math()) with the fastest Math that is exact for inputs of `dtype`.
 template <class Function>
 auto WithMath(DType dtype, const Function& function) {

@@ -72,6 +72,23 @@ class Reader {
     }
   }
 
+  // For a contiguous inner direction: calls use(outer, vectors) down a whole panel of words.
+  template <class Use>
+  TF_FUSED_INLINE void ForEachRowOfPanel(int64_t inner, const Use& use) const {
+    const S* start = data_ + inner_.offset(inner * kInnerPerWord);
+    for (int64_t outer = 0; outer < outer_words(); ++outer) {
+      V vectors[kTileVectors];
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        vectors[v] = Read(outer, [&](int64_t offset) TF_FUSED_LAMBDA {
+          return LoadBits<Bits>(start + offset + v * kLanesOf<Bits>);
+        });
+      }
+      use(outer, vectors);
+    }
+  }
+  int64_t whole_words() const { return inner_.count / kInnerPerWord; }
+
   bool IsWhole(int64_t inner) const {
     const int64_t i = inner * kInnerPerWord;
     return i + kLanesOf<Bits> <= inner_.count && inner_.Adjacent(i, kLanesOf<Bits>);
@@ -176,6 +193,30 @@ void Copy(const Reader reader, const Panels<Word> to) {
   }
 }
 
+// Panel by panel, so that the long loop is the inner one.
+template <class Reader, class Word>
+void CopyFetched(const Reader reader, const Panels<Word> to) {
+  constexpr int kWidth = kTileVectors * Reader::kCount;
+  int64_t inner = 0;
+  for (; inner + kWidth <= reader.whole_words(); inner += kWidth) {
+    Word* const panel = Address(to, 0, inner);
+    reader.ForEachRowOfPanel(inner, [&](int64_t outer, const auto& vectors) TF_FUSED_LAMBDA {
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        StoreBits(panel + outer * to.depth_stride + v * Reader::kCount, vectors[v]);
+      }
+    });
+  }
+  for (; inner < reader.inner_words(); inner += Reader::kCount) {
+    Word* const column = Address(to, 0, inner);
+    reader.WithColumn(inner, [&](const auto& read) TF_FUSED_LAMBDA {
+      for (int64_t outer = 0; outer < reader.outer_words(); ++outer) {
+        StoreBits(column + outer * to.depth_stride, read(outer));
+      }
+    });
+  }
+}
+
 template <class Reader, class Word>
 void CopyTransposed(const Reader reader, const Panels<Word> to) {
   constexpr int kCount = Reader::kCount;
@@ -214,7 +255,8 @@ void Pack(const Block& block, Along direction, const Panels<typename Math::Word>
   WithOperandType<Math>(block.dtype, [&](auto tag) {
     using S = TF_FUSED_TYPE_OF(tag);
     const auto pack = [&](const auto& reader) {
-      block.along == direction ? Copy(reader, to) : CopyTransposed(reader, to);
+      if (block.along != direction) return CopyTransposed(reader, to);
+      block.fetched&& reader.inner_is_contiguous() ? CopyFetched(reader, to) : Copy(reader, to);
     };
     // Only pairs make the two directions differ in more than their names.
     if (block.along == Along::kDepth) {

@@ -28,6 +28,9 @@ struct Block {
   Positions lines;
   Positions depth;
   Along along;
+  // Whether its rows are short and the caller has had them fetched, so that only instructions
+  // count.
+  bool fetched = false;
 };
 
 // Guesses that the next block of an operand follows this one in memory, as the next rows or the

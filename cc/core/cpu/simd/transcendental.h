@@ -18,19 +18,24 @@ TF_FUSED_INLINE Vec<T> Polynomial(Vec<T> x, const T (&coefficients)[kCount]) {
   return sum;
 }
 
-// x = whole + fraction, with the fraction in [-0.5, 0.5]. `power` is 2^whole, and 0 at the
-// smallest x that is allowed: minus the exponent's bias.
+// Adding this leaves a number, rounded and with the exponent's bias, in the lowest bits.
+template <class T>
+inline constexpr T kShifter = T{1.5} * (int64_t{1} << (std::numeric_limits<T>::digits - 1)) +
+                              (std::numeric_limits<T>::max_exponent - 1);
+
+// Two to the power of such a number. It is 0 at the smallest that is allowed: minus the bias.
+template <class V>
+TF_FUSED_INLINE V PowerFrom(V shifted) {
+  using Bits = Vec<std::conditional_t<sizeof(LaneOf<V>) == 4, uint32_t, uint64_t>>;
+  return BitCast<V>(BitCast<Bits>(shifted) << (std::numeric_limits<LaneOf<V>>::digits - 1));
+}
+
+// x = whole + fraction, with the fraction in [-0.5, 0.5]. `power` is 2^whole.
 template <class V>
 TF_FUSED_INLINE V SplitExponent(V x, V& power) {
-  using T = LaneOf<V>;
-  using Bits = Vec<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
-  constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
-  constexpr T kBias = std::numeric_limits<T>::max_exponent - 1;
-  // Adding this leaves the biased, rounded x in the lowest bits.
-  constexpr T kShifter = T{1.5} * (int64_t{1} << kMantissa) + kBias;
-  const V shifted = x + kShifter;
-  power = BitCast<V>(BitCast<Bits>(shifted) << kMantissa);
-  return x - (shifted - kShifter);
+  const V shifted = x + kShifter<LaneOf<V>>;
+  power = PowerFrom(shifted);
+  return x - (shifted - kShifter<LaneOf<V>>);
 }
 
 // 2^fraction - 1 for a fraction in [-0.5, 0.5], by Taylor's series.
@@ -58,6 +63,10 @@ enum class Precision {
   kHalf,
 };
 
+// On [-0.5, 0.5]. The error is 9e-8.
+inline constexpr float kExp2AroundZero[] = {1.0f,          0.693146978f,   0.240222421f,
+                                            0.0555073374f, 0.00967151283f, 0.00132647273f};
+
 // 2^x for x up to 127. It is exactly 1 at 0, and exactly 0 at -inf.
 template <Precision kPrecision = Precision::kFull>
 TF_FUSED_INLINE Vec<float> Exp2(Vec<float> x) {
@@ -71,12 +80,9 @@ TF_FUSED_INLINE Vec<float> Exp2(Vec<float> x) {
       kPrecision == Precision::kFull ? Polynomial(fraction, kFull) : Polynomial(fraction, kShort),
       x);
 #else
-  // On [-0.5, 0.5]. The error is 9e-8.
-  constexpr float kFull[] = {1.0f,          0.693146978f,   0.240222421f,
-                             0.0555073374f, 0.00967151283f, 0.00132647273f};
   Vec<float> power;
   const Vec<float> fraction = SplitExponent(Larger(Splat(-127.0f), x), power);
-  return Polynomial(fraction, kFull) * power;
+  return Polynomial(fraction, kExp2AroundZero) * power;
 #endif
 }
 
@@ -89,6 +95,15 @@ TF_FUSED_INLINE Vec<double> Exp2(Vec<double> x) {
 
 template <Precision kPrecision = Precision::kFull, class V>
 TF_FUSED_INLINE V Exp(V x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The change of base rides in the two steps that split the exponent.
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+    x = Larger(Splat(-127 / kLog2E<float>), x);
+    const V shifted = Fma(x, Splat(kLog2E<float>), Splat(kShifter<float>));
+    const V fraction = Fma(x, Splat(kLog2E<float>), kShifter<float> - shifted);
+    return Polynomial(fraction, kExp2AroundZero) * PowerFrom(shifted);
+  }
+#endif
   return Exp2<kPrecision>(x * kLog2E<LaneOf<V>>);
 }
 

@@ -237,6 +237,28 @@ struct InterleaveGroups {
   }
 };
 
+// Lane i of the result combines the lanes of x[i], for as many i as there are of both.
+template <int kCount, int kWidth = 1, class V, class Combine>
+TF_FUSED_INLINE V ReduceEach(const V* x, Combine combine) {
+  constexpr int kAll = kLanesOf<V>;
+  if constexpr (kWidth == kAll) {
+    return x[0];
+  } else {
+    V halved[(kCount + 1) / 2];
+    TF_FUSED_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      const V even = x[i], odd = x[i + 1 < kCount ? i + 1 : i];
+      halved[i / 2] = combine(Shuffle<InterleaveGroups<kAll, kWidth, false>>(even, odd),
+                              Shuffle<InterleaveGroups<kAll, kWidth, true>>(even, odd));
+    }
+    return ReduceEach<(kCount + 1) / 2, 2 * kWidth>(halved, combine);
+  }
+}
+template <int kCount, class V>
+TF_FUSED_INLINE V SumEach(const V* x) {
+  return ReduceEach<kCount>(x, [](V a, V b) TF_FUSED_LAMBDA { return a + b; });
+}
+
 // Transposes a square of lanes, by exchanging ever smaller off-diagonal blocks.
 template <class V, int kWidth = kLanesOf<V> / 2>
 TF_FUSED_INLINE void Transpose(V (&rows)[kLanesOf<V>]) {

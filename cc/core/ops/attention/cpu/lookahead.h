@@ -1,47 +1,89 @@
-// Fetches what a kernel will need next into L2, a little at a time while it computes. A head's
-// rows are short and far apart, which the hardware prefetchers do not follow.
+// Fetches what a task will need next into L2, a little at a time while it multiplies. A head's rows
+// are short and far apart, which the hardware prefetchers do not follow.
 #pragma once
 
-#include "cc/core/base/arithmetic.h"
-#include "cc/core/cpu/context.h"
-#include "cc/core/cpu/simd/storage.h"
+#include "cc/core/ops/attention/cpu/rows.h"
 
-namespace tf_fused::cpu::TF_FUSED_ISA {
+namespace tf_fused::cpu::TF_FUSED_ISA::attending {
+
+// The address may lie outside any array.
+template <class S>
+TF_FUSED_INLINE void PrefetchIntoL2(const S* base, int64_t offset = 0) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(S);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
 
 class Lookahead {
  public:
-  void Clear() { streams_.clear(); }
+  explicit Lookahead(const Problem& problem) : problem_(problem) {}
 
-  // `count` stretches of `width` rows of `tensor`, from row `first` on and `stride` rows apart. A
-  // row is the tensor's last dimension.
-  void Add(const Tensor& tensor, int64_t first, int64_t stride, int64_t width, int64_t count) {
-    const int64_t bytes = tensor.shape.dim(-1) * SizeOf(tensor.dtype);
-    const uintptr_t start = reinterpret_cast<uintptr_t>(tensor.data) + first * bytes;
-    streams_.push_back({start, start + count * stride * bytes,
-                        static_cast<uintptr_t>(stride * bytes),
-                        static_cast<uintptr_t>(Min(width * bytes, kMaxStretch))});
+  void Clear() {
+    streams_.clear();
+    current_ = {};
+    next_stream_ = pieces_ = 0;
+    credit_ = -kMaxSize;
   }
 
-  // One more stretch of each tensor.
-  TF_FUSED_INLINE void Step() {
-    for (Stream& stream : streams_) {
-      if (stream.next == stream.end) continue;
-      for (uintptr_t line = stream.next & -kCacheLine; line < stream.next + stream.bytes;
-           line += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
-      }
-      stream.next += stream.stride;
-    }
+  // Part of a tensor shaped like the key, or like the query. A null tensor is left out.
+  void AddKeys(const Tensor* tensor, const Band& band, Range keys) {
+    Add(tensor, band.KeyToken(problem_, keys.begin), problem_.key_heads, 1, keys.size());
+  }
+  void AddRows(const Tensor* tensor, const Band& band) {
+    const Problem& p = problem_;
+    const int64_t query = band.batch * p.queries + band.rows.begin / p.group;
+    Add(tensor, query * p.heads + band.key_heads.begin * p.group, p.heads, p.group,
+        CeilDiv(band.rows.size(), p.group));
+  }
+
+  // All that was added is to arrive within this many multiply-adds of vectors.
+  void SpreadOver(int64_t work) {
+    work_per_piece_ = work / (pieces_ + pieces_ / 4 + 1);
+    credit_ = -work_per_piece_;
+  }
+
+  TF_FUSED_INLINE void Step(int64_t work) {
+    if ((credit_ += work) >= 0) Issue();
   }
 
  private:
-  // The hardware takes over within a longer one.
-  static constexpr int64_t kMaxStretch = 8 * kCacheLine;
+  // The hardware takes over within a longer piece.
+  static constexpr int64_t kMaxPiece = 16 * kCacheLine;
 
   struct Stream {
-    uintptr_t next, end, stride, bytes;
+    uintptr_t next;
+    int64_t stride, bytes, count;
   };
+
+  [[gnu::noinline]] void Issue() {
+    Stream stream = current_;
+    int64_t credit = credit_;
+    for (; credit >= 0; credit -= work_per_piece_, --stream.count, stream.next += stream.stride) {
+      if (stream.count == 0) {
+        if (next_stream_ == streams_.size()) return Clear();
+        stream = streams_[next_stream_++];
+      }
+      const uintptr_t end = stream.next + stream.bytes;
+      for (uintptr_t line = stream.next & -kCacheLine; line < end; line += kCacheLine) {
+        PrefetchIntoL2(reinterpret_cast<const char*>(line));
+      }
+    }
+    current_ = stream, credit_ = credit;
+  }
+
+  // `count` pieces of `width` tokens, from token `first` on and `stride` tokens apart.
+  void Add(const Tensor* tensor, int64_t first, int64_t stride, int64_t width, int64_t count) {
+    if (!tensor || count <= 0) return;
+    const int64_t bytes = tensor->shape.dim(-1) * SizeOf(tensor->dtype);
+    const Stream stream = {reinterpret_cast<uintptr_t>(tensor->data) + first * bytes,
+                           stride * bytes, Min(width * bytes, kMaxPiece), count};
+    if (streams_.TryPushBack(stream)) pieces_ += count;
+  }
+
+  const Problem& problem_;
   InlineVector<Stream, 8> streams_;
+  Stream current_ = {};
+  int next_stream_ = 0;
+  int64_t pieces_ = 0, credit_ = -kMaxSize, work_per_piece_ = 0;
 };
 
-}  // namespace tf_fused::cpu::TF_FUSED_ISA
+}  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

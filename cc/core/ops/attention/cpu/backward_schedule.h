@@ -1,0 +1,189 @@
+// Schedule, backward: who adds to which gradient, and in what order, so that no sum needs an atomic
+// and no bit depends on the threads.
+//
+// A *step* is one band of one unit, and owns that band's dquery. Steps that add to the same dkey,
+// dvalue or bias gradient form a *chain*, and for each block of keys take turns in a fixed order.
+// With enough chains, a thread runs whole ones and never waits. Otherwise threads run the steps of
+// a chain side by side, and a step waits only to add a block's finished sums.
+//
+// Two cuts give more chains, by the shapes alone, at the price of copies that are added at the end:
+//
+//   chunks  of the units that share a trained bias, each with a copy of the bias's gradient;
+//   spans   of the keys, if there are few rows in all, each with a copy of dquery.
+#pragma once
+
+#include <thread>
+#include "cc/core/ops/attention/cpu/forward_schedule.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA::attending {
+
+// A strip is the depth of the dkey and dvalue products, and must repay loading their sums.
+inline constexpr int64_t kBackwardStrip = 4 * kStripRows;
+
+class BackwardSchedule {
+ public:
+  struct Step {
+    int64_t chain;
+    int64_t position;  // In its chain.
+    int64_t chunk;
+    int64_t span;
+    Band band;
+    // Among the bands of its unit.
+    bool first, last;
+  };
+
+  // `trained` are the biases whose gradients are summed.
+  BackwardSchedule(const Problem& p, Span<const LogitTerm* const> trained, DType dtype, int workers)
+      : problem_(p) {
+    blocks = Partition::AtMost(p.keys, kMaxBlock, kBlockMultiple);
+    CutBands();
+    CutChunks(trained, SizeOf(AccumulatorOf(dtype)));
+    const int64_t wanted = kEnoughSteps / (UnitsOf(p) * bands.count());
+    spans = Partition::Into(p.keys, Min(wanted, p.keys / Max(512, 4 * RowsOf(p))), blocks.step);
+
+    const int64_t logits = SaturatingMul(bands.step, p.keys);
+    means_from_weights = SizeOf(dtype) == 2 || logits <= kLogitsInCache;
+    keeps_weights = means_from_weights && spans.count() == 1 && logits <= kMaxKeptLogits;
+
+    const bool idles = 10 * chains() < 9 * RoundUp(chains(), workers);
+    side_by_side = idles && steps_per_chain() > 1;
+    groups_ = Partition::Into(chains(), side_by_side ? chains() : 32 * workers);
+  }
+
+  int64_t chains() const { return own_axes_.extent() * chunks.count() * spans.count(); }
+  int64_t count() const { return groups_.count() * (side_by_side ? steps_per_chain() : 1); }
+
+  // Calls visit(step, the next one or null) for a task's steps. A step waits only for earlier
+  // tasks.
+  template <class Visit>
+  void ForEachStep(int64_t task, const Visit& visit) const {
+    const Range chains = groups_[task % groups_.count()];
+    const int64_t start = task / groups_.count();
+    const Range positions = {start, side_by_side ? start + 1 : steps_per_chain()};
+    Step step = {}, next = {};
+    bool pending = false;
+    for (int64_t chain = chains.begin; chain < chains.end; ++chain) {
+      for (int64_t i = positions.begin; i < positions.end && FindStep(chain, i, next); ++i) {
+        if (pending) visit(step, &next);
+        step = next, pending = true;
+      }
+    }
+    if (pending) visit(step, nullptr);
+  }
+
+  // Whether different chunks add to the same elements of this bias's gradient.
+  bool IsShared(const LogitTerm& bias) const {
+    for (int axis = 0; axis <= problem_.leading.rank(); ++axis) {
+      if (IsSharedOver(bias, axis)) return true;
+    }
+    return false;
+  }
+
+  Partition blocks, bands, chunks, spans;
+  // Whether a first sweep over the keys sums the softmax's means, which a half type's rounded
+  // output could not give; and whether it then keeps its weights and dweights for the second.
+  bool means_from_weights, keeps_weights;
+  bool side_by_side;
+
+ private:
+  // A block's three packed operands and two sums stay in L2, beside a band's three.
+  static constexpr int64_t kMaxBlock = 128;
+  static constexpr int64_t kEnoughSteps = 64;
+  static constexpr int64_t kLogitsInCache = 1 << 15;
+  static constexpr int64_t kMaxKeptLogits = 1 << 20;
+  // The most bytes that the copies of one bias may take, unless there is only one.
+  static constexpr int64_t kCopyBudget = 64 << 20;
+
+  int64_t steps_per_chain() const { return chunks.step * bands.count(); }
+
+  // Last rows first: under a causal mask they have the most to do, and are never waited for.
+  bool FindStep(int64_t chain, int64_t position, Step& step) const {
+    const int64_t span = chain % spans.count(), own = chain / spans.count() % own_axes_.extent();
+    const int64_t chunk = chain / spans.count() / own_axes_.extent();
+    const int64_t member = chunks[chunk].begin + position / bands.count();
+    if (member >= chunks[chunk].end) return false;
+    const int64_t unit = own_axes_.OffsetAt(kA, own) + shared_axes_.OffsetAt(kA, member);
+    const int64_t band = bands.count() - 1 - position % bands.count();
+    step = {chain,
+            position,
+            chunk,
+            span,
+            Band::OfUnit(problem_, unit, bands[band]),
+            band == bands.count() - 1,
+            band == 0};
+    return true;
+  }
+
+  void CutBands() {
+    constexpr int64_t kMinRows = 96, kMaxRows = 288;
+    const int64_t rows = RowsOf(problem_);
+    const int64_t wanted = CeilDiv(kEnoughSteps, UnitsOf(problem_));
+    bands =
+        Partition::Into(rows, Clamp(wanted, CeilDiv(rows, kMaxRows), rows / kMinRows), kStripRows);
+    // Whole queries, since the heads of a group may share a row of a bias.
+    bands.step = Min(rows, RoundUp(bands.step, problem_.group));
+  }
+
+  // The axes of the units are the leading ones and then the key heads.
+  Shape UnitShape() const { return problem_.leading.Append({problem_.key_heads}); }
+  bool IsSharedOver(const LogitTerm& bias, int axis) const {
+    return UnitShape()[axis] > 1 && bias.leading_strides.Append({bias.head_stride})[axis] == 0;
+  }
+
+  void CutChunks(Span<const LogitTerm* const> trained, int64_t sum_bytes) {
+    const Shape sizes = UnitShape();
+    for (int axis = 0; axis < sizes.rank(); ++axis) {
+      const bool shared = std::any_of(trained.begin(), trained.end(), [&](const LogitTerm* bias) {
+        return IsSharedOver(*bias, axis);
+      });
+      (shared ? shared_axes_ : own_axes_).push_back({sizes[axis], {sizes.Strides()[axis]}});
+    }
+    // Zeroing and adding up a copy must stay small beside the work that goes into it.
+    constexpr int64_t kMinMembers = 8;
+    int64_t count = Min(CeilDiv(kEnoughSteps, own_axes_.extent() * bands.count()),
+                        CeilDiv(shared_axes_.extent(), kMinMembers));
+    for (const LogitTerm* bias : trained) {
+      if (IsShared(*bias))
+        count = Min(count, kCopyBudget / sum_bytes / bias->tensor->shape.elements());
+    }
+    chunks = Partition::Into(shared_axes_.extent(), count);
+  }
+
+  const Problem& problem_;
+  Axes own_axes_, shared_axes_;
+  Partition groups_;
+};
+
+// For each chain and block, how many steps have had their turn. It does nothing unless steps run
+// side by side.
+class Turns {
+ public:
+  Turns(const BackwardSchedule& schedule, Context& context)
+      : per_chain_(schedule.blocks.count()),
+        counts_(schedule.side_by_side ? context.arena.Take<int64_t>(schedule.chains(), per_chain_)
+                                      : nullptr) {
+    if (counts_) context.Once([&] { std::fill_n(counts_, schedule.chains() * per_chain_, 0); });
+  }
+
+  // Until all but the last `leeway` of the earlier steps have had theirs.
+  void Await(const BackwardSchedule::Step& step, int64_t block, int64_t leeway = 0) const {
+    if (!counts_) return;
+    Report(Route::kStepsSideBySide);
+    while (__atomic_load_n(Count(step, block), __ATOMIC_ACQUIRE) < step.position - leeway) {
+      std::this_thread::yield();
+    }
+  }
+  void Pass(const BackwardSchedule::Step& step, int64_t block) const {
+    if (counts_) __atomic_store_n(Count(step, block), step.position + 1, __ATOMIC_RELEASE);
+  }
+
+ private:
+  int64_t* Count(const BackwardSchedule::Step& step, int64_t block) const {
+    return counts_ + step.chain * per_chain_ + block;
+  }
+
+  int64_t per_chain_;
+  int64_t* counts_;
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

@@ -1,0 +1,140 @@
+// The gradients of the logit terms: each bias's is the dlogits, summed to its shape.
+#pragma once
+
+#include "cc/core/cpu/simd/streaming.h"
+#include "cc/core/ops/attention/cpu/backward_schedule.h"
+#include "cc/core/ops/attention/cpu/lookahead.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA::attending {
+
+// The wanted biases that need summing. Softmax ignores one that is the same for all keys.
+inline InlineVector<const LogitTerm*, kMaxBiases> TrainedBiases(const Call& call,
+                                                                const Problem& p) {
+  InlineVector<const LogitTerm*, kMaxBiases> trained;
+  for (int b = 0; b < p.biases.size(); ++b) {
+    if (call.wanted_output(kDBiases, b) && p.biases[b].key_stride) trained.push_back(&p.biases[b]);
+  }
+  return trained;
+}
+
+// The sums of all tasks, which start as zeros.
+template <class T>
+class BiasSums {
+ public:
+  struct Sums {
+    const LogitTerm* bias;
+    const Tensor* gradient;
+    int64_t size, copies;
+    T* data;
+  };
+
+  BiasSums(const Call& call, const Problem& p, const BackwardSchedule& schedule, Context& context) {
+    for (int b = 0; b < p.biases.size(); ++b) {
+      const Tensor* gradient = call.wanted_output(kDBiases, b);
+      if (gradient && !p.biases[b].key_stride) FillWithZeros(*gradient, context);
+    }
+    for (const LogitTerm* bias : TrainedBiases(call, p)) {
+      const Tensor* gradient =
+          call.wanted_output(kDBiases, static_cast<int>(bias - p.biases.begin()));
+      Sums sums = {bias, gradient, gradient->shape.elements(),
+                   schedule.IsShared(*bias) ? schedule.chunks.count() : 1};
+      sums.data = InPlace(sums) ? gradient->as<T>() : context.arena.Take<T>(sums.copies, sums.size);
+      FillWithZeros({AccumulatorOf(call.input(kQuery).dtype), {sums.copies, sums.size}, sums.data},
+                    context);
+      all_.push_back(sums);
+    }
+  }
+
+  Span<const Sums> all() const { return all_.span(); }
+
+  void Finish(Context& context) const {
+    for (const Sums& sums : all_) {
+      if (sums.copies > 1) Report(Route::kBiasCopies);
+      if (!InPlace(sums)) SumCopies(sums.data, sums.copies, sums.size, *sums.gradient, context);
+    }
+  }
+
+ private:
+  static bool InPlace(const Sums& sums) {
+    return sums.copies == 1 && SizeOf(sums.gradient->dtype) == sizeof(T);
+  }
+
+  InlineVector<Sums, kMaxBiases> all_;
+};
+
+// One task's way into them. A bias that has a row for each query is added to directly. The others
+// are shared by all bands, so a block's part is summed here first, and added in the step's turn.
+template <class T>
+class BiasGradients {
+ public:
+  BiasGradients(const BiasSums<T>& sums, const Rows& rows, int64_t max_block, Arena& arena)
+      : rows_(rows), problem_(rows.problem()) {
+    for (const auto& each : sums.all()) {
+      const int64_t own_rows = each.bias->query_stride  ? 0
+                               : each.bias->head_stride ? problem_.group
+                                                        : 1;
+      biases_.push_back({&each, own_rows, TakeMatrix<T>(arena, own_rows, max_block)});
+    }
+  }
+
+  bool empty() const { return biases_.empty(); }
+
+  void SelectRows(int64_t chunk) {
+    for (Bias& bias : biases_) {
+      bias.entry = bias.sums->data + (bias.sums->copies > 1 ? chunk * bias.sums->size : 0) +
+                   problem_.BatchOffset(*bias.sums->bias, rows_.band().batch);
+    }
+  }
+
+  void SelectKeys(Range keys) {
+    keys_ = keys;
+    for (const Bias& bias : biases_) Zero(bias.own, bias.own_rows);
+  }
+
+  [[gnu::noinline]] void Add(const Tile& tile, Matrix<T> dlogits) const {
+    for (const Bias& bias : biases_) {
+      const LogitTerm& term = *bias.sums->bias;
+      for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+        T* const to = bias.own_rows ? bias.own.row(rows_[row].head % bias.own_rows) +
+                                          (tile.keys.begin - keys_.begin)
+                                    : bias.entry + rows_.OffsetIn(term, row) + tile.keys.begin;
+        AddRow(dlogits.row(row - tile.rows.begin), to, tile.keys.size(),
+               kBackwardStrip * term.query_stride);
+      }
+    }
+  }
+
+  // In the step's turn at the block.
+  void FinishKeys() const {
+    for (const Bias& bias : biases_) {
+      for (int64_t member = 0; member < bias.own_rows; ++member) {
+        Report(Route::kKeyBiasSums);
+        const int64_t head = rows_.band().key_heads.begin * problem_.group + member;
+        AddRow(bias.own.row(member), bias.entry + head * bias.sums->bias->head_stride + keys_.begin,
+               keys_.size(), 0);
+      }
+    }
+  }
+
+ private:
+  struct Bias {
+    const typename BiasSums<T>::Sums* sums;
+    int64_t own_rows;
+    Matrix<T> own;
+    T* entry;  // Where the step's batch entry starts in its copy.
+  };
+
+  TF_FUSED_INLINE static void AddRow(const T* from, T* to, int64_t size, int64_t ahead) {
+    ForEachVector<T>(size, [=](int64_t i, int64_t count) TF_FUSED_LAMBDA {
+      PrefetchIntoL2(to + i, ahead);
+      Store(to + i, Load(to + i, count) + Load(from + i), count);
+    });
+  }
+
+  const Rows& rows_;
+  const Problem& problem_;
+  InlineVector<Bias, kMaxBiases> biases_;
+  Range keys_ = {};
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

@@ -1,0 +1,141 @@
+// The words that attention's kernels are written in.
+//
+// A *unit* is one key head of one batch entry. Its *rows* are its queries, each with every query
+// head of the group. A task works on a *band* of rows, takes the keys a *block* at a time, and the
+// rows a *strip* at a time. A strip against the keys of a block that it sees is a *tile*. Rows lie
+// down a tile and keys along its vectors, as they do in a bias or a mask.
+#pragma once
+
+#include "cc/core/cpu/matmul/pack.h"
+#include "cc/core/cpu/routes.h"
+#include "cc/core/ops/attention/attention.h"
+#include "cc/core/ops/attention/cpu/finite.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA::attending {
+
+using namespace attention;
+
+inline int64_t UnitsOf(const Problem& p) { return p.batches * p.key_heads; }
+inline int64_t RowsOf(const Problem& p) { return p.queries * p.group; }
+
+// With so few rows for each key, packing the keys would cost more than the products.
+inline bool IsDecoding(const Problem& p) { return RowsOf(p) <= 8; }
+
+// The same rows of one or more key heads. Only decoding takes several.
+struct Band {
+  int64_t batch;
+  Range key_heads;
+  Range rows;
+
+  static Band OfUnit(const Problem& p, int64_t unit, Range rows) {
+    const int64_t key_head = unit % p.key_heads;
+    return {unit / p.key_heads, {key_head, key_head + 1}, rows};
+  }
+  // The index of a key of the first head in the flattened [..., Lk, Hk].
+  int64_t KeyToken(const Problem& p, int64_t key) const {
+    return (batch * p.keys + key) * p.key_heads + key_heads.begin;
+  }
+};
+
+// A matrix that goes with a tile starts at the tile's first row and key.
+struct Tile {
+  Range rows;  // Counted within the band.
+  Range keys;
+  // Whether every row sees every key.
+  bool whole;
+
+  bool hidden() const { return keys.size() <= 0; }
+};
+
+// Tokens of `size` features, which a Lookahead has asked for.
+inline Block BlockOf(const void* data, DType dtype, Positions tokens, int64_t size,
+                     bool tokens_are_depth) {
+  return tokens_are_depth ? Block{data, dtype, {size}, tokens, Along::kLines, true}
+                          : Block{data, dtype, tokens, {size}, Along::kDepth, true};
+}
+
+// Where each row of a band lies in the tensors.
+class Rows {
+ public:
+  struct Row {
+    int64_t query;
+    int64_t head;
+    // The index in the flattened [..., Lq, H].
+    int64_t token;
+  };
+
+  Rows(const Problem& problem, int64_t capacity, Arena& arena)
+      : problem_(problem),
+        capacity_(capacity),
+        rows_(arena.Take<Row>(capacity)),
+        offsets_(arena.Take<int64_t>(capacity)) {}
+
+  void Select(const Band band) {
+    band_ = band;
+    const int64_t group = problem_.group, heads = problem_.heads;
+    const int64_t first_query = band.batch * problem_.queries;
+    Row* next = rows_;
+    for (int64_t key_head = band.key_heads.begin; key_head < band.key_heads.end; ++key_head) {
+      int64_t query = band.rows.begin / group, member = band.rows.begin % group;
+      for (int64_t left = band.rows.size(); left > 0; --left) {
+        const int64_t head = key_head * group + member;
+        *next++ = {query, head, (first_query + query) * heads + head};
+        if (++member == group) member = 0, ++query;
+      }
+    }
+    count_ = next - rows_;
+  }
+
+  const Problem& problem() const { return problem_; }
+  const Band& band() const { return band_; }
+  int64_t capacity() const { return capacity_; }
+  int64_t count() const { return count_; }
+  const Row& operator[](int64_t row) const { return rows_[row]; }
+
+  // Where a row starts in a bias or the mask, from the start of its batch entry.
+  int64_t OffsetIn(const LogitTerm& term, int64_t row) const {
+    return rows_[row].head * term.head_stride + rows_[row].query * term.query_stride;
+  }
+
+  // The rows of a tensor shaped like the query or the output, to pack. Lasts until the next call.
+  Block In(const Tensor& tensor, bool rows_are_depth = false) const {
+    const int64_t size = tensor.shape.dim(-1), count = count_;
+    for (int64_t row = 0; row < count; ++row) offsets_[row] = rows_[row].token * size;
+    return BlockOf(tensor.data, tensor.dtype, {count, offsets_}, size, rows_are_depth);
+  }
+
+  // Writes factor(row) * sums[row] to these rows of such a tensor, and returns whether all those
+  // sums were finite.
+  template <class T, class Factor>
+  [[gnu::noinline]] bool Write(const Range rows, const Matrix<T> sums, const Factor factor,
+                               void* data, DType dtype, const int64_t size) const {
+    const Row* const table = rows_;
+    Vec<T> probe = {};
+    WithOperandType<PlainMath<T>>(dtype, [&](auto tag) TF_FUSED_LAMBDA {
+      auto* const tensor = static_cast<TF_FUSED_TYPE_OF(tag)*>(data);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        auto* const to = tensor + table[row].token * size;
+        const T* const from = sums.row(row);
+        const Vec<T> times = Splat<T>(factor(row));
+        Vec<T> own = {};
+        ForEachVector<T>(size, [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
+          const Vec<T> sum = Load(from + i);
+          own += Probe(sum);
+          Store(to + i, sum * times, count);
+        });
+        probe += own;
+      }
+    });
+    return SumOfLanes(probe) == 0;
+  }
+
+ private:
+  const Problem& problem_;
+  int64_t capacity_;
+  Row* rows_;
+  int64_t* offsets_;
+  Band band_ = {};
+  int64_t count_ = 0;
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

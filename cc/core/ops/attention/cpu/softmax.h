@@ -1,0 +1,152 @@
+// Softmax state: for each row, its largest logit and its total, the sum of exp(logit - largest).
+// Kept apart, neither can swallow the other. The largest is subtracted before the change to base 2,
+// so neither a large bias nor the type's minimum costs accuracy.
+#pragma once
+
+#include "cc/core/ops/attention/cpu/rows.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA::attending {
+
+// The two as the op stores them. A row that sees nothing has zeros.
+template <class T>
+struct Statistics {
+  T largest;
+  T total;
+};
+
+// Calls step(position, vectors) along `size` elements, with an array that is to hold the vectors
+// from there on. Several at a time hide each other's latency.
+template <class T, class Step>
+TF_FUSED_INLINE void ForEachChunk(int64_t size, const Step& step) {
+  constexpr int kChunk = 4;
+  int64_t i = 0;
+  for (; i + (kChunk - 1) * kLanes<T> < size; i += kChunk * kLanes<T>) {
+    Vec<T> chunk[kChunk];
+    step(i, chunk);
+  }
+  for (; i < size; i += kLanes<T>) {
+    Vec<T> one[1];
+    step(i, one);
+  }
+}
+
+template <class V, int kCount, class Combine>
+TF_FUSED_INLINE V Fold(const V (&x)[kCount], Combine combine) {
+  if constexpr (kCount == 1) return x[0];
+  if constexpr (kCount == 4) return combine(combine(x[0], x[1]), combine(x[2], x[3]));
+}
+
+template <class T, int kCount>
+TF_FUSED_INLINE void LoadChunk(const T* from, Vec<T> (&x)[kCount]) {
+  TF_FUSED_UNROLL
+  for (int v = 0; v < kCount; ++v) x[v] = Load(from + v * kLanes<T>);
+}
+template <class T, int kCount>
+TF_FUSED_INLINE void StoreChunk(T* to, const Vec<T> (&x)[kCount]) {
+  TF_FUSED_UNROLL
+  for (int v = 0; v < kCount; ++v) Store(to + v * kLanes<T>, x[v]);
+}
+
+// Replaces logits by exp(logit - largest), and returns partial sums of those.
+template <Precision kPrecision, class T>
+TF_FUSED_INLINE Vec<T> Exponentiate(T* line, int64_t size, T largest) {
+  Vec<T> total = {};
+  ForEachChunk<T>(size, [&](int64_t i, auto& x) TF_FUSED_LAMBDA {
+    LoadChunk(line + i, x);
+    TF_FUSED_UNROLL
+    for (Vec<T>& each : x) each = Exp<kPrecision>(each - largest);
+    StoreChunk(line + i, x);
+    total += Fold(x, [](Vec<T> a, Vec<T> b) TF_FUSED_LAMBDA { return a + b; });
+  });
+  return total;
+}
+
+// The state while the keys go by, with each row's sums of exp(logit - largest) * value. What needs
+// all the lanes of a row is done for a vector's worth of rows at once.
+template <class T, Precision kPrecision>
+class RunningSoftmax {
+ public:
+  RunningSoftmax(int64_t rows, int64_t columns, Arena& arena)
+      : columns_(columns),
+        largest_(arena.Take<T>(rows + kCount)),
+        total_(arena.Take<T>(rows + kCount)),
+        sums_(TakeMatrix<T>(arena, rows, columns)) {}
+
+  void Reset(int64_t rows) const {
+    std::fill_n(largest_, rows, -kInfinity<T>);
+    std::fill_n(total_, rows, 0);
+    Zero(sums_, rows);
+  }
+
+  // Turns a tile's logits into its weights, which are not yet divided by the totals.
+  void Absorb(const Tile& tile, Matrix<T> logits) const {
+    for (int64_t row = tile.rows.begin; row < tile.rows.end; row += kCount) {
+      Absorb({row, Min(row + kCount, tile.rows.end)}, logits.From(row - tile.rows.begin),
+             tile.keys.size());
+    }
+  }
+
+  Matrix<T> sums() const { return sums_; }
+  Statistics<T> StatisticsOf(int64_t row) const {
+    return {total_[row] == 0 ? 0 : largest_[row], total_[row]};
+  }
+
+ private:
+  static constexpr int kCount = kLanes<T>;
+
+  [[gnu::noinline]] void Absorb(const Range rows, const Matrix<T> logits,
+                                const int64_t size) const {
+    const auto larger = [](Vec<T> a, Vec<T> b) TF_FUSED_LAMBDA { return Larger(a, b); };
+    Vec<T> lanes[kCount] = {};
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      Vec<T> largest = Splat(-kInfinity<T>);
+      ForEachChunk<T>(size, [&](int64_t at, auto& x) TF_FUSED_LAMBDA {
+        LoadChunk(logits.row(i) + at, x);
+        largest = Larger(Fold(x, larger), largest);
+      });
+      lanes[i] = largest;
+    }
+    const auto is_row = LaneIndices<Vec<T>>() < static_cast<T>(rows.size());
+    const Vec<T> old = Load(largest_ + rows.begin);
+    const Vec<T> largest = is_row ? Larger(ReduceEach<kCount>(lanes, larger), old) : old;
+    Store(largest_ + rows.begin, largest);
+
+    // While a row's logits are all -inf, anything finite will do in the place of the largest.
+    const Vec<T> shifts = largest == -kInfinity<T> ? 0 : largest, factors = Exp(old - shifts);
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      lanes[i] = Exponentiate<kPrecision>(logits.row(i), size, shifts[i]);
+      if (old[i] != -kInfinity<T>) Scale(sums_.row(rows.begin + i), factors[i]);
+    }
+    const Vec<T> total = Load(total_ + rows.begin);
+    Store(total_ + rows.begin, is_row ? Fma(total, factors, SumEach<kCount>(lanes)) : total);
+  }
+
+  TF_FUSED_INLINE void Scale(T* sums, T factor) const {
+    for (int64_t i = 0, size = columns_; i < size; i += kCount)
+      Store(sums + i, Load(sums + i) * factor);
+  }
+
+  int64_t columns_;
+  T *largest_, *total_;
+  Matrix<T> sums_;
+};
+
+// The state of a row over all its keys, from its states over `count` parts of them, `stride` apart.
+// Each part's total becomes its share of the whole.
+template <class T>
+Statistics<T> MergeStates(Statistics<T>* parts, int64_t count, int64_t stride) {
+  Statistics<T> whole = {-kInfinity<T>, 0};
+  for (int64_t i = 0; i < count * stride; i += stride) {
+    if (parts[i].total != 0) whole.largest = std::max(whole.largest, parts[i].largest);
+  }
+  for (int64_t i = 0; i < count * stride; i += stride) {
+    if (parts[i].total == 0) continue;
+    parts[i].total *= Exp(Splat(parts[i].largest - whole.largest))[0];
+    whole.total += parts[i].total;
+  }
+  if (whole.total == 0) return {};
+  for (int64_t i = 0; i < count * stride; i += stride) parts[i].total /= whole.total;
+  return whole;
+}
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

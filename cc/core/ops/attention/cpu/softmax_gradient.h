@@ -1,0 +1,118 @@
+// The softmax backward, from the state that the forward pass saved:
+//
+//   weights = exp(logits - largest) / total
+//   dlogits = weights * (dweights - mean),  where a row's mean is sum(weights * dweights)
+//
+// A row's dlogits must sum to zero. What they do not is multiplied by whatever its keys have in
+// common, and in a trained model that is much. So the mean has to fit the very weights and dweights
+// that it is subtracted from, and is best summed from them. The weights' signs are dropout's marks,
+// and are ignored here.
+#pragma once
+
+#include "cc/core/ops/attention/cpu/softmax.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA::attending {
+
+template <class T, Precision kPrecision>
+class SoftmaxGradient {
+ public:
+  // Over some of a row's keys. Dividing by the second cancels the weights' common error.
+  struct MeanSums {
+    T weighted_dweights;
+    T weights;
+  };
+
+  SoftmaxGradient(const Rows& rows, Arena& arena)
+      : rows_(rows), states_(arena.Take<State>(rows.capacity())) {}
+
+  // Calls sees_nothing(row) for each such row.
+  template <class Visit>
+  void SelectRows(const Tensor& statistics, const Visit& sees_nothing) const {
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      const auto [largest, total] = statistics.as<Statistics<T>>()[rows_[row].token];
+      states_[row] = {largest, 1 / total, {0, 0}};
+      if (total == 0) sees_nothing(row);
+    }
+  }
+
+  // Turns logits into weights. Those of hidden keys are left to the caller.
+  [[gnu::noinline]] void Weigh(const Tile& tile, Matrix<T> logits) const {
+    for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+      T* const line = logits.row(row - tile.rows.begin);
+      const State state = states_[row];
+      ForEachChunk<T>(tile.keys.size(), [&](int64_t i, auto& x) TF_FUSED_LAMBDA {
+        LoadChunk(line + i, x);
+        TF_FUSED_UNROLL
+        for (Vec<T>& each : x) each = Exp<kPrecision>(each - state.largest) * state.inverse_total;
+        StoreChunk(line + i, x);
+      });
+    }
+  }
+
+  [[gnu::noinline]] void AddToMeans(const Tile& tile, Matrix<T> weights, Matrix<T> dweights) const {
+    const auto add = [](Vec<T> a, Vec<T> b) TF_FUSED_LAMBDA { return a + b; };
+    for (int64_t line = 0; line < tile.rows.size(); ++line) {
+      Vec<T> weighted = {}, total = {};
+      ForEachChunk<T>(tile.keys.size(), [&](int64_t i, auto& x) TF_FUSED_LAMBDA {
+        LoadChunk(weights.row(line) + i, x);
+        TF_FUSED_UNROLL
+        for (Vec<T>& each : x) each = Abs(each);
+        total += Fold(x, add);
+        const T* dweight = dweights.row(line) + i - kLanes<T>;
+        TF_FUSED_UNROLL
+        for (Vec<T>& each : x) each *= Load(dweight += kLanes<T>);
+        weighted += Fold(x, add);
+      });
+      AddToMean(tile.rows.begin + line, {SumOfLanes(weighted), SumOfLanes(total)});
+    }
+  }
+  void AddToMean(int64_t row, MeanSums more) const {
+    states_[row].mean.weighted_dweights += more.weighted_dweights;
+    states_[row].mean.weights += more.weights;
+  }
+  MeanSums MeanOf(int64_t row) const { return states_[row].mean; }
+
+  // The mean is also sum(upstream * output), but for the output's rounding.
+  [[gnu::noinline]] void TakeMeansFrom(const Tensor& output, const Tensor& upstream) const {
+    const int64_t size = output.shape.dim(-1);
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      const T* a = output.as<T>() + rows_[row].token * size;
+      const T* b = upstream.as<T>() + rows_[row].token * size;
+      Vec<T> dot = {};
+      ForEachVector<T>(size, [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
+        dot = Fma(Load(a + i, count), Load(b + i, count), dot);
+      });
+      AddToMean(row, {SumOfLanes(dot), 1});
+    }
+  }
+
+  // Turns dweights into dlogits.
+  [[gnu::noinline]] void Differentiate(const Tile& tile, Matrix<T> weights,
+                                       Matrix<T> dweights) const {
+    for (int64_t line = 0; line < tile.rows.size(); ++line) {
+      const MeanSums sums = states_[tile.rows.begin + line].mean;
+      const T mean = sums.weighted_dweights / sums.weights;
+      T* const to = dweights.row(line);
+      const T* const from = weights.row(line);
+      ForEachChunk<T>(tile.keys.size(), [&](int64_t i, auto& x) TF_FUSED_LAMBDA {
+        LoadChunk(to + i, x);
+        const T* weight = from + i - kLanes<T>;
+        TF_FUSED_UNROLL
+        for (Vec<T>& each : x) each = (each - mean) * Abs(Load(weight += kLanes<T>));
+        StoreChunk(to + i, x);
+      });
+    }
+  }
+
+ private:
+  struct State {
+    T largest;
+    T inverse_total;
+    MeanSums mean;
+  };
+
+  const Rows& rows_;
+  State* states_;
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

@@ -1,0 +1,73 @@
+// The register-tiled product of attention. It differs from the matrix engine's in what short sums
+// need: the logit terms are added from registers, and a whole strip costs one call.
+#pragma once
+
+#include "cc/core/ops/attention/cpu/lookahead.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA::attending {
+
+// logit[row][key] = scale * product + of_keys[key], plus each of `of_rows` in turn. Rows and keys
+// are counted within a tile.
+template <class T>
+struct Addends {
+  struct OfRows {
+    const T** starts;
+    // How far beyond each row to prefetch.
+    int64_t ahead;
+  };
+
+  T scale;
+  const T* of_keys;
+  Span<const OfRows> of_rows;
+
+  template <int kRows, int kVectors>
+  TF_FUSED_INLINE void AddTo(Vec<T> (&sums)[kRows][kVectors], int64_t row, int64_t column) const {
+    TF_FUSED_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Vec<T> of_key = Load(of_keys + column + v * kLanes<T>);
+      TF_FUSED_UNROLL
+      for (int r = 0; r < kRows; ++r) sums[r][v] = Fma(sums[r][v], Splat(scale), of_key);
+    }
+    for (const OfRows& term : of_rows) {
+      TF_FUSED_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const T* from = term.starts[row + r] + column;
+        TF_FUSED_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          if (v * kVectorBytes % kCacheLine == 0) PrefetchIntoL2(from + v * kLanes<T>, term.ahead);
+          sums[r][v] += Load(from + v * kLanes<T>);
+        }
+      }
+    }
+  }
+};
+
+// Each step takes two neighbouring words of the left operand, into alternate lanes.
+template <class Math>
+struct TwoWordsAtOnce : Math {
+  using Word = typename Math::Word;
+
+  TF_FUSED_INLINE static Vec<Word> Broadcast(const Word* words) {
+    if constexpr (sizeof(Word) == 4) {
+      return BitCast<Vec<Word>>(Splat(LoadBits<uint64_t>(words)));
+    } else {
+      return Shuffle<Zip<kLanes<Word>, 0>>(Splat(words[0]), Splat(words[1]));
+    }
+  }
+};
+
+// c[rows, columns] = or += a * b; with `addends`, c = the logits of that product. Each sum runs
+// over the depth in order, so its bits do not depend on where it falls in a tile.
+template <class Math>
+struct TileProduct {
+  Left<typename Math::Word> a;
+  Panels<typename Math::Word> b;
+  Matrix<typename Math::Sum> c;
+  int64_t rows, columns, words;
+  Into into;
+  const Addends<typename Math::Sum>* addends = nullptr;
+
+  void Run(Lookahead& lookahead) const;
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

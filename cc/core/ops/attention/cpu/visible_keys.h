@@ -1,0 +1,176 @@
+// Visibility: which keys each row sees. That is a range, and bits only where a mask leaves holes in
+// it. A tile is hidden and skipped, or whole and never masked, or partial.
+#pragma once
+
+#include "cc/core/ops/attention/cpu/rows.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA::attending {
+
+// Bit i says whether flags[i] is set, for the first `count` of 64.
+TF_FUSED_INLINE uint64_t BitsOfFlags(const uint8_t* flags, int64_t count) {
+#if defined(__AVX512F__)
+  const __m512i bytes = _mm512_maskz_loadu_epi8(LowBits(count), flags);
+  return _mm512_test_epi8_mask(bytes, bytes);
+#else
+  uint64_t bits = 0;
+  for (int i = 0; i < Min(count, 64); i += 16) {
+    const auto set = LoadBits<Vec<uint8_t, 16>>(flags + i, count - i) != 0;
+#if defined(__x86_64__)
+    bits |= static_cast<uint64_t>(_mm_movemask_epi8(BitCast<__m128i>(set))) << i;
+#else
+    // The product gathers one bit of each byte in its top byte.
+    const auto halves = BitCast<Vec<uint64_t, 2>>(set) & 0x8040201008040201;
+    bits |= (halves[0] * 0x0101010101010101 >> 56 | halves[1] * 0x0101010101010101 >> 56 << 8) << i;
+#endif
+  }
+  return bits;
+#endif
+}
+
+template <class T>
+class VisibleKeys {
+ public:
+  VisibleKeys(const Rows& rows, int64_t max_block, Arena& arena)
+      : rows_(rows),
+        problem_(rows.problem()),
+        words_(CeilDiv(max_block, 64)),
+        ranges_(arena.Take<Range>(rows.capacity())),
+        in_block_(arena.Take<Sight>(rows.capacity())),
+        mask_bits_(arena.Take<uint64_t>(problem_.mask.tensor ? rows.capacity() : 0, words_)) {}
+
+  // Returns the keys that the rows may see, whatever the mask says.
+  Range SelectRows() {
+    const Visibility rule = problem_.VisibilityOf(rows_.band().batch);
+    Range reach = {};
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      ranges_[row] = {0, rule.EndOfKeys(rows_[row].query, problem_.keys)};
+      reach = Hull(reach, ranges_[row]);
+    }
+    hides_any_ = problem_.causal || problem_.mask.tensor;
+    return reach;
+  }
+
+  void HideRow(int64_t row) {
+    ranges_[row] = {};
+    hides_any_ = true;
+  }
+  // If not, every row sees every key.
+  bool hides_any() const { return hides_any_; }
+
+  // Moves to a block, and returns the part of it that the tiles will lie in.
+  Range SelectBlock(Range block) {
+    block_ = block;
+    if (!hides_any_) return block;
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      in_block_[row] = {Overlap(ranges_[row], block), nullptr};
+    }
+    if (problem_.mask.tensor) ApplyMask();
+    return TileOf({0, rows_.count()}).keys;
+  }
+
+  // A tile starts with a panel of packed keys, and ends with a word of packed values.
+  Tile TileOf(Range strip) const {
+    if (!hides_any_) return {strip, block_, true};
+    Range any = {}, all = block_;
+    bool has_holes = false;
+    for (int64_t row = strip.begin; row < strip.end; ++row) {
+      any = Hull(any, in_block_[row].keys);
+      all = Overlap(all, in_block_[row].keys);
+      has_holes |= in_block_[row].bits != nullptr;
+    }
+    if (any.size() <= 0) return {strip, {}, false};
+    const Range keys = {any.begin / kPanelWidth<PlainMath<T>> * kPanelWidth<PlainMath<T>>,
+                        Min(RoundUp(any.end, 4), block_.end)};
+    return {strip, keys, !has_holes && all.size() == keys.size()};
+  }
+
+  // Puts `value` wherever a row does not see a key, up to the end of the last vector.
+  void Hide(const Tile& tile, Matrix<T> matrix, T value) const {
+    if (tile.whole) return Pad(tile, matrix, value);
+    Report(Route::kPartialTiles);
+    for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+      T* line = matrix.row(row - tile.rows.begin) - tile.keys.begin;
+      const Sight sight = in_block_[row];
+      const auto hide_within = [&](int64_t begin, int64_t end) TF_FUSED_LAMBDA {
+        for (int64_t key = begin; key < end; key += kLanes<T>) {
+          Store(line + key, SelectByBits(BitsFrom(sight, key), Load(line + key), Splat(value)));
+        }
+      };
+      if (sight.bits || sight.keys.size() <= 0) {
+        hide_within(tile.keys.begin, tile.keys.end);
+      } else {
+        hide_within(tile.keys.begin, sight.keys.begin);
+        hide_within(sight.keys.end & -kLanes<T>, tile.keys.end);
+      }
+    }
+  }
+
+  // A bit for each key that the row sees, from `key` at least to the end of its vector.
+  uint64_t BitsFrom(int64_t row, int64_t key) const {
+    return BitsFrom(hides_any_ ? in_block_[row] : Sight{block_, nullptr}, key);
+  }
+
+ private:
+  // What one row sees of the block.
+  struct Sight {
+    Range keys;
+    // A bit for each key of the block; null unless the range has holes.
+    const uint64_t* bits;
+  };
+
+  TF_FUSED_INLINE uint64_t BitsFrom(const Sight& sight, int64_t key) const {
+    const uint64_t in_range = LowBits(sight.keys.end - key) & ~LowBits(sight.keys.begin - key);
+    const uint64_t position = key - block_.begin;
+    return sight.bits ? in_range & sight.bits[position / 64] >> position % 64 : in_range;
+  }
+
+  static void Pad(const Tile tile, Matrix<T> matrix, T value) {
+    const int64_t filled = tile.keys.size() % kLanes<T>;
+    const auto is_key = LaneIndices<Vec<T>>() < static_cast<T>(filled);
+    for (int64_t line = 0; filled > 0 && line < tile.rows.size(); ++line) {
+      T* const last = matrix.row(line) + tile.keys.size() - filled;
+      Store(last, is_key ? Load(last) : value);
+    }
+  }
+
+  void ApplyMask() {
+    const LogitTerm& mask = problem_.mask;
+    const uint8_t* entry =
+        mask.tensor->as<uint8_t>() + problem_.BatchOffset(mask, rows_.band().batch);
+    const uint8_t* last_read = nullptr;
+    Sight allowed = {};
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      if (in_block_[row].keys.size() <= 0) continue;
+      const uint8_t* flags = entry + rows_.OffsetIn(mask, row);
+      if (flags != std::exchange(last_read, flags))
+        allowed = ReadMask(flags, mask_bits_ + row * words_);
+      in_block_[row] = {Overlap(in_block_[row].keys, allowed.keys), allowed.bits};
+    }
+  }
+
+  Sight ReadMask(const uint8_t* flags, uint64_t* bits) const {
+    if (problem_.mask.key_stride == 0) return {*flags ? block_ : Range{}, nullptr};
+    Range hull = {};
+    int64_t count = 0;
+    for (int64_t key = block_.begin, i = 0; key < block_.end; key += 64, ++i) {
+      const uint64_t word = bits[i] = BitsOfFlags(flags + key, block_.end - key);
+      if (!word) continue;
+      hull = Hull(hull, {key + __builtin_ctzll(word), key + 64 - __builtin_clzll(word)});
+      count += __builtin_popcountll(word);
+    }
+    if (count == hull.size()) return {hull, nullptr};
+    Report(Route::kMaskBits);
+    return {hull, bits};
+  }
+
+  const Rows& rows_;
+  const Problem& problem_;
+  int64_t words_;
+  Range* ranges_;
+  Sight* in_block_;
+  uint64_t* mask_bits_;
+  Range block_ = {};
+  bool hides_any_ = false;
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA::attending
