@@ -18,6 +18,7 @@ from tf_fused._shapes import (
     widened,
     with_sizes,
 )
+from tf_fused.reference import _isolation
 from tf_fused.reference._dropout import kept_weights
 
 
@@ -97,6 +98,8 @@ def _attend(arguments: Arguments) -> tf.Tensor:
 
     q, k, v = (_per_query_head(x, batch, heads) for x in (query, key, value))
     visible = _visible(arguments, logits_shape)
+    # Then it is not enough to clear the keys that no query sees.
+    isolates = visible is not None and visible.shape[-2:-1].num_elements() != 1
     if visible is not None:
         # A weight of zero would not cancel a NaN in a hidden key or query.
         visible = like_logits("mask", visible)
@@ -108,7 +111,7 @@ def _attend(arguments: Arguments) -> tf.Tensor:
         scale = tf.constant(float(arguments["scale"]), q.dtype)
     else:
         scale = tf.cast(1 / tf.sqrt(tf.maximum(tf.cast(key_size, tf.float64), 1.0)), q.dtype)
-    logits = tf.matmul(q, k, transpose_b=True) * scale
+    logits = (_isolation.products(q, k) if isolates else tf.matmul(q, k, transpose_b=True)) * scale
     for i, bias in enumerate(arguments["biases"]):
         logits += like_logits(f"biases[{i}]", tf.cast(bias, q.dtype))
     if visible is not None:
@@ -118,7 +121,8 @@ def _attend(arguments: Arguments) -> tf.Tensor:
     if rate := float(arguments["dropout_rate"]):
         kept = kept_weights(seeds[0], [batch, heads, queries, keys], rate)
         weights = tf.where(kept, weights / (1 - rate), tf.zeros([], q.dtype))
-    output = tf.where(sees_nothing, tf.zeros([], q.dtype), weights @ v)
+    output = _isolation.weighted_values(weights, v, visible) if isolates else weights @ v
+    output = tf.where(sees_nothing, tf.zeros([], q.dtype), output)
     output = tf.cast(tf.transpose(output, [0, 2, 1, 3]), query.dtype)
     return tf.reshape(output, as_shape([*leading, queries, heads, value_size]))
 
@@ -158,10 +162,7 @@ def _visible(arguments: Arguments, logits_shape: list[Size]) -> tf.Tensor | None
 
 def _softmax(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The weights, and which rows are all -inf. Those get zeros, where tf.nn.softmax gives NaN."""
-    largest = tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
-    powers = tf.exp(
-        logits - tf.where(tf.equal(largest, -math.inf), tf.zeros_like(largest), largest)
-    )
-    total = tf.reduce_sum(powers, -1, keepdims=True)
-    sees_nothing = tf.equal(total, 0)
-    return powers / tf.where(sees_nothing, tf.ones_like(total), total), sees_nothing
+    sees_nothing = tf.reduce_all(tf.equal(logits, -math.inf), -1, keepdims=True)
+    zero = tf.zeros([], logits.dtype)
+    weights = tf.nn.softmax(tf.where(sees_nothing, zero, logits))
+    return tf.where(sees_nothing, zero, weights), sees_nothing
