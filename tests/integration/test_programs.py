@@ -3,9 +3,12 @@
 import csv
 import importlib.util
 import re
+from pathlib import Path
 
 import checks
 import pytest
+
+import tf_fused
 
 
 def test_the_pretrained_t5_encoder_matches_stock_tensorflow(tmp_path):
@@ -42,6 +45,12 @@ def test_a_benchmark_fills_its_table(program, shape, extra_column, tmp_path):
     assert float(rows[0]["error"]) < 1e-5
 
 
+def test_the_balance_of_tasks_is_shown():
+    output = checks.output_of("benchmarks/task_balance.py", "--workloads=plain_b1", "--threads=16")
+    counts = re.search(r"\| (\d+) \(\d+%\) / (\d+) \(\d+%\) \|", output)
+    assert min(map(int, counts.groups())) >= 16
+
+
 def test_the_list_of_workloads_needs_no_framework():
     program = """
 import sys, workload_list
@@ -58,7 +67,10 @@ def tiny():
     return [attention._workload(workload.job.tiny()) for workload in attention.workloads()]
 harness.main(tiny)
 """
-    contenders = ["fused", "stock", *["torch"] * bool(importlib.util.find_spec("torch"))]
+    peers = [
+        name for name in ("torch", "onnxruntime", "openvino") if importlib.util.find_spec(name)
+    ]
+    contenders = ["fused", "stock", *peers]
     names = ["prefill", "decoding"]
     flags = [f"--workloads={','.join(names)}", f"--contenders={','.join(contenders)}"]
     flags += ["--dtype=float32", "--rounds=1", "--threads=1", f"--csv={tmp_path}/out.csv"]
@@ -66,6 +78,16 @@ harness.main(tiny)
     with open(tmp_path / "out.csv") as file:
         errors = [float(row["error"]) for row in csv.DictReader(file) if row["error"]]
     assert len(errors) == len(names) * len(contenders) and max(errors) < 1e-5
+
+
+def test_another_build_is_checked_and_timed(tmp_path):
+    installed = Path(tf_fused.__file__).parents[1]
+    flags = ["--workloads=einsum_small", "--contenders=other_build", f"--other_build={installed}"]
+    flags += ["--dtype=float32", "--rounds=1", f"--csv={tmp_path}/out.csv"]
+    checks.output_of("benchmarks/einsum.py", *flags)
+    with open(tmp_path / "out.csv") as file:
+        row = next(csv.DictReader(file))
+    assert float(row["both_ms"]) > 0 and float(row["error"]) < 1e-5
 
 
 def test_the_chart_is_drawn_from_a_benchmarks_file(tmp_path):
