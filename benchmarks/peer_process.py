@@ -5,11 +5,13 @@ The module `<name>_peer` has a function from a `Task` to the ways in which that 
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import importlib
 import os
 import pickle
+import signal
 import sys
 import timeit
 from collections.abc import Callable, Sequence
@@ -17,6 +19,8 @@ from typing import Any
 
 import numpy as np
 from jobs import Job
+
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +64,8 @@ class _Server:
 
 
 def main() -> None:
+    # Between its turns this process is stopped, and would not notice that its parent has died.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Whatever a library prints must stay out of the answers.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

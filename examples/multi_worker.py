@@ -10,19 +10,15 @@ Without TF_CONFIG it runs alone. Either way it sees the same batches and reaches
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 import tensorflow as tf
 from absl import app, flags
+from cluster import make_strategy
 
 import tf_fused
 
 _STEPS = flags.DEFINE_integer("steps", 300, "Training steps.", lower_bound=1)
 _BATCH = flags.DEFINE_integer("batch", 64, "Sequences in a step, over all workers.", lower_bound=1)
-_DEVICES = flags.DEFINE_integer(
-    "cpu_devices", 1, "Without TF_CONFIG, mirror over this many logical CPUs.", lower_bound=1
-)
 _WEIGHTS = flags.DEFINE_string("weights", None, "Write the trained weights to this .npz file.")
 
 DIGITS, LENGTH, CHANNELS, HEADS = 10, 8, 32, 4
@@ -61,16 +57,6 @@ class Sorter(tf.Module):
         x = tf_fused.scaled_index_add(x, tf.range(tf.shape(x)[0]), hidden, self.layer_scale)
         tokens = tf.reshape(x, [-1, CHANNELS])
         return tf_fused.additive_scores(tokens, self.classes, self.score_weight)
-
-
-def make_strategy() -> tf.distribute.Strategy:
-    if os.environ.get("TF_CONFIG"):
-        return tf.distribute.MultiWorkerMirroredStrategy()
-    if _DEVICES.value == 1:
-        return tf.distribute.get_strategy()
-    devices = [tf.config.LogicalDeviceConfiguration()] * _DEVICES.value
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
-    return tf.distribute.MirroredStrategy(tf.config.list_logical_devices("CPU"))
 
 
 def train(strategy: tf.distribute.Strategy) -> Sorter:

@@ -93,14 +93,18 @@ def _position_buckets(length: int, buckets: int) -> np.ndarray:
     return np.where(distance < exact, distance, far) + half * (offset > 0)
 
 
-def _fused_attention(x: tf.Tensor, kernels: list[tf.Tensor], biases: list[tf.Tensor]) -> tf.Tensor:
+def _fused_attention(
+    x: tf.Tensor, kernels: list[tf.Tensor], position: tf.Tensor, padding: tf.Tensor
+) -> tf.Tensor:
     query, key, value = tf_fused.qkv_projection(x, kernels)
-    return tf_fused.attention(query, key, value, biases, scale=1.0)
+    return tf_fused.attention(query, key, value, padding, relative_bias=position, scale=1.0)
 
 
-def _stock_attention(x: tf.Tensor, kernels: list[tf.Tensor], biases: list[tf.Tensor]) -> tf.Tensor:
+def _stock_attention(
+    x: tf.Tensor, kernels: list[tf.Tensor], position: tf.Tensor, padding: tf.Tensor
+) -> tf.Tensor:
     query, key, value = (tf.einsum("blc,chd->blhd", x, kernel) for kernel in kernels)
-    logits = tf.einsum("bqhd,bkhd->bhqk", query, key) + biases[0] + biases[1]
+    logits = tf.einsum("bqhd,bkhd->bhqk", query, key) + position + padding
     return tf.einsum("bhqk,bkhd->bqhd", tf.nn.softmax(logits), value)
 
 
@@ -113,14 +117,19 @@ def _encode(
 ) -> tf.Tensor:
     attend, einsum = (_fused_attention, tf_fused.einsum) if fused else (_stock_attention, tf.einsum)
     buckets, heads = table.shape
-    position = tf.transpose(tf.gather(table, _position_buckets(ids.shape[1], buckets)), [2, 0, 1])
+    if fused:
+        # One number for each distance, where stock ops need one for each pair.
+        position = tf_fused.t5_relative_bias(table, _MAX_DISTANCE)
+    else:
+        position = tf.gather(table, _position_buckets(ids.shape[1], buckets))
+        position = tf.transpose(position, [2, 0, 1])
     x = tf.gather(weights["shared"], ids)
     channels = x.shape[-1]
     for block in range(sum(name.endswith(".q") for name in weights)):
         prefix = f"encoder.block.{block}.layer."
         own = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
         kernels = [tf.reshape(own[f"0.SelfAttention.{p}"], [channels, heads, -1]) for p in "qkv"]
-        mixed = attend(_normalize(x, own["0.layer_norm"]), kernels, [position, padding])
+        mixed = attend(_normalize(x, own["0.layer_norm"]), kernels, position, padding)
         x += einsum(
             "blhd,hdc->blc", mixed, tf.reshape(own["0.SelfAttention.o"], [heads, -1, channels])
         )

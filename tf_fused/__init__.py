@@ -15,10 +15,12 @@ from tf_fused.ops.einsum import einsum
 from tf_fused.ops.index_select_cat import index_select_cat
 from tf_fused.ops.qkv_projection import qkv_projection
 from tf_fused.ops.scaled_index_add import scaled_index_add
+from tf_fused.reference import alibi_relative_bias, merge_attention, t5_relative_bias
 
 __all__ = [
     "BlockLayout",
     "additive_scores",
+    "alibi_relative_bias",
     "attention",
     "backend",
     "block_einsum",
@@ -26,9 +28,11 @@ __all__ = [
     "einsum",
     "explain",
     "index_select_cat",
+    "merge_attention",
     "qkv_projection",
     "reference",
     "scaled_index_add",
+    "t5_relative_bias",
 ]
 
 # Imported now, so that Keras can load the layers by name.

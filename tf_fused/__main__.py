@@ -15,11 +15,36 @@ _Shapes = list[tuple[int, ...]]
 
 _LAYOUT = tf_fused.BlockLayout([[True, False], [True, True], [False, True]], 16)
 
+
+def _attend_in_two_parts(ops: Any, q: Any, k: Any, v: Any, sinks: Any) -> tf.Tensor:
+    first = ops.attention(q, k[:30], v[:30], sinks=sinks, return_logsumexp=True)
+    second = ops.attention(q, k[30:], v[30:], return_logsumexp=True)
+    return ops.merge_attention(*zip(first, second, strict=True))[0]
+
+
+_SEQUENCES = [(70, 4, 24)] * 3
+
 # How to call each op, given the module that holds it, and the shapes of its float inputs.
 _CHECKS: dict[str, tuple[Callable[..., Any], _Shapes]] = {
     "attention": (
         lambda ops, q, k, v, bias: ops.attention(q, k, v, bias, causal=True),
         [(2, 70, 4, 24), (2, 70, 2, 24), (2, 70, 2, 16), (4, 70, 70)],
+    ),
+    "merge_attention": (_attend_in_two_parts, [*_SEQUENCES, (4,)]),
+    "t5_relative_bias": (
+        lambda ops, q, k, v, weights: ops.attention(
+            q, k, v, relative_bias=ops.t5_relative_bias(weights, 20), window=(40, 9)
+        ),
+        [*_SEQUENCES, (16, 4)],
+    ),
+    "alibi_relative_bias": (
+        lambda ops, *qkv: ops.attention(
+            *qkv,
+            relative_bias=ops.alibi_relative_bias(4, 69),
+            segment_ids=np.arange(70) // 25,
+            soft_cap=2,
+        ),
+        _SEQUENCES,
     ),
     "qkv_projection": (
         lambda ops, x, kernel, bias: tf.stack(ops.qkv_projection(x, kernel, bias, num_heads=4)),
@@ -85,7 +110,7 @@ def main() -> int:
     for device in tf.config.list_logical_devices():
         print(f"\n{device.name}: largest relative error of results and gradients")
         print(
-            " " * 18
+            " " * 20
             + "".join(f"{dtype.name:>14}" for dtype in _TOLERANCES)
             + "float32, XLA".rjust(14)
         )
@@ -97,7 +122,7 @@ def main() -> int:
                 passed = error <= _TOLERANCES[dtype]
                 failures += not passed
                 cells.append(f"{error:.0e} {'ok' if passed else 'WRONG'}".rjust(14))
-            print(name.ljust(18) + "".join(cells))
+            print(name.ljust(20) + "".join(cells))
     print(f"\n{failures} checks failed." if failures else "\nAll checks passed.")
     return 1 if failures else 0
 

@@ -1,6 +1,7 @@
 """Each op's public arguments as the inputs and attributes of its native op.
 
-Both backends start here. Shapes are not checked here: the core has those rules.
+Both backends start here, or for attention in `_attention_arguments`. Shapes are not checked: the
+core has those rules.
 """
 
 from __future__ import annotations
@@ -16,58 +17,6 @@ from tf_fused._conversion import TensorLike
 
 # By name. An optional input is a list of at most one tensor.
 Arguments: TypeAlias = dict[str, Any]
-
-
-def _attention_biases(biases: Any, dtype: tf.DType) -> list[tf.Tensor]:
-    entries = list(biases) if isinstance(biases, (list, tuple)) else [biases]
-    tensors = []
-    for name, bias in convert.numbered("biases", entries).items():
-        if isinstance(bias, (list, tuple)):
-            raise TypeError(
-                f"{name} is a {type(bias).__name__}, but must be a tensor or an array; to pass "
-                "nested lists as one bias, wrap them in np.array"
-            )
-        if str(getattr(bias, "dtype", "")) in ("bool", str(tf.bool)):
-            raise TypeError(f"{name} has type bool, but must be float; pass a mask as mask=")
-        # Not a half type, in which -1e9 would become -inf.
-        plain_type = convert.accumulator_of(dtype)
-        tensors.append(convert.to_typed(name, bias, (dtype, tf.float32), plain_type))
-    return tensors
-
-
-def attention(
-    query: TensorLike,
-    key: TensorLike,
-    value: TensorLike,
-    biases: Any,
-    mask: TensorLike | None,
-    scale: float | None,
-    causal: bool,
-    query_offset: TensorLike,
-    dropout_rate: float,
-    seed: TensorLike | None,
-) -> Arguments:
-    query, key, value = convert.to_floats({"query": query, "key": key, "value": value})
-    rate = convert.to_real("dropout_rate", dropout_rate)
-    if not 0 <= rate < 1:
-        raise ValueError(f"dropout_rate is {rate}, but must be in [0, 1)")
-    if seed is None and rate > 0:
-        seed = tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
-    if tf.is_tensor(query_offset) and tf.as_dtype(query_offset.dtype).is_integer:
-        query_offset = tf.cast(query_offset, tf.int64)
-    no_offset = isinstance(query_offset, int) and query_offset == 0
-    return {
-        "query": query,
-        "key": key,
-        "value": value,
-        "biases": _attention_biases(biases, query.dtype),
-        "mask": [] if mask is None else [convert.to_typed("mask", mask, (tf.bool,))],
-        "query_offset": [] if no_offset else [convert.to_index("query_offset", query_offset)],
-        "seed": [] if seed is None else [convert.to_index("seed", seed)],
-        "scale": "" if scale is None else repr(convert.to_real("scale", scale)),
-        "causal": convert.to_flag("causal", causal),
-        "dropout_rate": repr(rate),
-    }
 
 
 def qkv_projection(

@@ -120,10 +120,14 @@ def to_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def to_positive_int(name: str, value: Any) -> int:
+def to_int(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a Python int")
-    if not 0 < int(value) < 2**63:
+    return int(value)
+
+
+def to_positive_int(name: str, value: Any) -> int:
+    if not 0 < to_int(name, value) < 2**63:
         raise ValueError(f"{name} is {value}, but must be a positive 64-bit integer")
     return int(value)
 

@@ -81,6 +81,27 @@ for _name in ("tf_fused_qkv_projection", "TfFusedQkvProjection"):
     setattr(raw_ops, _name, _with_at_most_one_residual(getattr(raw_ops, _name)))
 
 
+def _with_empty_defaults(raw_op: Callable[..., Any], added: list[str]) -> Callable[..., Any]:
+    """A graph may leave out a list of inputs that was added to an op. So may Python, then."""
+    earlier = [name for name in inspect.signature(raw_op).parameters if name not in added]
+
+    @functools.wraps(raw_op)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        defaults: dict[str, Any] = {name: [] for name in added if name not in kwargs}
+        return raw_op(**dict(zip(earlier, args, strict=False)), **defaults, **kwargs)
+
+    return call
+
+
+_OPTIONS = ["query_ids", "key_ids", "relative_bias", "sinks"]
+for _names, _added in (
+    (("tf_fused_attention", "TfFusedAttention"), _OPTIONS),
+    (("tf_fused_attention_grad", "TfFusedAttentionGrad"), [*_OPTIONS, "dlogsumexp"]),
+):
+    for _name in _names:
+        setattr(raw_ops, _name, _with_empty_defaults(getattr(raw_ops, _name), _added))
+
+
 def build_info() -> dict[str, Any]:
     """Describes this build.
 

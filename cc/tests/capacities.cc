@@ -22,6 +22,8 @@ Example AttentionWith(int rank, int biases) {
           {{"query", {heads}},
            {"key", {heads}},
            {"value", {heads}},
+           {"relative_bias", {{Repeated(rank - 3, 1).Append({2, 3})}}},
+           {"sinks", {{{2}}}},
            {"biases", std::vector<Operand>(biases, {Repeated(rank - 2, 1).Append({5, 5})})}}};
 }
 

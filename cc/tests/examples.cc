@@ -14,6 +14,7 @@ T OneOf(std::initializer_list<T> choices) {
   return choices.begin()[random_numbers() % choices.size()];
 }
 bool Coin() { return random_numbers() % 2; }
+bool Rarely() { return random_numbers() % 3 == 0; }
 int64_t Few() { return random_numbers() % 30 ? OneOf({1, 2, 3}) : 0; }
 int64_t Edge() { return random_numbers() % 30 ? OneOf({1, 3, 7, 8, 13, 16, 17, 33, 49, 65}) : 0; }
 int64_t EdgeOrLong() { return Coin() ? Edge() : OneOf({129, 257, 530, 2100}); }
@@ -41,6 +42,20 @@ Example DrawAttention() {
                       {"seed", {{{2}, 1000}}}},
                      {{"causal", {Coin()}}, {"dropout_rate", Text(OneOf({"", "0.2"}))}}};
   if (Coin()) example.inputs["mask"] = {{Broadcasting(logits)}};
+  if (Rarely())
+    example.attributes["window"].integers = {Coin() ? -1 : Edge(), Coin() ? -1 : Edge()};
+  if (Rarely()) example.attributes["soft_cap"] = Text("0.7");
+  if (Rarely())
+    example.inputs["relative_bias"] = {{Broadcasting({batch, heads}).Append({2 * Edge() + 1})}};
+  if (Rarely()) example.inputs["sinks"] = {{{heads}}};
+  if (Rarely()) {
+    example.inputs["query_ids"] = {{Broadcasting({batch}).Append({queries}), 3}};
+    example.inputs["key_ids"] = {{Broadcasting({batch}).Append({keys}), 2}};
+  }
+  if (Rarely()) {
+    example.attributes["with_logsumexp"] = {true};
+    example.inputs["dlogsumexp"] = {{{batch, queries, heads}}};
+  }
   return example;
 }
 

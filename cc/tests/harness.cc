@@ -117,9 +117,10 @@ class Session {
   }
 
   void Add(const std::string& name, TypeRule rule, const Operand& operand) {
-    Tensor tensor = {rule == TypeRule::kIndex  ? DType::kInt64
-                     : rule == TypeRule::kBool ? DType::kBool
-                                               : dtype_,
+    Tensor tensor = {rule == TypeRule::kIndex         ? DType::kInt64
+                     : rule == TypeRule::kBool        ? DType::kBool
+                     : rule == TypeRule::kAccumulator ? AccumulatorOf(dtype_)
+                                                      : dtype_,
                      operand.shape};
     Allocate(tensor);
     for (int64_t i = 0, count = tensor.shape.elements(); i < count; ++i) {

@@ -61,20 +61,26 @@ const Op* FindOp(std::string_view name) {
   return nullptr;
 }
 
+// Version by version, so that each one's signature starts with the one before.
 Signature SignatureOf(const Op& op) {
   Signature signature;
-  for (const Input& input : op.inputs) {
-    signature.inputs.push_back(input.name + (": " + Declare(input, signature.attributes)));
-  }
-  for (const Output& output : op.outputs) {
-    const Input like = output.mirrors != kNoInput ? op.inputs[output.mirrors] : AsInput(output);
-    signature.outputs.push_back(output.name + (": " + Declare(like, signature.attributes)));
-  }
-  for (const Attribute& attribute : op.attributes) {
-    signature.attributes.push_back(std::string(attribute.name) + ": " + Spell(attribute.kind));
-  }
-  if (op.is_gradient()) {
-    signature.attributes.push_back(std::string(kSkip) + ": " + Spell(AttributeKind::kIntegers));
+  for (int version = 1; version <= kFormatVersion; ++version) {
+    for (const Input& input : op.inputs) {
+      if (input.since != version) continue;
+      signature.inputs.push_back(input.name + (": " + Declare(input, signature.attributes)));
+    }
+    for (const Output& output : op.outputs) {
+      const Input like = output.mirrors != kNoInput ? op.inputs[output.mirrors] : AsInput(output);
+      if (like.since != version) continue;
+      signature.outputs.push_back(output.name + (": " + Declare(like, signature.attributes)));
+    }
+    for (const Attribute& attribute : op.attributes) {
+      if (attribute.since != version) continue;
+      signature.attributes.push_back(std::string(attribute.name) + ": " + Spell(attribute.kind));
+    }
+    if (version == 1 && op.is_gradient()) {
+      signature.attributes.push_back(std::string(kSkip) + ": " + Spell(AttributeKind::kIntegers));
+    }
   }
   return signature;
 }

@@ -17,7 +17,8 @@ def _on_device(value):
 def _gradients(op, arguments, outputs, upstreams, skip):
     """The usual gradient op takes the op's arguments, `upstream`, and perhaps its outputs."""
     saved = dict(zip(("output", "statistics"), outputs, strict=False))
-    return device.run(op + "Grad", {**arguments, **saved, "upstream": upstreams[0]}, skip)
+    given = dict(zip(("upstream", "dlogsumexp"), upstreams, strict=False))
+    return device.run(op + "Grad", {**arguments, **saved, **given}, skip)
 
 
 def _qkv_gradients(op, arguments, outputs, upstreams, skip):
@@ -50,12 +51,17 @@ def evaluate(row, dtype, inputs, upstreams=None, skip=()):
     inputs = list(map(Array.of, inputs, comparison.input_types(row, dtype)))
     arguments = {name: _on_device(value) for name, value in row.operands(*inputs).items()}
     outputs = device.run(row.op, arguments)
-    # Attention's second output is for its gradient alone, and Python adds QKV's residual.
+    # Python makes attention's log-sum-exp of its second output, and adds QKV's residual.
     results = outputs[:1] if row.op == "Attention" else outputs
     results = results + inputs[:1] * row.options.get("with_residual", False)
+    types = [dtype] * len(results)
+    if row.options.get("return_logsumexp"):
+        largest, total = np.moveaxis(outputs[1].values(), -1, 0)
+        results.append(Array.of(largest + np.log(np.where(total == 0, 1, total)), "float32"))
+        types.append("float32")
     upstreams = upstreams or [np.ones(result.shape) for result in results]
     gradients = _UNUSUAL_GRADIENTS.get(row.op, _gradients)(
-        row.op, arguments, outputs, [Array.of(x, dtype) for x in upstreams], skip
+        row.op, arguments, outputs, list(map(Array.of, upstreams, types)), skip
     )
     assert all(x is not None or i in skip for i, x in enumerate(gradients))
     return [None if x is None else x.values() for x in results + gradients]
@@ -73,5 +79,5 @@ def assert_matches_oracle(row, dtype, inputs=None, skip=()):
         results + backward(*upstreams),
         len(results),
         dtype,
-        yardstick=row.plain and (lambda: row.plain(in_type, *upstreams, *inputs)),
+        yardstick=row.plain and (lambda: row.plain(in_type, upstreams, *inputs)),
     )

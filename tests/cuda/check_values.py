@@ -70,6 +70,20 @@ TILE_EDGES = {
         biases=[(), (66,), (70, 1), (2, 1, 1), (3, 1, 70, 66), (2, 1, 2, 1, 66), (2, 3, 2, 70, 66)],
     ),
     "attention_most_biases": attention((2, 5, 2, 4), biases=[(2, 1, 5, 5), (2, 1, 5)] * 16),
+    **{
+        f"attention_by_position_with_heads_of_{size}": attention(
+            (2, 77, 2, size),
+            (2, 133, 1, size),
+            window=(90, 5),
+            segment_ids=(op_rows.runs(77, 30), op_rows.runs(133, 70)),
+            relative_bias=(2, 101),
+            soft_cap=2.0,
+            sinks=True,
+            return_logsumexp=True,
+            **EVERY_OPTION,
+        )
+        for size in (8, 64, 160)
+    },
     "attention_hidden_queries": attention((2, 130, 2, 8), mask=random_mask((2, 2, 130, 1), 0.5)),
     "attention_hidden_tiles": attention(
         (1, 200, 1, 8),
@@ -145,6 +159,7 @@ DRAWN = {
 # One for each gradient op, with every gradient that it has.
 PARTLY_TRAINED = (
     "attention_every_option",
+    "attention_by_position",
     "qkv_keras",
     "qkv_packed",
     "einsum_diagonal",

@@ -1,4 +1,4 @@
-"""examples/multi_worker.py, which uses every op family, trains alike however it is spread."""
+"""The distributed examples, one of which uses every op family, train alike however spread."""
 
 import contextlib
 import json
@@ -41,13 +41,36 @@ def free_addresses(count):
         return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
 
 
-def test_two_worker_processes(alone, tmp_path):
+def on_two_workers(run):
+    """Calls `run(index, environment)` for each at once."""
     cluster = {"worker": free_addresses(2)}
 
     def worker(index):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-        return train(tmp_path / f"{index}.npz", replicas=2, TF_CONFIG=config, no_proxy="127.0.0.1")
+        return run(index, {"TF_CONFIG": config, "no_proxy": "127.0.0.1"})
 
     with ThreadPoolExecutor(2) as threads:
-        for weights in threads.map(worker, range(2)):
-            assert_same_weights(weights, alone)
+        return list(threads.map(worker, range(2)))
+
+
+def test_two_worker_processes(alone, tmp_path):
+    for weights in on_two_workers(lambda i, env: train(tmp_path / f"{i}.npz", replicas=2, **env)):
+        assert_same_weights(weights, alone)
+
+
+def train_on_a_long_context(*flags, replicas, **environment):
+    program = ["examples/long_context.py", "--length=600", "--steps=12", *flags]
+    lines = checks.output_of(*program, timeout=300, **environment).splitlines()
+    assert f"replicas: {replicas}" in lines
+    *losses, error = (float(line.split()[-1]) for line in lines if "loss" in line)
+    assert losses[-1] < 0.8 * losses[0]
+    assert error < 1e-5
+
+
+def test_a_long_context_on_three_logical_devices():
+    train_on_a_long_context("--cpu_devices=3", replicas=3)
+
+
+@pytest.mark.slow
+def test_a_long_context_on_two_worker_processes():
+    on_two_workers(lambda _, environment: train_on_a_long_context(replicas=2, **environment))

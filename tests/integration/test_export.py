@@ -16,7 +16,8 @@ from tensorflow.python.framework import op_def_registry
 import tf_fused
 from tf_fused._library import raw_ops
 
-OP_COUNT = len(op_table.ONE_OF_EACH)
+OPS = {name for name in dir(raw_ops) if name.startswith("TfFused")}
+CASE_COUNT = len(op_table.ONE_OF_EACH)
 
 # Trains through each loaded function, in a process that has nothing of the tests'.
 LOAD = """
@@ -46,9 +47,9 @@ print(len(files), "tf_fused" in sys.modules)
 def test_native_ops_load_in_a_new_process_after_the_import(tmp_path):
     stored_model.export(tmp_path, stored_model.forward)
     stored_model.write_values(tmp_path)
-    assert len(stored_model.native_ops_in(tmp_path)) == OP_COUNT
+    assert stored_model.native_ops_in(tmp_path) == {x for x in OPS if not x.endswith("Grad")}
     assert checks.output_of("-c", "import tf_fused" + LOAD, tmp_path).split() == [
-        str(OP_COUNT),
+        str(CASE_COUNT),
         "True",
     ]
 
@@ -58,7 +59,7 @@ def test_a_reference_export_holds_no_trace_of_this_package(tmp_path):
         stored_model.export(tmp_path, stored_model.forward)
     stored_model.write_values(tmp_path)
     assert not re.search(rb"(?i)tf_?fused", (tmp_path / "saved_model.pb").read_bytes())
-    assert checks.output_of("-c", LOAD, tmp_path).split() == [str(OP_COUNT), "False"]
+    assert checks.output_of("-c", LOAD, tmp_path).split() == [str(CASE_COUNT), "False"]
 
 
 every_recording = pytest.mark.parametrize("folder", stored_model.RECORDED, ids=lambda f: f.name)
@@ -79,7 +80,7 @@ def test_a_recorded_model_gives_its_recorded_results(folder, xla):
 
 
 @every_recording
-def test_definitions_have_only_gained_attributes_with_defaults(folder):
+def test_definitions_have_only_gained_what_has_a_default(folder):
     recorded = text_format.Parse((folder / "definitions.pbtxt").read_text(), op_def_pb2.OpList())
     assert {old.name for old in recorded.op} == stored_model.native_ops_in(folder)
     for old in recorded.op:
@@ -92,7 +93,7 @@ def test_definitions_have_only_gained_attributes_with_defaults(folder):
 
 def test_every_op_is_in_a_recorded_model():
     recorded = set().union(*map(stored_model.native_ops_in, stored_model.RECORDED))
-    assert recorded == {name for name in dir(raw_ops) if name.startswith("TfFused")}
+    assert recorded == OPS
 
 
 @pytest.mark.slow

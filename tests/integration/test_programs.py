@@ -51,6 +51,12 @@ def test_the_balance_of_tasks_is_shown():
     assert min(map(int, counts.groups())) >= 16
 
 
+def test_the_cost_of_each_option_is_shown():
+    flags = ["--length=400", "--long=1000", "--rounds=1"]
+    output = checks.output_of("benchmarks/attention_options.py", *flags)
+    assert re.search(r"\| `sinks` \| [\d.]+ \| [\d.]+ \|.*\| 1,000 \| \d+ \|", output, re.DOTALL)
+
+
 def test_the_list_of_workloads_needs_no_framework():
     program = """
 import sys, workload_list

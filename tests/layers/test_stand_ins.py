@@ -99,6 +99,13 @@ def shared_cases(kind, heads):
         "causal_and_mask": case(CORE, CROSS, masked(B, T, S, use_causal_mask=True)),
         "window": case(FUSED, SELF, sliding_window=2),
         "causal_window": case(FUSED, SELF, causal, sliding_window=3),
+        "window_and_masks": case(
+            CORE,
+            CROSS,
+            masked(B, 1, S, value_mask=padding, key_mask=random_mask(B, S, seed=3)),
+            sliding_window=5,
+            dropout=0.1,
+        ),
         "mask_of_pairs": case(CORE, CROSS, masked(T, S)),
         "mask_of_keys": case(CORE, CROSS, masked(B, 1, S, dtype=tf.int32)),
         "mask_of_heads": case(CORE, CROSS, masked(B, heads, T, S, dtype=tf.float32)),
@@ -219,9 +226,9 @@ def test_the_table_covers_every_option_of_the_installed_keras(kind):
     untried = set(inspect.signature(stock).parameters) - tried - set(SIZES[kind])
     assert untried <= {"kwargs", "flash_attention"}
     ours, theirs = (inspect.signature(x.call).parameters.values() for x in (fused, stock))
-    assert [(x.name, x.default) for x in ours if x.name != "attention_bias"] == [
-        (x.name, x.default) for x in theirs
-    ]
+    assert [
+        (x.name, x.default) for x in ours if x.name not in ("attention_bias", "segment_ids")
+    ] == [(x.name, x.default) for x in theirs]
 
 
 def test_flash_attention_runs_although_keras_refuses_it_on_tensorflow():

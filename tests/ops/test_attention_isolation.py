@@ -34,10 +34,13 @@ def clean_and_spoiled(length, dtype, operand, position, poison, **options):
 @every_poison
 @every_operand
 @pytest.mark.parametrize(("first", "length"), [(20, 32), (2, 4), (333, 400)])
-def test_nothing_crosses_between_packed_sequences(first, length, operand, poison, dtype, backend):
+@pytest.mark.parametrize("by", ["mask", "ids"])
+def test_nothing_crosses_between_packed_sequences(
+    by, first, length, operand, poison, dtype, backend
+):
     ids = np.arange(length) < first
-    mask = ids == ids[:, None]
-    clean, spoiled = clean_and_spoiled(length, dtype, operand, length - 1, poison, mask=mask)
+    options = {"mask": ids == ids[:, None]} if by == "mask" else {"segment_ids": ids.astype(int)}
+    clean, spoiled = clean_and_spoiled(length, dtype, operand, length - 1, poison, **options)
     for expected, actual in zip(clean, spoiled, strict=True):
         np.testing.assert_array_equal(actual[:first], expected[:first])
     _, _, dkey, _ = spoiled
@@ -82,3 +85,29 @@ def test_the_unused_part_of_a_cache_may_hold_anything(used, dtype, backend):
         for cache in ((key, value), spoiled)
     ]
     assert checks.same_bits(outputs[:1], outputs[1:])
+
+
+@checks.every_type
+@every_operand
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_a_nan_stays_within_its_window(cap, operand, dtype, backend):
+    options = {"window": (5, 2), "soft_cap": cap}
+    clean, spoiled = clean_and_spoiled(90, dtype, operand, 40, np.nan, **options)
+    # A query passes it on to the keys that it sees.
+    beyond = np.abs(np.arange(90) - 40) > 7
+    for expected, actual in zip(clean, spoiled, strict=True):
+        np.testing.assert_array_equal(actual[beyond], expected[beyond])
+    assert np.isnan(spoiled[2][40]).any()
+
+
+def test_the_gradient_of_an_infinite_value_is_that_of_any_value(backend):
+    clean, spoiled = clean_and_spoiled(32, tf.float32, VALUE, 3, np.inf, causal=True)
+    np.testing.assert_array_equal(spoiled[3], clean[3])
+
+
+def test_a_hidden_nan_does_not_flush_tiny_values():
+    value = np.full((200, 1, 8), 1e-36, "f")
+    value[-1] = np.nan
+    zeros = np.zeros_like(value)
+    output = tf_fused.attention(zeros, zeros, value, causal=True)
+    np.testing.assert_allclose(output[:-1], 1e-36, rtol=1e-5)

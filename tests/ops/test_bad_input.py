@@ -32,6 +32,15 @@ def offset(q, by):
     return attention(q, q, q, causal=True, query_offset=tf.cast(by, tf.int32))
 
 
+def given(name):
+    return lambda q, x: attention(q, q, q, **{name: x})
+
+
+def packed(q, k, *ids):
+    ids = tuple(tf.cast(x, tf.int32) for x in ids)
+    return attention(q, k, k, segment_ids=ids if len(ids) > 1 else ids[0])
+
+
 def scatter(x, index, *rest):
     return scaled_index_add(x, tf.cast(index, tf.int32), *rest)
 
@@ -54,6 +63,12 @@ BAD_SHAPES = [
     (masked, [Q, (3, 4)], "mask has shape [3, 4], but must broadcast"),
     (offset, [Q, (3,)], "query_offset has shape [3], but must be a scalar or have the leading"),
     (lambda q, s: attention(q, q, q, seed=tf.cast(s, tf.int32)), [Q, (3,)], "seed has shape [3]"),
+    (given("sinks"), [Q, (1,)], "sinks has shape [1], but must have shape [4]"),
+    (given("relative_bias"), [Q, (4, 6)], "relative_bias has shape [4, 6], but must be"),
+    (given("relative_bias"), [Q, (3, 5)], "after sizes that broadcast to [2, 4]"),
+    (packed, [Q, (2, 5, 4, 8), (2, 3)], "segment_ids for the keys have shape [2, 3], but must"),
+    (packed, [Q, Q, (2, 1), (2, 3)], "segment_ids for the queries have shape [2, 1]"),
+    (packed, [Q, Q, (3, 3)], "or broadcast along the leading dimensions"),
     (qkv, [(4,), *[(4, 2, 3)] * 3], "x has shape [4], but must be [..., L, C]"),
     (qkv, [(3, 4), (4, 2, 3), (5, 2, 3), (4, 2, 3)], "kernels[1] has shape [5, 2, 3], but must"),
     (qkv, [(3, 4), *[(4, 6)] * 3], "num_heads must be given"),
@@ -145,6 +160,15 @@ HALF = tf.zeros([3, 4, 8], tf.float16)
         (lambda: attention(X, X, X, causal="no"), TypeError, "causal is a str"),
         (lambda: attention(X, X, X, query_offset=1.5), TypeError, "query_offset has type float32"),
         (lambda: attention(X, X, X, dropout_rate=1), ValueError, "must be in [0, 1)"),
+        (lambda: attention(X, X, X, window=8), TypeError, "sliding_window=8 is (7, 7)"),
+        (lambda: attention(X, X, X, window=(1, 2, 3)), ValueError, "window has 3 entries"),
+        (lambda: attention(X, X, X, window=(4, -1)), ValueError, "or None for no bound"),
+        (lambda: attention(X, X, X, window=(4.0, 0)), TypeError, "window[0] is a float"),
+        (lambda: attention(X, X, X, soft_cap=0), ValueError, "must be over 0"),
+        (lambda: attention(X, X, X, segment_ids=tf.ones([3])), TypeError, "segment_ids has type"),
+        (lambda: attention(X, X, X, segment_ids=([0],) * 3), ValueError, "has 3 entries"),
+        (lambda: attention(X, X, X, sinks=HALF), TypeError, "sinks has type float16"),
+        (lambda: attention(X, X, X, return_logsumexp="no"), TypeError, "return_logsumexp is a str"),
         (lambda: qkv_projection(M, [M, M]), ValueError, "kernels has 2 entries"),
         (lambda: qkv_projection(M, [M] * 3, M), TypeError, "list of three entries"),
         (lambda: qkv_projection(M, [M, None, M]), TypeError, "kernels[1] cannot be converted"),
@@ -196,6 +220,17 @@ ADDITIVE = {"query": M, "keys": M, "weight": M[0], "bias": [], "upstream": M}
         ("attention", ATTENTION, {"mask": [tf.constant([True])] * 2}, "mask must be one tensor"),
         ("attention", ATTENTION, {"query": tf.zeros([1] * 33)}, "rank 33, but the limit is 32"),
         ("attention", ATTENTION, {"key": tf.zeros([0, 2**30, 2**30])}, "must not exceed 2^48"),
+        ("attention", ATTENTION, {"window": [1]}, "window must be empty, or two bounds"),
+        ("attention", ATTENTION, {"window": [0, -2]}, "window must be empty, or two bounds"),
+        ("attention", ATTENTION, {"soft_cap": "1e-40"}, "must be from 1e-30 to 1e30"),
+        ("attention", ATTENTION, {"key_ids": [tf.range(3)]}, "must be given together"),
+        ("attention_grad", ATTENTION | SAVED, {"dlogsumexp": [X[..., 0]]}, "needs with_logsumexp"),
+        (
+            "attention_grad",
+            ATTENTION | SAVED,
+            {"dlogsumexp": [X], "with_logsumexp": True},
+            "dlogsumexp has shape",
+        ),
         ("attention_grad", ATTENTION | SAVED, {"output": X[1:]}, "output has shape"),
         ("attention_grad", ATTENTION | SAVED, {"statistics": X}, "statistics has shape"),
         ("attention_grad", ATTENTION | SAVED, {"upstream": M}, "upstream has shape"),

@@ -100,7 +100,7 @@ def damaged_calls(name, count):
             yield with_one_size_changed_everywhere(arguments, draw)
             continue
         keys = sorted(arguments)
-        for key in draw.sample(keys, draw.randint(1, 2)):
+        for key in draw.sample(keys, draw.randint(1, min(2, len(keys)))):
             arguments[key] = damaged(arguments[key], draw)
         yield arguments
 

@@ -141,18 +141,20 @@ def test_forward_mode_over_a_gradient(case):
 def test_a_second_derivative_where_ranks_are_forgotten():
     """ForwardAccumulator generalises its traces that far, once it has seen enough shapes."""
 
-    def attend(query, key, value, bias):
+    def attend(query, key, value, bias, table, sinks):
         mask, offset = tf.constant([True, True, False, True]), tf.constant([[0, 1], [2, 0]])
         options = {"causal": True, "dropout_rate": "0.25", "Taccumulator": tf.float64}
+        options |= {"query_ids": [tf.constant([0, 1, 0])], "key_ids": [tf.constant([0, 1, 1, 0])]}
+        options |= {"relative_bias": [table], "sinks": [sinks], "window": [2, 0]}
         seed = tf.constant([1, 2])
         return raw_ops.tf_fused_attention(
             query, key, value, [bias], [mask], [offset], [seed], **options
         ).output
 
-    shapes = [(2, 2, 3, 2, 4), (2, 2, 4, 1, 4), (2, 2, 4, 1, 5), (2, 1, 3, 4)]
+    shapes = [(2, 2, 3, 2, 4), (2, 2, 4, 1, 4), (2, 2, 4, 1, 5), (2, 1, 3, 4), (2, 3), (2,)]
     inputs = [checks.random_tensor(shape, tf.float64, i) for i, shape in enumerate(shapes)]
     function = tf.function(lambda xs: gradient_penalty(attend, xs), autograph=False)
-    unranked = function.get_concrete_function([tf.TensorSpec(None, tf.float64)] * 4)
+    unranked = function.get_concrete_function([tf.TensorSpec(None, tf.float64)] * len(shapes))
     for actual, expected in zip(unranked(inputs), gradient_penalty(attend, inputs), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-12)
 

@@ -52,25 +52,39 @@ def _makes_rows(make):
     return maker
 
 
+TERM_NAMES = ("biases", "relative_bias", "sinks")
+
+
 @_makes_rows
 def attention(query, key=None, biases=(), value_size=None, float32_biases=False, **options):
-    """`options` are those of `tf_fused.attention`."""
+    """`options` are `tf_fused.attention`'s, but `relative_bias` is a shape and `sinks` a flag.
+
+    The float inputs are the query, key, value, biases, table and sinks.
+    """
     key = key or query
     value = (*key[:-1], key[-1] if value_size is None else value_size)
-    tensors = ("mask", "query_offset", "seed")
+    tables = [options["relative_bias"]] if "relative_bias" in options else []
+    terms = [*biases, *tables, *[query[-2:-1]] * options.get("sinks", False)]
 
-    def operands(q, k, v, *biases):
-        given = {name: np.asarray(x) if name in tensors else x for name, x in options.items()}
-        return {"query": q, "key": k, "value": v, "biases": list(biases), **given}
+    def operands(q, k, v, *terms):
+        given = dict(options)
+        for name in {"mask", "query_offset", "seed"} & set(given):
+            given[name] = np.asarray(given[name])
+        if (ids := given.pop("segment_ids", None)) is not None:
+            given["query_ids"], given["key_ids"] = ids if isinstance(ids, tuple) else (ids, ids)
+        given["window"] = [-1 if x is None else x for x in given.get("window", ())]
+        given["with_logsumexp"] = given.pop("return_logsumexp", False)
+        named = zip(TERM_NAMES, oracles.attention_terms(terms, **options), strict=True)
+        return {"query": q, "key": k, "value": v, **given, **dict(named)}
 
     return Row(
-        [query, key, value, *biases],
+        [query, key, value, *terms],
         functools.partial(oracles.attention, **options),
         "Attention",
         operands,
         options,
         functools.partial(plain.attention, **options),
-        float32_inputs=tuple(range(3, 3 + len(biases))) if float32_biases else (),
+        float32_inputs=tuple(range(3, 3 + len(terms))) if float32_biases else (),
     )
 
 
@@ -217,6 +231,15 @@ def random_mask(shape, share=0.7):
     return np.random.default_rng(5).random(shape) < share
 
 
+def runs(length, *starts):
+    """The ids of packed sequences, of which all but the first begin at `starts`."""
+    return np.searchsorted(starts, np.arange(length), "right")
+
+
+def random_ids(shape, count):
+    return np.random.default_rng(7).integers(count, size=shape, dtype=np.int32) - 1
+
+
 def random_index(count, rows):
     return np.random.default_rng(6).integers(0, rows, count)
 
@@ -240,6 +263,19 @@ SMALL = {
         query_offset=[2, 1],
         dropout_rate=0.25,
         seed=[3, -4],
+    ),
+    "attention_by_position": attention(
+        (2, 4, 4, 2),
+        (2, 6, 2, 2),
+        biases=[(4, 6), (4, 1)],
+        value_size=3,
+        query_offset=[2, 0],
+        window=(3, 1),
+        segment_ids=(np.array([[0, 0, 7, 0], [0, 0, 0, 3]]), np.array([0, 0, 7, 0, 7, 0], "i")),
+        relative_bias=(4, 5),
+        soft_cap=1.5,
+        sinks=True,
+        return_logsumexp=True,
     ),
     "qkv": qkv_projection((2, 3, 4), (2, 3)),
     "qkv_heads_first": qkv_projection((2, 3, 4), (2, 3), heads_first=True, with_residual=True),
@@ -295,6 +331,38 @@ LARGE = {
     "attention_holes": attention(
         (2, 60, 4, 12), (2, 150, 2, 12), [(4, 1, 150)], mask=random_mask((60, 150))
     ),
+    "attention_window": attention((2, 700, 2, 16), window=(130, 20), soft_cap=2.0),
+    "attention_packed": attention(
+        (2, 500, 2, 16), causal=True, segment_ids=np.stack([runs(500, 1, 200), runs(500, 333)])
+    ),
+    "attention_scattered_ids": attention(
+        (2, 90, 4, 12),
+        (2, 450, 2, 12),
+        mask=random_mask((450,)),
+        segment_ids=(random_ids((2, 90), 5), random_ids((450,), 4)),
+        return_logsumexp=True,
+    ),
+    "attention_relative_bias": attention((3, 420, 2, 16), relative_bias=(2, 257)),
+    "attention_float32_table_and_sinks": attention(
+        (2, 70, 2, 16), relative_bias=(2, 1, 301), sinks=True, float32_biases=True
+    ),
+    "attention_sinks": attention(
+        (1, 620, 2, 16), biases=[(620, 1)], causal=True, sinks=True, return_logsumexp=True
+    ),
+    "attention_decoding_by_position": attention(
+        (2, 1, 6, 16),
+        (2, 2500, 2, 16),
+        query_offset=[2400, 700],
+        window=(1500, 0),
+        segment_ids=(np.array([[1], [0]]), runs(2500, 1000)),
+        relative_bias=(6, 2001),
+        soft_cap=3.0,
+        sinks=True,
+        return_logsumexp=True,
+    ),
+    "attention_decoding_mask_of_each_head": attention(
+        (1, 1, 8, 64), (1, 500, 8, 64), mask=np.arange(500) > 50 * np.arange(8).reshape(1, 8, 1, 1)
+    ),
     "qkv_blocks": qkv_projection((3, 90, 130), (5, 20), heads_first=True, with_residual=True),
     "qkv_many_tokens": qkv_projection((5, 900, 24), [(4, 8), (1, 8), (1, 5)], "keras"),
     "qkv_deep": qkv_projection((13, 2200), (2, 40), "packed"),
@@ -336,6 +404,16 @@ EMPTY = {
     "attention_no_heads": attention((2, 3, 0, 4), biases=[(3, 3)]),
     "attention_no_head_size": attention((2, 3, 2, 0), biases=[(3, 3)], value_size=2),
     "attention_no_value_size": attention((2, 3, 2, 4), value_size=0),
+    **{
+        f"attention_sinks_and_no_{name}": attention(
+            query, key, [(1, 1)], size, relative_bias=(5,), sinks=True, return_logsumexp=True
+        )
+        for name, query, key, size in (
+            ("keys", (2, 3, 2, 4), (2, 0, 2, 4), 4),
+            ("queries", (2, 0, 2, 4), (2, 3, 2, 4), 4),
+            ("value_size", (2, 3, 2, 4), None, 0),
+        )
+    },
     "qkv_no_tokens": qkv_projection((2, 0, 4), (2, 3)),
     "qkv_no_channels": qkv_projection((2, 3, 0), (2, 3), with_residual=True),
     "qkv_no_features": qkv_projection((3, 4), [(2, 0), (1, 3), (0, 2)], "keras"),

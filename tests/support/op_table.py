@@ -32,20 +32,50 @@ class Case:
 
 def _attention(shapes, **options):
     (*leading, queries, heads, size), (*_, keys, key_heads, _) = shapes[:2]
+    shape = (*leading, heads, queries, keys)
 
-    def stock(q, k, v, *biases):
-        visible, dropout = oracles.attention_patterns((*leading, heads, queries, keys), **options)
+    def fused(q, k, v, *terms):
+        biases, *optional = oracles.attention_terms(terms, **options)
+        named = {n: x[0] for n, x in zip(op_rows.TERM_NAMES[1:], optional, strict=True) if x}
+        results = tf_fused.attention(q, k, v, biases, **options | named)
+        if not options.get("return_logsumexp"):
+            return results
+        output, sums = results
+        return output, tf.cast(
+            tf.where(tf.equal(sums, -np.inf), tf.zeros_like(sums), sums), q.dtype
+        )
+
+    def stock(q, k, v, *terms):
+        terms = [tf.cast(x, q.dtype) for x in terms]
+        biases, tables, sinks = oracles.attention_terms(terms, **options)
+        visible, dropout = oracles.attention_patterns(shape, **options)
         k, v = (tf.gather(x, np.arange(heads) * key_heads // heads, axis=-2) for x in (k, v))
         logits = tf.einsum("...qhd,...khd->...hqk", q, k)
         logits *= options.get("scale", max(size, 1) ** -0.5)
+        if cap := options.get("soft_cap"):
+            logits = cap * tf.tanh(logits / cap)
+        wide = tf.float32 if q.dtype.size == 2 else q.dtype
+        for table in tables:
+            entries = oracles.table_entries(shape, tuple(table.shape), **options)
+            # In the table's own type, the sums of its gradient would be too poor a yardstick.
+            flat = tf.reshape(tf.cast(table, tf.float64), [-1])
+            logits += tf.cast(tf.gather(flat, entries), q.dtype)
         for bias in biases:
-            logits += tf.cast(bias, q.dtype)
-        logits = tf.cast(logits, tf.float32 if q.dtype.size == 2 else q.dtype)
-        weights = tf.nn.softmax(tf.where(visible, logits, tf.constant(-3e4, logits.dtype)))
-        weights = tf.cast(weights, q.dtype) * tf.cast(visible * dropout, q.dtype)
-        return tf.einsum("...hqk,...khd->...qhd", weights, v)
+            logits += bias
+        logits = tf.where(visible, tf.cast(logits, wide), tf.constant(-3e4, wide))
+        columns = [
+            tf.cast(x, wide)[:, None, None] + tf.zeros((*shape[:-1], 1), wide) for x in sinks
+        ]
+        logits = tf.concat([logits, *columns], -1)
+        weights = tf.cast(tf.nn.softmax(logits)[..., :keys], q.dtype)
+        weights *= tf.cast(visible * dropout, q.dtype)
+        output = tf.einsum("...hqk,...khd->...qhd", weights, v)
+        if not options.get("return_logsumexp"):
+            return output
+        sums = tf.reduce_logsumexp(logits, -1) * tf.cast(visible.any(-1) | bool(sinks), wide)
+        return output, tf.cast(tf.linalg.matrix_transpose(sums), q.dtype)
 
-    return lambda q, k, v, *biases: tf_fused.attention(q, k, v, biases, **options), stock
+    return fused, stock
 
 
 def _qkv_projection(shapes, split, heads, **options):
@@ -171,6 +201,7 @@ ONE_OF_EACH = {
     name: SMALL[name]
     for name in (
         "attention_every_option",
+        "attention_by_position",
         "qkv_heads_first",
         "einsum_broadcast",
         "block_scores",

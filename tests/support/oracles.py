@@ -40,41 +40,100 @@ def dropout_keeps(seed, shape, rate):
     return mix(np.arange(shape[-1], dtype=np.uint64) * golden & low ^ rows) >= int(rate * 2**32)
 
 
-def attention_patterns(
-    shape, mask=None, causal=False, query_offset=0, dropout_rate=0.0, seed=None, scale=None
-):
+def attention_patterns(shape, mask=None, causal=False, window=None, segment_ids=None, **options):
     """For logits of `shape`: which are visible, and the factor that dropout gives each weight."""
     visible = np.broadcast_to(True if mask is None else mask, shape)
+    distance = _distances(shape, **options)
+    left, right = window or (None, None)
     if causal:
-        offset = np.asarray(query_offset)[..., None, None, None]
-        visible = visible & (np.arange(shape[-1]) - np.arange(shape[-2])[:, None] <= offset)
-    if not dropout_rate:
+        visible = visible & (distance <= 0)
+    if left is not None:
+        visible = visible & (distance >= -left)
+    if right is not None:
+        visible = visible & (distance <= right)
+    if segment_ids is not None:
+        query_ids, key_ids = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
+        visible = visible & (query_ids[..., None, :, None] == key_ids[..., None, None, :])
+    if not (rate := options.get("dropout_rate")):
         return visible, np.ones(())
-    return visible, dropout_keeps(seed, shape, dropout_rate) / (1 - dropout_rate)
+    return visible, dropout_keeps(options["seed"], shape, rate) / (1 - rate)
 
 
-def attention(q, k, v, *biases, **options):
-    scale = options.get("scale", max(q.shape[-1], 1) ** -0.5)
-    key_heads = k.shape[-2]
+def _distances(shape, query_offset=0, **_):
+    positions = np.arange(shape[-2])[:, None] + np.asarray(query_offset)[..., None, None, None]
+    return np.arange(shape[-1]) - positions
+
+
+def table_entries(shape, table_shape, **options):
+    """For each logit, where its relative bias lies in the flattened table."""
+    reach = table_shape[-1] // 2
+    middles = np.arange(math.prod(table_shape)).reshape(table_shape)[..., reach, None, None]
+    return np.broadcast_to(middles + np.clip(_distances(shape, **options), -reach, reach), shape)
+
+
+def _summed_at(entries, terms, table):
+    # One term after another, float64 would err more than what is being tested.
+    sums = np.zeros(table.size, np.longdouble)
+    np.add.at(sums, entries.ravel(), terms.ravel().astype(np.longdouble))
+    return sums.astype(np.float64).reshape(table.shape)
+
+
+def attention_terms(terms, relative_bias=None, sinks=False, **_):
+    """The float inputs after the values, as three lists: the biases, the table and the sinks."""
+    end = len(terms) - sinks
+    start = end - (relative_bias is not None)
+    return list(terms[:start]), list(terms[start:end]), list(terms[end:])
+
+
+def attention(q, k, v, *terms, r=lambda x: x, **options):
+    """`r` is applied to every intermediate. A log-sum-exp of -inf is given as 0."""
+    biases, tables, sinks = attention_terms(terms, **options)
+    scale, cap = options.get("scale", max(q.shape[-1], 1) ** -0.5), options.get("soft_cap")
+    key_heads, keys = k.shape[-2], k.shape[-3]
     group = q.shape[-2] // max(key_heads, 1)
     k, v = (np.repeat(x, group, -2) for x in (k, v))
-    logits = scale * np.einsum("...qhd,...khd->...hqk", q, k, optimize=True) + sum(biases)
-    visible, dropout = attention_patterns(logits.shape, **options)
-    weights = softmax(np.where(visible, logits, -np.inf))
+
+    def product(equation, a, b):
+        return r(np.einsum(equation, a, b, optimize=True))
 
     def per_key_head(x):
-        return x.reshape(*x.shape[:-2], key_heads, group, x.shape[-1]).sum(-2)
+        return r(x.reshape(*x.shape[:-2], key_heads, group, x.shape[-1]).sum(-2))
 
-    def backward(upstream):
-        dweights = dropout * np.einsum("...qhd,...khd->...hqk", upstream, v, optimize=True)
-        dlogits = weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
-        dq = scale * np.einsum("...hqk,...khd->...qhd", dlogits, k, optimize=True)
-        dk = scale * np.einsum("...hqk,...qhd->...khd", dlogits, q, optimize=True)
-        dv = np.einsum("...hqk,...qhd->...khd", weights * dropout, upstream, optimize=True)
-        dbiases = [sum_to_shape(dlogits, bias.shape) for bias in biases]
-        return [dq, per_key_head(dk), per_key_head(dv), *dbiases]
+    logits, slope = r(scale * product("...qhd,...khd->...hqk", q, k)), 1
+    if cap:
+        squashed = r(np.tanh(r(logits / cap)))
+        logits, slope = r(cap * squashed), r(1 - r(squashed**2))
+    entries = [table_entries(logits.shape, table.shape, **options) for table in tables]
+    for bias in [*map(np.take, tables, entries), *biases]:
+        logits = r(logits + r(bias))
+    visible, dropout = attention_patterns(logits.shape, **options)
+    columns = [np.broadcast_to(r(x)[:, None, None], (*logits.shape[:-1], 1)) for x in sinks]
+    logits = np.concatenate([np.where(visible, logits, -np.inf), *columns], -1)
+    weights = r(softmax(logits))
+    kept = r(weights[..., :keys] * r(dropout))
+    results = [product("...hqk,...khd->...qhd", kept, v)]
+    if options.get("return_logsumexp"):
+        sums = np.logaddexp.reduce(logits, -1, initial=-np.inf).swapaxes(-1, -2)
+        results.append(r(np.where(sums == -np.inf, 0, sums)))
 
-    return [np.einsum("...hqk,...khd->...qhd", weights * dropout, v, optimize=True)], backward
+    def backward(upstream, dlogsumexp=None):
+        dweights = np.zeros_like(weights)
+        dweights[..., :keys] = r(r(dropout) * product("...qhd,...khd->...hqk", upstream, v))
+        centred = r(dweights - r(r(weights * dweights).sum(-1, keepdims=True)))
+        if dlogsumexp is not None:
+            centred = r(centred + dlogsumexp.swapaxes(-1, -2)[..., None])
+        dlogits, dcolumns = np.split(r(weights * centred), [keys], -1)
+        dproducts = r(scale * r(slope * dlogits))
+        return [
+            product("...hqk,...khd->...qhd", dproducts, k),
+            per_key_head(product("...hqk,...qhd->...khd", dproducts, q)),
+            per_key_head(product("...hqk,...qhd->...khd", kept, upstream)),
+            *(r(sum_to_shape(dlogits, bias.shape)) for bias in biases),
+            *(r(_summed_at(at, dlogits, x)) for at, x in zip(entries, tables, strict=True)),
+            *(r(sum_to_shape(dcolumns, (len(x), 1, 1)).ravel()) for x in sinks),
+        ]
+
+    return results, backward
 
 
 def qkv_projection(x, kernels, biases, heads, heads_first, with_residual):

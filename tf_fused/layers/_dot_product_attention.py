@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
+from tf_fused._attention_arguments import query_and_key_ids
 from tf_fused._conversion import accumulator_of
 from tf_fused.layers._attention_axes import attend_over
 from tf_fused.layers._stand_in import StandIn
@@ -38,6 +40,9 @@ class DotProductStandIn(StandIn):
         ("_softmax", keras.layers.Softmax),
         ("_dropout_layer", keras.layers.Dropout),
     )
+
+    # Older versions of Keras lack it.
+    _WINDOW_ATTRIBUTE: ClassVar[str]
 
     def _attended_axes(self) -> tuple[int, ...]:
         raise NotImplementedError
@@ -72,6 +77,7 @@ class DotProductStandIn(StandIn):
         training: bool | None = None,
         use_causal_mask: bool = False,
         attention_bias: Any = None,
+        segment_ids: Any = None,
     ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
         inputs = cast_inputs([query, value, value if key is None else key], self.compute_dtype)
         biases = to_biases("attention_bias", attention_bias, self.compute_dtype)
@@ -82,8 +88,15 @@ class DotProductStandIn(StandIn):
             "attention_mask": attention_mask,
             "use_causal_mask": use_causal_mask,
         }
+        if segment_ids is not None and inputs[0].shape.rank != 3:
+            raise ValueError(
+                f"query has shape {inputs[0].shape}, but segment_ids needs sequences [B, L, C]"
+            )
         if self._kernels_serve(inputs[0].shape.rank) and not return_attention_scores:
-            return self._fused_call(inputs, biases, training, **options)
+            return self._fused_call(inputs, biases, training, segment_ids, **options)
+        if segment_ids is not None:
+            attention_mask = _within_segments(attention_mask, segment_ids)
+            options["attention_mask"] = attention_mask
         if not biases:
             return super().call(
                 *inputs,
@@ -101,12 +114,13 @@ class DotProductStandIn(StandIn):
         results = super().call(*inputs, return_attention_scores=True, training=training, **options)
         return results if return_attention_scores else results[0]
 
-    def compute_output_spec(self, *args: Any, attention_bias: Any = None, **kwargs: Any) -> Any:
-        if attention_bias is not None and self.__class__ is not type(self):
-            raise ValueError(
-                "attention_bias cannot be saved with a layer that fuse switched, which loads as "
-                "Keras's own; in a functional model, use the layer from tf_fused.layers"
-            )
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        for name in ("attention_bias", "segment_ids"):
+            if kwargs.pop(name, None) is not None and self.__class__ is not type(self):
+                raise ValueError(
+                    f"{name} cannot be saved with a layer that fuse switched, which loads as "
+                    "Keras's own; in a functional model, use the layer from tf_fused.layers"
+                )
         return super().compute_output_spec(*args, **kwargs)
 
     def _kernels_serve(self, input_rank: int) -> bool:
@@ -124,29 +138,45 @@ class DotProductStandIn(StandIn):
         inputs: Sequence[tf.Tensor],
         biases: list[tf.Tensor],
         training: bool | None,
+        segment_ids: Any,
         query_mask: tf.Tensor | None,
         use_causal_mask: bool,
         **masks: tf.Tensor | None,
     ) -> tf.Tensor:
         query, value, key = inputs
         query_mask = self._resolve_query_mask(inputs, query_mask)
-        # On plain sequences, these two are applied without a mask of all pairs.
+        # On plain sequences, the query's mask, causality and the window need no mask of all pairs.
         is_sequence = query.shape.rank == 3
-        mask = self._compute_attention_mask(
-            query,
-            value,
-            query_mask=None if is_sequence else query_mask,
-            use_causal_mask=use_causal_mask and not is_sequence,
-            **masks,
-        )
+        window = self._window() if is_sequence else None
+        if window:
+            mask = _joined(**masks)
+        else:
+            mask = self._compute_attention_mask(
+                query,
+                value,
+                query_mask=None if is_sequence else query_mask,
+                use_causal_mask=use_causal_mask and not is_sequence,
+                **masks,
+            )
         causal = bool(use_causal_mask) and is_sequence
-        heads = self._attend(self._project(query, key, value), mask, training, causal, biases)
+        projected = self._project(query, key, value)
+        heads = self._attend(
+            projected, mask, training, causal, biases, window=window, segment_ids=segment_ids
+        )
         if is_sequence and query_mask is not None:
             is_query = tf.cast(query_mask, tf.bool)[..., None, None]
             heads = tf.where(is_query, heads, tf.zeros([], heads.dtype))
         if hasattr(self, "_gate_dense"):
             heads *= self._gate_dense(query)
         return self._output_dense(heads)
+
+    def _window(self) -> tuple[int, int] | None:
+        """Keras's sliding window, unless a subclass shapes its own."""
+        width = getattr(self, self._WINDOW_ATTRIBUTE, None)
+        method = "_compute_sliding_window_mask"
+        if width is None or getattr(type(self), method) is not getattr(self._KERAS_CLASS, method):
+            return None
+        return width - 1, width - 1
 
     def _project(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> Sequence[tf.Tensor]:
         layers = self._query_dense, self._key_dense, self._value_dense
@@ -165,6 +195,7 @@ class DotProductStandIn(StandIn):
         training: bool | None,
         causal: bool,
         biases: Sequence[tf.Tensor] = (),
+        **options: Any,
     ) -> tf.Tensor:
         axes, dropout = self._attended_axes(), self._dropout_layer
         rate = dropout.rate if training else 0
@@ -180,6 +211,7 @@ class DotProductStandIn(StandIn):
             causal=causal,
             dropout_rate=rate,
             seed=dropout.seed_generator.next() if rate else None,
+            **options,
         )
 
     def _align_mask(self, mask: tf.Tensor | None, logits_rank: int) -> tf.Tensor | None:
@@ -209,6 +241,28 @@ class DotProductStandIn(StandIn):
         mask = self._align_mask(attention_mask.mask, logits.shape.rank)
         key_axes = list(range(-len(self._attended_axes()), 0))
         return tf.cast(masked_softmax(sum(biases, logits), mask, key_axes), dtype)
+
+
+def _joined(attention_mask: tf.Tensor | None, **key_masks: tf.Tensor | None) -> tf.Tensor | None:
+    """Keras's `_compute_attention_mask`, which cannot be asked to leave out its window."""
+    masks = [tf.cast(mask, tf.bool)[:, None] for mask in key_masks.values() if mask is not None]
+    if attention_mask is None:
+        return functools.reduce(tf.logical_and, masks) if masks else None
+    return functools.reduce(_restricted, masks, attention_mask)
+
+
+def _restricted(attention_mask: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
+    """`pairs` has no axis of heads, while `attention_mask` may."""
+    attention_mask = tf.cast(attention_mask, tf.bool)
+    has_heads = attention_mask.shape.rank == 4
+    return attention_mask & (tf.expand_dims(pairs, -3) if has_heads else pairs)
+
+
+def _within_segments(attention_mask: tf.Tensor | None, segment_ids: Any) -> tf.Tensor:
+    query_ids, key_ids = (tf.cast(ids, tf.int64) for ids in query_and_key_ids(segment_ids))
+    pairs = tf.equal(query_ids[..., None], key_ids[..., None, :])
+    pairs = pairs[None] if pairs.shape.rank == 2 else pairs
+    return pairs if attention_mask is None else _restricted(attention_mask, pairs)
 
 
 def _is_plain(projection: keras.layers.Layer, compute_dtype: str) -> bool:

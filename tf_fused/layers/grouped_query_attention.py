@@ -18,9 +18,12 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
     Call arguments:
       attention_bias: A float tensor, or a list of them, to add to the logits. Each broadcasts to
         `[B, num_query_heads, Lq, Lk]`, and is not rounded to a half type.
+      segment_ids: Integers `[B, L]`, or a tuple of the queries' and the keys'. A query sees only
+        the keys with its own id.
     """
 
     _KERAS_CLASS = keras.layers.GroupQueryAttention
+    _WINDOW_ATTRIBUTE = "sliding_window"
 
     def _attended_axes(self) -> tuple[int, ...]:
         return (1,)

@@ -21,9 +21,12 @@ class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
     Call arguments:
       attention_bias: A float tensor, or a list of them, to add to the logits. Each broadcasts to
         `[B, H, Lq, Lk]`, and is not rounded to a half type.
+      segment_ids: Integers `[B, L]`, or a tuple of the queries' and the keys'. A query sees only
+        the keys with its own id.
     """
 
     _KERAS_CLASS = keras.layers.MultiHeadAttention
+    _WINDOW_ATTRIBUTE = "_sliding_window"
 
     def _attended_axes(self) -> tuple[int, ...]:
         return tuple(self._attention_axes)

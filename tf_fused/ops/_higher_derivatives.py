@@ -54,25 +54,28 @@ def of_product(
 
 
 def through_reference(
-    op: tf.Operation, directions: Sequence[Any], reference: Callable[..., tf.Tensor]
+    op: tf.Operation,
+    directions: Sequence[Any],
+    reference: Callable[..., Any],
+    upstream_names: tuple[str, ...] = ("upstream",),
 ) -> Gradients:
     """`reference` takes, by name, the inputs that `op` has results for.
 
-    What the forward op saved gets no gradient: it is a function of those inputs, and the reference
-    computes it again.
+    It returns a tensor for each upstream one. What the forward op saved gets no gradient: it is a
+    function of those inputs, and the reference computes it again.
     """
     along = named_directions(op, directions)
     inputs = named_inputs(op)
 
-    def gradients(trained: list[Any], upstream: tf.Tensor) -> list[Any]:
+    def gradients(trained: list[Any], upstreams: list[Any]) -> list[Any]:
         return _pull_back(
-            lambda *xs: reference(**dict(zip(along, xs, strict=True))), trained, upstream
+            lambda *xs: reference(**dict(zip(along, xs, strict=True))), trained, upstreams
         )
 
-    results, dupstream = _pull_back(
-        gradients, [[inputs[name] for name in along], inputs["upstream"]], list(along.values())
-    )
-    return in_input_order(op, **dict(zip(along, results, strict=True)), upstream=dupstream)
+    arguments = [[inputs[name] for name in names] for names in (along, upstream_names)]
+    results, dupstreams = _pull_back(gradients, arguments, list(along.values()))
+    named = zip([*along, *upstream_names], [*results, *dupstreams], strict=True)
+    return in_input_order(op, **dict(named))
 
 
 def _pull_back(function: Callable[..., Any], arguments: list[Any], upstreams: Any) -> list[Any]:

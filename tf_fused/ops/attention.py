@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from tf_fused import _arguments, reference
+from tf_fused import _attention_arguments, reference
 from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike, accumulator_of
 from tf_fused._library import raw_ops
@@ -20,7 +21,7 @@ from tf_fused.ops._gradients import (
 )
 from tf_fused.reference._attention import attend
 
-_ATTRIBUTES = ("scale", "causal", "dropout_rate")
+_ATTRIBUTES = ("scale", "causal", "dropout_rate", "window", "soft_cap", "with_logsumexp")
 
 
 @tf.autograph.experimental.do_not_convert
@@ -36,11 +37,18 @@ def attention(
     query_offset: TensorLike = 0,
     dropout_rate: float = 0.0,
     seed: TensorLike | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    segment_ids: TensorLike | tuple[TensorLike, TensorLike] | None = None,
+    relative_bias: TensorLike | None = None,
+    soft_cap: float | None = None,
+    sinks: TensorLike | None = None,
+    return_logsumexp: bool = False,
     name: str | None = None,
-) -> tf.Tensor:
+) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
     """Computes `softmax(scale * query @ key^T + sum(biases)) @ value` without storing the logits.
 
-    A query that sees no key gives zeros and passes no gradient.
+    Query `i` stands at position `p = i + query_offset`, and key `j` at `j`. A query that sees no
+    key gives zeros and passes no gradient. Every option combines with every other.
 
     Args:
       query: `[..., Lq, H, D]`.
@@ -50,39 +58,56 @@ def attention(
         logits `[..., H, Lq, Lk]`, and has the query's type or float32.
       mask: Bool, True to attend. It broadcasts like a bias, and has rank 1, 2 or the logits' rank.
       scale: Defaults to `D ** -0.5`.
-      causal: Whether query `i` sees only the keys `j <= i + query_offset`.
+      causal: Whether a query sees only the keys `j <= p`.
       query_offset: An integer scalar, or one integer for each entry of the leading dimensions.
       dropout_rate: The share of the attention weights to drop, in `[0, 1)`.
       seed: Two integers that fix what is dropped; None draws new ones on every call. Under
         `tf.recompute_grad`, pass a seed that was drawn outside, or the two passes disagree.
+      window: `(left, right)`: a query sees only the keys `p - left <= j <= p + right`. Each is 0
+        or more, or None for no bound.
+      segment_ids: Integers `[..., L]`, or a tuple of the queries' and the keys'. A query sees only
+        the keys with its own id.
+      relative_bias: A table `[..., H, 2R + 1]` in the query's type or float32, which broadcasts
+        over all but its last axis. Adds `table[h, clip(j - p, -R, R) + R]`.
+      soft_cap: `c`, over 0. The scaled product `s` becomes `c * tanh(s / c)`, before any bias.
+      sinks: `[H]`, in the query's type or float32. One more logit for each head, with no value.
+      return_logsumexp: Whether to return the logarithm of the softmax's sum too.
       name: A name for the op.
 
     Returns:
-      A tensor of shape `[..., Lq, H, Dv]`.
+      A tensor of shape `[..., Lq, H, Dv]`. With `return_logsumexp`, a tuple of that and one of
+      shape `[..., Lq, H]` in float32 (float64 for float64), which is -inf where there is no key
+      and no sink.
     """
+    options: dict[str, Any] = {
+        "mask": mask,
+        "scale": scale,
+        "causal": causal,
+        "query_offset": query_offset,
+        "dropout_rate": dropout_rate,
+        "seed": seed,
+        "window": window,
+        "segment_ids": segment_ids,
+        "relative_bias": relative_bias,
+        "soft_cap": soft_cap,
+        "sinks": sinks,
+        "return_logsumexp": return_logsumexp,
+    }
     if not uses_native_kernels(query, key, value, has_heads=True):
-        return reference.attention(
-            query,
-            key,
-            value,
-            biases,
-            mask=mask,
-            scale=scale,
-            causal=causal,
-            query_offset=query_offset,
-            dropout_rate=dropout_rate,
-            seed=seed,
-            name=name,
-        )
-    arguments = _arguments.attention(
-        query, key, value, biases, mask, scale, causal, query_offset, dropout_rate, seed
-    )
+        return reference.attention(query, key, value, biases, **options, name=name)
+    arguments = _attention_arguments.attention(query, key, value, biases, **options)
     accumulator = accumulator_of(arguments["query"].dtype)
-    return raw_ops.tf_fused_attention(**arguments, Taccumulator=accumulator, name=name).output
+    results = raw_ops.tf_fused_attention(**arguments, Taccumulator=accumulator, name=name)
+    if not return_logsumexp:
+        return results.output
+    # The first statistic carries the whole gradient of the log-sum-exp.
+    largest, total = tf.unstack(results.statistics, 2, -1)
+    return results.output, largest + tf.math.log(tf.stop_gradient(total))
 
 
 @gradient_of("TfFusedAttention")
-def _gradient(op: tf.Operation, upstream: tf.Tensor, _: tf.Tensor) -> Gradients:
+def _gradient(op: tf.Operation, upstream: tf.Tensor, dstatistics: tf.Tensor) -> Gradients:
+    with_logsumexp = op.get_attr("with_logsumexp")
     return backpropagate(
         op,
         raw_ops.tf_fused_attention_grad,
@@ -90,10 +115,14 @@ def _gradient(op: tf.Operation, upstream: tf.Tensor, _: tf.Tensor) -> Gradients:
         output=op.outputs[0],
         statistics=op.outputs[1],
         upstream=upstream,
+        dlogsumexp=tf.unstack(dstatistics, 2, -1)[:1] if with_logsumexp else [],
     )
 
 
 @gradient_of("TfFusedAttentionGrad")
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     arguments = {**named_inputs(op), **attributes_of(op, _ATTRIBUTES)}
-    return higher.through_reference(op, directions, lambda **trained: attend(arguments | trained))
+    arguments["with_logsumexp"] = bool(arguments["dlogsumexp"])
+    return higher.through_reference(
+        op, directions, lambda **trained: attend(arguments | trained), ("upstream", "dlogsumexp")
+    )

@@ -9,14 +9,19 @@ from tf_fused.reference._attention import attention
 from tf_fused.reference._block_einsum import block_einsum
 from tf_fused.reference._einsum import einsum
 from tf_fused.reference._gather_scatter import index_select_cat, scaled_index_add
+from tf_fused.reference._merge_attention import merge_attention
 from tf_fused.reference._qkv_projection import qkv_projection
+from tf_fused.reference._relative_bias import alibi_relative_bias, t5_relative_bias
 
 __all__ = [
     "additive_scores",
+    "alibi_relative_bias",
     "attention",
     "block_einsum",
     "einsum",
     "index_select_cat",
+    "merge_attention",
     "qkv_projection",
     "scaled_index_add",
+    "t5_relative_bias",
 ]

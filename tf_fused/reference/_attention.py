@@ -1,11 +1,12 @@
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused import _arguments
+from tf_fused import _attention_arguments
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike
 from tf_fused._shapes import (
@@ -20,6 +21,7 @@ from tf_fused._shapes import (
 )
 from tf_fused.reference import _isolation
 from tf_fused.reference._dropout import kept_weights
+from tf_fused.reference._positions import Positions
 
 
 @tf.autograph.experimental.do_not_convert
@@ -35,24 +37,49 @@ def attention(
     query_offset: TensorLike = 0,
     dropout_rate: float = 0.0,
     seed: TensorLike | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    segment_ids: TensorLike | tuple[TensorLike, TensorLike] | None = None,
+    relative_bias: TensorLike | None = None,
+    soft_cap: float | None = None,
+    sinks: TensorLike | None = None,
+    return_logsumexp: bool = False,
     name: str | None = None,
-) -> tf.Tensor:
+) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
     """`tf_fused.attention` in stock ops."""
     with tf.name_scope(name or "attention"):
-        arguments = _arguments.attention(
-            query, key, value, biases, mask, scale, causal, query_offset, dropout_rate, seed
+        arguments = _attention_arguments.attention(
+            query,
+            key,
+            value,
+            biases,
+            mask=mask,
+            scale=scale,
+            causal=causal,
+            query_offset=query_offset,
+            dropout_rate=dropout_rate,
+            seed=seed,
+            window=window,
+            segment_ids=segment_ids,
+            relative_bias=relative_bias,
+            soft_cap=soft_cap,
+            sinks=sinks,
+            return_logsumexp=return_logsumexp,
         )
         check("Attention", arguments)
-        return _attend(arguments)
+        results = _attend(arguments)
+        return tuple(results) if return_logsumexp else results[0]
 
 
-def attend(arguments: Arguments) -> tf.Tensor:
-    """The native op in stock ops. `ForwardAccumulator` may have forgotten the arguments' ranks."""
+def attend(arguments: Arguments) -> list[tf.Tensor]:
+    """The native op in stock ops: its output, and its log-sum-exp if that is asked for.
+
+    `ForwardAccumulator` may have forgotten the arguments' ranks.
+    """
     tensors = [x for x in tf.nest.flatten(arguments) if tf.is_tensor(x)]
     if all(x.shape.rank is not None for x in tensors):
         return _attend(arguments)
     leading, (queries, heads, _) = _split_shape(arguments["query"])
-    keys, _, value_size = _split_shape(arguments["value"])[1]
+    keys = _split_shape(arguments["value"])[1][0]
     batch = tf.reduce_prod(leading)
 
     def batched(x: tf.Tensor, *tail: Size) -> tf.Tensor:
@@ -65,9 +92,16 @@ def attend(arguments: Arguments) -> tf.Tensor:
     }
     for name in ("biases", "mask"):
         ranked[name] = [batched(x, heads, queries, keys) for x in arguments[name]]
-    ranked["query_offset"] = [batched(x) for x in arguments["query_offset"]]
-    output = _attend(arguments | ranked)
-    return tf.reshape(output, tf.concat([leading, [queries, heads, value_size]], 0))
+    for name, tail in ("query_offset", []), ("query_ids", [queries]), ("key_ids", [keys]):
+        ranked[name] = [batched(x, *tail) for x in arguments[name]]
+    ranked["relative_bias"] = [
+        batched(x, heads, tf.shape(x, tf.int64)[-1]) for x in arguments["relative_bias"]
+    ]
+    ranked["sinks"] = [tf.reshape(x, [-1]) for x in arguments["sinks"]]
+    return [
+        tf.reshape(x, tf.concat([leading, tf.shape(x, tf.int64)[1:]], 0))
+        for x in _attend(arguments | ranked)
+    ]
 
 
 def _split_shape(x: tf.Tensor) -> tuple[tf.Tensor, list[Size]]:
@@ -75,7 +109,7 @@ def _split_shape(x: tf.Tensor) -> tuple[tf.Tensor, list[Size]]:
     return shape[:-3], tf.unstack(shape[-3:], 3)
 
 
-def _attend(arguments: Arguments) -> tf.Tensor:
+def _attend(arguments: Arguments) -> list[tf.Tensor]:
     query, key, value = arguments["query"], arguments["key"], arguments["value"]
     *leading, queries, heads, key_size = sizes_of(query)
     *_, keys, key_heads, _ = sizes_of(key)
@@ -97,12 +131,16 @@ def _attend(arguments: Arguments) -> tf.Tensor:
         return tf.reshape(expand(name, term, logits_shape), as_shape([batch, heads, queries, keys]))
 
     q, k, v = (_per_query_head(x, batch, heads) for x in (query, key, value))
-    visible = _visible(arguments, logits_shape)
-    # Then it is not enough to clear the keys that no query sees.
-    isolates = visible is not None and visible.shape[-2:-1].num_elements() != 1
-    if visible is not None:
+    positions = Positions(arguments, leading, queries, keys)
+    rules = positions.visibility()
+    # Where queries differ in what they see, it is not enough to clear the keys that none sees.
+    isolates = bool(rules) or any(x.shape[-2:-1].num_elements() != 1 for x in arguments["mask"])
+    rules += [like_logits("mask", mask) for mask in arguments["mask"]]
+    visible = None
+    if rules:
+        visible = functools.reduce(tf.logical_and, rules)
+        visible = tf.broadcast_to(visible, as_shape([batch, heads, queries, keys]))
         # A weight of zero would not cancel a NaN in a hidden key or query.
-        visible = like_logits("mask", visible)
         seen = tf.reduce_any(visible, -2)[..., None]
         k, v = (tf.where(seen, x, tf.zeros([], x.dtype)) for x in (k, v))
         q = tf.where(tf.reduce_any(visible, -1, keepdims=True), q, tf.zeros([], q.dtype))
@@ -112,19 +150,35 @@ def _attend(arguments: Arguments) -> tf.Tensor:
     else:
         scale = tf.cast(1 / tf.sqrt(tf.maximum(tf.cast(key_size, tf.float64), 1.0)), q.dtype)
     logits = (_isolation.products(q, k) if isolates else tf.matmul(q, k, transpose_b=True)) * scale
+    if arguments["soft_cap"]:
+        cap = float(arguments["soft_cap"])
+        if isolates:
+            # The slope at a hidden NaN would be NaN.
+            logits = tf.where(visible, logits, tf.zeros([], q.dtype))
+        logits = cap * tf.tanh(logits / cap)
+    for table in arguments["relative_bias"]:
+        logits += positions.look_up(tf.cast(table, q.dtype), heads)
     for i, bias in enumerate(arguments["biases"]):
         logits += like_logits(f"biases[{i}]", tf.cast(bias, q.dtype))
     if visible is not None:
         logits = tf.where(visible, logits, tf.constant(-math.inf, q.dtype))
 
     weights, sees_nothing = _softmax(logits)
+    sinks = [with_sizes("sinks", tf.cast(x, q.dtype), [heads]) for x in arguments["sinks"]]
+    if sinks or arguments["with_logsumexp"]:
+        share, sums = _share_and_logsumexp(logits, sinks[0][:, None, None] if sinks else None)
+        weights = weights * share if sinks else weights
     if rate := float(arguments["dropout_rate"]):
         kept = kept_weights(seeds[0], [batch, heads, queries, keys], rate)
         weights = tf.where(kept, weights / (1 - rate), tf.zeros([], q.dtype))
     output = _isolation.weighted_values(weights, v, visible) if isolates else weights @ v
     output = tf.where(sees_nothing, tf.zeros([], q.dtype), output)
     output = tf.cast(tf.transpose(output, [0, 2, 1, 3]), query.dtype)
-    return tf.reshape(output, as_shape([*leading, queries, heads, value_size]))
+    results = [tf.reshape(output, as_shape([*leading, queries, heads, value_size]))]
+    if arguments["with_logsumexp"]:
+        sums = tf.transpose(sums[..., 0], [0, 2, 1])
+        results.append(tf.reshape(sums, as_shape([*leading, queries, heads])))
+    return results
 
 
 def _per_query_head(x: tf.Tensor, batch: Size, heads: Size) -> tf.Tensor:
@@ -140,29 +194,27 @@ def _per_query_head(x: tf.Tensor, batch: Size, heads: Size) -> tf.Tensor:
     return tf.reshape(x, as_shape([batch, heads, length, size]))
 
 
-def _visible(arguments: Arguments, logits_shape: list[Size]) -> tf.Tensor | None:
-    """What broadcasts to the logits and is True where a query sees a key; None if all do."""
-    mask = arguments["mask"][0] if arguments["mask"] else None
-    if not arguments["causal"]:
-        return mask
-    *leading, _, queries, keys = logits_shape
-    distance = tf.range(keys, dtype=tf.int64) - tf.range(queries, dtype=tf.int64)[:, None]
-    offset = tf.zeros([], tf.int64)
-    for given in arguments["query_offset"]:
-        offset = tf.cast(given, tf.int64)
-        if offset.shape.rank:
-            offset = tf.reshape(with_sizes("query_offset", offset, leading), [-1, 1, 1])
-    causal = distance <= offset
-    if offset.shape.rank:
-        causal = tf.reshape(causal, as_shape([*leading, 1, queries, keys]))
-    if mask is None:
-        return causal
-    return expand("query_offset", causal, logits_shape) & expand("mask", mask, logits_shape)
-
-
 def _softmax(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The weights, and which rows are all -inf. Those get zeros, where tf.nn.softmax gives NaN."""
     sees_nothing = tf.reduce_all(tf.equal(logits, -math.inf), -1, keepdims=True)
     zero = tf.zeros([], logits.dtype)
-    weights = tf.nn.softmax(tf.where(sees_nothing, zero, logits))
+    logits = tf.where(sees_nothing, zero, logits)
+    if logits.shape[-1]:
+        weights = tf.nn.softmax(logits)
+    else:
+        # Its gradient fails on rows of size 0.
+        padding = tf.where(sees_nothing, zero, zero - math.inf)
+        weights = tf.nn.softmax(tf.concat([logits, padding], -1))[..., :-1]
     return tf.where(sees_nothing, zero, weights), sees_nothing
+
+
+def _share_and_logsumexp(logits: tf.Tensor, sink: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+    """The keys' share of each row's sum, and the logarithm of that sum."""
+    zero = tf.zeros([], logits.dtype)
+    sink = zero - math.inf if sink is None else sink
+    largest = tf.stop_gradient(tf.maximum(tf.reduce_max(logits, -1, keepdims=True), sink))
+    is_empty = tf.equal(largest, -math.inf)
+    shift = tf.where(is_empty, zero, largest)
+    of_keys = tf.reduce_sum(tf.exp(logits - shift), -1, keepdims=True)
+    total = tf.where(is_empty, zero + 1, of_keys + tf.exp(sink - shift))
+    return of_keys / total, largest + tf.math.log(total)

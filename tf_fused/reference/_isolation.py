@@ -15,7 +15,7 @@ import tensorflow as tf
 
 def products(query: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
     """`query @ key^T`."""
-    finite = tf.matmul(_finite_part(query), _finite_part(key), transpose_b=True)
+    finite = tf.matmul(_cleared(query), _cleared(key), transpose_b=True)
     whole = tf.matmul(tf.stop_gradient(query), tf.stop_gradient(key), transpose_b=True)
     return finite + tf.where(tf.math.is_finite(whole), tf.zeros([], whole.dtype), whole)
 
@@ -24,13 +24,19 @@ def weighted_values(weights: tf.Tensor, value: tf.Tensor, visible: tf.Tensor) ->
     """`weights @ value`, over the visible keys alone."""
     weights = tf.where(visible, weights, tf.zeros([], weights.dtype))
     counts = tf.cast(visible, value.dtype) @ _flags_of_value(value)
-    finite = _with_gradient_split(weights @ _finite_part(value), counts)
+    finite = _with_gradient_split(weights @ _cleared(value), counts)
     # Through this factor, a row's own weights learn that its result or its gradient is not finite.
     return finite + _non_finite(counts) * tf.reduce_sum(weights, -1, keepdims=True)
 
 
 def _finite_part(x: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_finite(x), x, tf.zeros([], x.dtype))
+
+
+@tf.custom_gradient
+def _cleared(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+    """The finite part. An operand's gradient does not depend on that operand, so it all passes."""
+    return _finite_part(x), tf.identity
 
 
 def _flags(x: tf.Tensor) -> tf.Tensor:

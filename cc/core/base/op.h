@@ -17,12 +17,17 @@ enum class TypeRule {
   kBool,
 };
 
+// Of what SavedModels hold of the ops.
+inline constexpr int kFormatVersion = 2;
+
 enum class Arity { kOne, kOptional, kList };
 
 struct Input {
   const char* name;
   TypeRule type = TypeRule::kShared;
   Arity arity = Arity::kOne;
+  // The format version that added it. A later one than the op's own must be optional.
+  int since = 1;
 };
 
 inline constexpr int kNoInput = -1;
@@ -55,6 +60,7 @@ enum class AttributeKind {
 struct Attribute {
   const char* name;
   AttributeKind kind;
+  int since = 1;
 };
 
 struct AttributeValue {

@@ -34,6 +34,11 @@
   X(SplitKeys, "attention: split keys")                                     \
   X(PartialTiles, "attention: partial tiles")                               \
   X(MaskBits, "attention: a mask with holes")                               \
+  X(Segments, "attention: segments")                                        \
+  X(ScatteredIds, "attention: an id in several runs")                       \
+  X(SoftCap, "attention: soft cap")                                         \
+  X(RelativeBias, "attention: relative bias")                               \
+  X(RowGradients, "attention backward: sinks, and biases of whole rows")    \
   X(BiasInPlace, "attention: a bias read in place")                         \
   X(BiasCopied, "attention: a bias copied first")                           \
   X(DoubledFeatures, "attention: doubled features")                         \

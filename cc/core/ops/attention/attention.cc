@@ -15,8 +15,13 @@ struct Sizes {
 
   Shape Logits() const { return leading.Append({heads, queries, keys}); }
   Shape Output() const { return leading.Append({queries, heads, value_size}); }
+  Shape LogSumExp() const { return leading.Append({queries, heads}); }
   Shape Statistics() const { return leading.Append({queries, heads, 2}); }
 };
+
+const Tensor* Option(const Call& call, Options option) {
+  return call.optional_input(call.inputs.size() - kOptionCount + option);
+}
 
 Status CheckOperands(const Call& call, Sizes& sizes) {
   const Shape& query = call.input(kQuery).shape;
@@ -51,15 +56,20 @@ bool Broadcasts(const Shape& shape, const Shape& target) {
   return true;
 }
 
+template <class Name>
+Status CheckTermType(const Call& call, Name name, const Tensor& term) {
+  const DType dtype = call.input(kQuery).dtype;
+  TF_FUSED_REQUIRE(term.dtype == dtype || term.dtype == DType::kFloat32, name, " has type ",
+                   term.dtype, ", but must be float32 or have the type of query, ", dtype);
+  return {};
+}
+
 Status CheckBiasesAndMask(const Call& call, const Shape& logits) {
   const Span<Tensor> biases = call.inputs[kBiases];
-  const DType dtype = call.input(kQuery).dtype;
   TF_FUSED_REQUIRE(biases.size() <= kMaxBiases, "biases holds ", biases.size(),
                    " tensors, but the limit is ", kMaxBiases);
   for (int i = 0; i < biases.size(); ++i) {
-    TF_FUSED_REQUIRE(biases[i].dtype == dtype || biases[i].dtype == DType::kFloat32,
-                     Entry{"biases", i}, " has type ", biases[i].dtype,
-                     ", but must be float32 or have the type of query, ", dtype);
+    TF_FUSED_TRY(CheckTermType(call, Entry{"biases", i}, biases[i]));
     TF_FUSED_REQUIRE(Broadcasts(biases[i].shape, logits), Entry{"biases", i}, " has shape ",
                      biases[i].shape,
                      ", but must broadcast to the logits [..., H, Lq, Lk] = ", logits);
@@ -88,9 +98,53 @@ Status CheckOptions(const Call& call, const Shape& leading) {
   return seed ? RequireShape("seed", *seed, {2}) : Status();
 }
 
+Status CheckIds(const char* name, const Tensor& ids, const Shape& leading, int64_t length) {
+  const Shape& shape = ids.shape;
+  TF_FUSED_REQUIRE(
+      shape.rank() > 0 && Broadcasts(shape.DropLast(1), leading) && Unify(length, shape.dim(-1)),
+      "segment_ids for the ", name, " have shape ", shape, ", but must have shape ",
+      leading.Append({length}), " or broadcast along the leading dimensions");
+  return {};
+}
+
+Status CheckVisibility(const Call& call, const Sizes& sizes) {
+  const Span<const int64_t> window = call.attributes[kWindow].integers;
+  TF_FUSED_REQUIRE(
+      window.empty() || (window.size() == 2 && Min(window[0], window[1]) >= kUnbounded),
+      "window must be empty, or two bounds that are each 0 or more, or -1 for none");
+  const Tensor *query_ids = Option(call, kQueryIds), *key_ids = Option(call, kKeyIds);
+  TF_FUSED_REQUIRE(!query_ids == !key_ids, "query_ids and key_ids must be given together");
+  if (!query_ids) return {};
+  TF_FUSED_TRY(CheckIds("queries", *query_ids, sizes.leading, sizes.queries));
+  return CheckIds("keys", *key_ids, sizes.leading, sizes.keys);
+}
+
+Status CheckLogitOptions(const Call& call, const Sizes& sizes) {
+  // Float32 must hold both it and its reciprocal.
+  const double cap = call.attributes[kSoftCap].RealOr(1);
+  TF_FUSED_REQUIRE(1e-30 <= cap && cap <= 1e30, "soft_cap is ", cap,
+                   ", but must be from 1e-30 to 1e30");
+  if (const Tensor* table = Option(call, kRelativeBias)) {
+    TF_FUSED_TRY(CheckTermType(call, "relative_bias", *table));
+    const Shape &shape = table->shape, slices = sizes.leading.Append({sizes.heads});
+    TF_FUSED_REQUIRE(
+        shape.rank() > 0 && shape.dim(-1) % 2 != 0 && Broadcasts(shape.DropLast(1), slices),
+        "relative_bias has shape ", shape,
+        ", but must be [..., H, 2R + 1]: an odd size, "
+        "after sizes that broadcast to ",
+        slices);
+  }
+  const Tensor* sinks = Option(call, kSinks);
+  if (!sinks) return {};
+  TF_FUSED_TRY(CheckTermType(call, "sinks", *sinks));
+  return RequireShape("sinks", *sinks, {sizes.heads});
+}
+
 Status CheckInputs(const Call& call, Sizes& sizes) {
   TF_FUSED_TRY(CheckOperands(call, sizes));
   TF_FUSED_TRY(CheckBiasesAndMask(call, sizes.Logits()));
+  TF_FUSED_TRY(CheckVisibility(call, sizes));
+  TF_FUSED_TRY(CheckLogitOptions(call, sizes));
   return CheckOptions(call, sizes.leading);
 }
 
@@ -107,34 +161,61 @@ Status InferBackward(const Call& call) {
   TF_FUSED_TRY(CheckInputs(call, sizes));
   TF_FUSED_TRY(RequireShape("output", call.input(kSavedOutput), sizes.Output()));
   TF_FUSED_TRY(RequireShape("statistics", call.input(kSavedStatistics), sizes.Statistics()));
+  for (const Tensor& gradient : call.inputs[kDLogSumExp]) {
+    TF_FUSED_REQUIRE(call.attributes[kWithLogSumExp].integer, "dlogsumexp needs with_logsumexp");
+    TF_FUSED_TRY(RequireShape("dlogsumexp", gradient, sizes.LogSumExp()));
+  }
   return RequireShape("upstream", call.input(kUpstream), sizes.Output());
 }
 
-LogitTerm Broadcast(const Tensor& tensor, int logits_rank) {
+// `shape` is the tensor's, or that with more axes of size 1.
+LogitTerm Broadcast(const Tensor& tensor, const Shape& shape, int logits_rank) {
   Shape strides;
-  while (strides.rank() + tensor.shape.rank() < logits_rank) strides.push_back(0);
-  strides = strides.Append(tensor.shape.Strides());
+  while (strides.rank() + shape.rank() < logits_rank) strides.push_back(0);
+  strides = strides.Append(shape.Strides());
   return {&tensor, strides.DropLast(3), strides.dim(-3), strides.dim(-2), strides.dim(-1)};
 }
 
-constexpr Input kInputs[] = {
-    {"query"},
-    {"key"},
-    {"value"},
-    {"biases", TypeRule::kAnyFloat, Arity::kList},
-    {"mask", TypeRule::kBool, Arity::kOptional},
-    {"query_offset", TypeRule::kIndex, Arity::kOptional},
-    {"seed", TypeRule::kIndex, Arity::kOptional},
-    {"output"},
-    {"statistics", TypeRule::kAccumulator},
-    {"upstream"},
-};
+// An optional tensor, with `ones` put before its last axis.
+LogitTerm BroadcastOwnAxis(const Tensor* tensor, const Shape& ones, int logits_rank) {
+  if (!tensor) return {};
+  return Broadcast(*tensor, tensor->shape.DropLast(1).Append(ones).Append({tensor->shape.dim(-1)}),
+                   logits_rank);
+}
+
+#define TF_FUSED_OPERANDS                                                       \
+  {"query"}, {"key"}, {"value"}, {"biases", TypeRule::kAnyFloat, Arity::kList}, \
+      {"mask", TypeRule::kBool, Arity::kOptional},                              \
+      {"query_offset", TypeRule::kIndex, Arity::kOptional}, {                   \
+    "seed", TypeRule::kIndex, Arity::kOptional                                  \
+  }
+#define TF_FUSED_OPTIONS                                           \
+  {"query_ids", TypeRule::kIndex, Arity::kOptional, 2},            \
+      {"key_ids", TypeRule::kIndex, Arity::kOptional, 2},          \
+      {"relative_bias", TypeRule::kAnyFloat, Arity::kOptional, 2}, \
+      {"sinks", TypeRule::kAnyFloat, Arity::kOptional, 2}
+
+constexpr Input kInputs[] = {TF_FUSED_OPERANDS, TF_FUSED_OPTIONS};
+constexpr Input kGradientInputs[] = {TF_FUSED_OPERANDS,
+                                     {"output"},
+                                     {"statistics", TypeRule::kAccumulator},
+                                     {"upstream"},
+                                     {"dlogsumexp", TypeRule::kAccumulator, Arity::kOptional, 2},
+                                     TF_FUSED_OPTIONS};
 constexpr Output kOutputs[] = {{"output"}, {"statistics", TypeRule::kAccumulator}};
-constexpr Output kGradients[] = {GradientOf(kQuery, "dquery"), GradientOf(kKey, "dkey"),
-                                 GradientOf(kValue, "dvalue"), GradientOf(kBiases, "dbiases")};
+constexpr Output kGradients[] = {GradientOf(kQuery, "dquery"),
+                                 GradientOf(kKey, "dkey"),
+                                 GradientOf(kValue, "dvalue"),
+                                 GradientOf(kBiases, "dbiases"),
+                                 GradientOf(kDLogSumExp + 1 + kRelativeBias, "drelative_bias"),
+                                 GradientOf(kDLogSumExp + 1 + kSinks, "dsinks")};
 constexpr Attribute kAttributes[] = {{"scale", AttributeKind::kReal},
                                      {"causal", AttributeKind::kBool},
-                                     {"dropout_rate", AttributeKind::kReal}};
+                                     {"dropout_rate", AttributeKind::kReal},
+                                     {"window", AttributeKind::kIntegers, 2},
+                                     {"soft_cap", AttributeKind::kReal, 2},
+                                     // Whether the statistics are a result too, with a gradient.
+                                     {"with_logsumexp", AttributeKind::kBool, 2}};
 
 }  // namespace
 
@@ -152,9 +233,20 @@ Problem::Problem(const Call& call) {
   value_size = value.dim(-1);
   scale = call.attributes[kScale].RealOr(1 / std::sqrt(static_cast<double>(Max(key_size, 1))));
   dropout_rate = call.attributes[kDropoutRate].RealOr(0);
-  causal = call.attributes[kCausal].integer != 0;
-  for (const Tensor& bias : call.inputs[kBiases]) biases.push_back(Broadcast(bias, query.rank()));
-  if (!call.inputs[kMask].empty()) mask = Broadcast(call.input(kMask), query.rank());
+  soft_cap = call.attributes[kSoftCap].RealOr(0);
+  with_logsumexp = call.attributes[kWithLogSumExp].integer != 0;
+  const Span<const int64_t> bounds = call.attributes[kWindow].integers;
+  if (!bounds.empty()) window = {bounds[0], bounds[1]};
+  if (call.attributes[kCausal].integer) window.right = 0;
+  const int rank = query.rank();
+  for (const Tensor& bias : call.inputs[kBiases])
+    biases.push_back(Broadcast(bias, bias.shape, rank));
+  for (const Tensor& given : call.inputs[kMask]) mask = Broadcast(given, given.shape, rank);
+  query_ids = BroadcastOwnAxis(Option(call, kQueryIds), {1, 1}, rank);
+  key_ids = BroadcastOwnAxis(Option(call, kKeyIds), {1, 1}, rank);
+  relative_bias = BroadcastOwnAxis(Option(call, kRelativeBias), {1}, rank);
+  table_size = relative_bias.tensor ? relative_bias.tensor->shape.dim(-1) : 0;
+  if (const Tensor* given = Option(call, kSinks)) sinks = Broadcast(*given, {heads, 1, 1}, rank);
   query_offset = call.optional_input(kQueryOffset);
   seed = call.optional_input(kSeed);
 }
@@ -168,22 +260,20 @@ int64_t Problem::BatchOffset(const LogitTerm& term, int64_t batch) const {
   return offset;
 }
 
-Visibility Problem::VisibilityOf(int64_t batch) const {
-  const int64_t offset =
-      query_offset ? query_offset->IntegerAt(query_offset->shape.rank() ? batch : 0) : 0;
-  return {causal, offset, queries, keys};
+int64_t Problem::QueryOffset(int64_t batch) const {
+  return query_offset ? query_offset->IntegerAt(query_offset->shape.rank() ? batch : 0) : 0;
 }
 
 }  // namespace attention
 
 const Op kAttention = {"Attention",
                        "Biased attention that never stores the logits.",
-                       {attention::kInputs, attention::kSavedOutput},
+                       attention::kInputs,
                        attention::kOutputs,
                        attention::kAttributes,
                        attention::InferForward};
-const Op kAttentionGrad = {"AttentionGrad",        "The gradients of attention.",
-                           attention::kInputs,     attention::kGradients,
-                           attention::kAttributes, attention::InferBackward};
+const Op kAttentionGrad = {
+    "AttentionGrad",       "The gradients of attention.", attention::kGradientInputs,
+    attention::kGradients, attention::kAttributes,        attention::InferBackward};
 
 }  // namespace tf_fused

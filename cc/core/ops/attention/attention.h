@@ -1,4 +1,4 @@
-// softmax(scale * query @ key^T + sum(biases)) @ value, and its gradient.
+// softmax(cap(scale * query @ key^T) + biases) @ value over the visible keys, and its gradient.
 #pragma once
 
 #include "cc/core/base/op.h"
@@ -18,12 +18,15 @@ enum Inputs {
   kSavedOutput,
   kSavedStatistics,
   kUpstream,
+  kDLogSumExp,
 };
+// Both ops' inputs end with these.
+enum Options { kQueryIds, kKeyIds, kRelativeBias, kSinks, kOptionCount };
 // The statistics are [..., Lq, H, 2]: each row's largest logit, and its sum of exp(logit - that).
-// Kept apart, neither can swallow the other.
+// Kept apart, neither can swallow the other. A sink counts as a logit.
 enum Outputs { kOutput, kStatistics };
-enum Gradients { kDQuery, kDKey, kDValue, kDBiases };
-enum Attributes { kScale, kCausal, kDropoutRate };
+enum Gradients { kDQuery, kDKey, kDValue, kDBiases, kDRelativeBias, kDSinks };
+enum Attributes { kScale, kCausal, kDropoutRate, kWindow, kSoftCap, kWithLogSumExp };
 
 inline constexpr int kMaxBiases = 32;
 inline constexpr int kMaxGpuHeadSize = 256;
@@ -43,7 +46,16 @@ struct Problem {
 
   // Where entry `batch` of the flattened leading dimensions starts in `term`.
   int64_t BatchOffset(const LogitTerm& term, int64_t batch) const;
-  Visibility VisibilityOf(int64_t batch) const;
+  int64_t QueryOffset(int64_t batch) const;
+  Visibility VisibilityOf(int64_t batch) const {
+    return {window, QueryOffset(batch), queries, keys};
+  }
+  Distances DistancesOf(int64_t batch) const { return {table_size, QueryOffset(batch)}; }
+  int64_t tokens() const { return batches * queries * heads; }
+  // Whether every result is zero or empty. The sizes may then be too large to walk.
+  bool is_trivial() const {
+    return tokens() == 0 || (value_size == 0 && !with_logsumexp) || (keys == 0 && !sinks.tensor);
+  }
 
   Shape leading;
   int64_t batches;
@@ -56,9 +68,15 @@ struct Problem {
   int64_t value_size;
   double scale;
   double dropout_rate;
-  bool causal;
+  double soft_cap;  // 0 for none.
+  Window window;    // It includes the causal limit.
+  bool with_logsumexp;
   InlineVector<LogitTerm, kMaxBiases> biases;
   LogitTerm mask;
+  // Each of these has only its leading strides and its head stride. Its last axis is its own.
+  LogitTerm query_ids, key_ids, relative_bias;
+  int64_t table_size;
+  LogitTerm sinks;
   const Tensor* query_offset;
   const Tensor* seed;
 };

@@ -13,6 +13,7 @@
 #include "cc/core/ops/attention/cpu/logit_terms.h"
 #include "cc/core/ops/attention/cpu/packed_keys.h"
 #include "cc/core/ops/attention/cpu/softmax_gradient.h"
+#include "cc/core/ops/attention/cpu/table_gradient.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace attending {
@@ -29,8 +30,11 @@ struct Job {
         problem(problem),
         schedule(problem, TrainedBiases(call, problem).span(), call.input(kQuery).dtype, workers),
         turns(schedule, context),
+        segments(problem, context),
         bias_sums(call, problem, schedule, context),
-        tokens(UnitsOf(problem) * RowsOf(problem)),
+        table_sums(call, problem, schedule, context),
+        row_gradients(call, problem, context.arena),
+        tokens(problem.tokens()),
         spans(schedule.spans.count()),
         dqueries(context.arena.Take<T>(spans > 1 ? spans * tokens : 0, problem.key_size)),
         means(context.arena.Take<MeanSums>(spans > 1 ? spans : 0, tokens)),
@@ -46,7 +50,10 @@ struct Job {
   const Problem& problem;
   const BackwardSchedule schedule;
   const Turns turns;
+  const Segments segments;
   const BiasSums<T> bias_sums;
+  const TableSums<T> table_sums;
+  const RowGradients<T> row_gradients;
   const int64_t tokens, spans;
   // With several spans, a copy for each.
   T* const dqueries;
@@ -71,7 +78,7 @@ class Worker {
         pass_(pass),
         block_size_(schedule_.blocks.step),
         rows_(problem_, schedule_.bands.step, arena),
-        visible_(rows_, block_size_, arena),
+        visible_(rows_, job.segments, block_size_, arena),
         terms_(rows_, kBackwardStrip, block_size_, arena),
         dropout_(rows_, arena),
         softmax_(rows_, arena),
@@ -88,8 +95,8 @@ class Worker {
         dvalue_(call_.wanted_output(kDValue), dropout_.factor(), rows_, schedule_, job.dvalues,
                 arena),
         dbiases_(job.bias_sums, rows_, block_size_, arena),
-        weights_(TakeTiles(arena)),
-        dweights_(TakeTiles(arena)),
+        dtable_(job.table_sums, rows_, arena),
+        tiles_{TakeTiles(true, arena), TakeTiles(true, arena), TakeTiles(terms_.caps(), arena)},
         lookahead_(problem_) {}
 
   void Run(int64_t task) {
@@ -97,12 +104,22 @@ class Worker {
       Select(step, next);
       if (pass_ == Pass::kMeans) return SumMeansOfSpan();
       FindMeans();
-      for (int64_t block = span_.begin; block < span_.end; ++block) DifferentiateBlock(block);
-      if (dquery_) WriteDQuery();
+      // A block that the rows do not see matters only to a unit's first and last step, and for its
+      // turn.
+      const Range blocks = step.first || step.last || schedule_.side_by_side ? span_ : reach_;
+      for (int64_t block = blocks.begin; block < blocks.end; ++block) DifferentiateBlock(block);
+      FinishRows();
     });
   }
 
  private:
+  // What is computed for a tile.
+  struct Buffers {
+    Matrix<T> weights;
+    Matrix<T> dweights;  // And then the dlogits.
+    Matrix<T> slopes;    // Of the soft cap.
+  };
+
   void DifferentiateBlock(int64_t block) {
     const Range keys = SelectKeys(block, !keeps_weights());
     if (dquery_ && keys.size() > 0) keys_.Pack(keys, visible_.hides_any() ? 1 : 0);
@@ -112,18 +129,11 @@ class Worker {
     LookAheadFrom(block, keys);
     // The same rows of the chain's unit before this one add to the same rows of a bias.
     if (!dbiases_.empty()) job_.turns.Await(step_, block, schedule_.bands.count() - 1);
-    ForEachTile(block, keys, [&](const Tile& tile, Matrix<T> weights, Matrix<T> dweights) {
-      if (!keeps_weights()) Weigh(tile, weights, dweights);
-      if (needs_dlogits()) {
-        const Matrix<T> dlogits = dweights;
-        softmax_.Differentiate(tile, weights, dweights);
-        visible_.Hide(tile, dlogits, 0);
-        dbiases_.Add(tile, dlogits);
-        dkey_.Add(tile, queries_, dlogits, visible_, lookahead_);
-        if (dquery_) keys_.MultiplyAdd(tile, dlogits, dquery_sums_, lookahead_);
-      }
-      dropout_.DropMarked(tile, weights);
-      dvalue_.Add(tile, upstream_, weights, visible_, lookahead_);
+    ForEachTile(block, keys, [&](const Tile& tile, const Buffers& buffers) {
+      if (!keeps_weights()) Weigh(tile, buffers);
+      if (needs_dlogits()) DifferentiateLogits(tile, buffers);
+      dropout_.DropMarked(tile, buffers.weights);
+      dvalue_.Add(tile, upstream_, buffers.weights, visible_, lookahead_);
     });
     job_.turns.Await(step_, block);
     dkey_.FinishBlock(step_);
@@ -132,13 +142,29 @@ class Worker {
     job_.turns.Pass(step_, block);
   }
 
+  void DifferentiateLogits(const Tile& tile, const Buffers& buffers) {
+    const Matrix<T> dlogits = buffers.dweights;
+    softmax_.Differentiate(tile, buffers.weights, dlogits);
+    visible_.Hide(tile, dlogits, 0);
+    dbiases_.Add(tile, dlogits);
+    dtable_.Add(tile, dlogits);
+    if (terms_.caps()) {
+      terms_.Uncap(tile, buffers.slopes, dlogits);
+      visible_.Hide(tile, dlogits, 0);
+    }
+    dkey_.Add(tile, queries_, dlogits, visible_, lookahead_);
+    if (dquery_) keys_.MultiplyAdd(tile, dlogits, dquery_sums_, lookahead_);
+  }
+
   // Recomputes the weights, and finds their gradient.
-  void Weigh(const Tile& tile, Matrix<T> weights, Matrix<T> dweights) {
-    const Addends<T> addends = terms_.For(tile);
+  void Weigh(const Tile& tile, const Buffers& buffers) {
+    const Matrix<T> weights = buffers.weights, dweights = buffers.dweights;
     // By the forward pass's own route: one rounding of a huge logit would change its weight wholly.
-    IsDecoding(problem_)
-        ? decoding_.ComputeLogits(tile, addends, weights, lookahead_)
-        : key_columns_.Multiply(tile, queries_.by_row(), &addends, weights, lookahead_);
+    terms_.Compute(tile, weights, buffers.slopes, [&](const Addends<T>& addends) {
+      IsDecoding(problem_)
+          ? decoding_.ComputeLogits(tile, addends, weights, lookahead_)
+          : key_columns_.Multiply(tile, queries_.by_row(), &addends, weights, lookahead_);
+    });
     softmax_.Weigh(tile, weights);
     visible_.Hide(tile, weights, 0);
     if (needs_dlogits()) {
@@ -169,9 +195,9 @@ class Worker {
       lookahead_.Clear();
       if (block + 1 < reach_.end) ExpectBlock(step_.band, block + 1);
       lookahead_.SpreadOver(WorkOfProduct(keys) * 2);
-      ForEachTile(block, keys, [&](const Tile& tile, Matrix<T> weights, Matrix<T> dweights) {
-        Weigh(tile, weights, dweights);
-        softmax_.AddToMeans(tile, weights, dweights);
+      ForEachTile(block, keys, [&](const Tile& tile, const Buffers& buffers) {
+        Weigh(tile, buffers);
+        softmax_.AddToMeans(tile, buffers.weights, buffers.dweights);
       });
     }
   }
@@ -179,7 +205,7 @@ class Worker {
   void SumMeansOfSpan() {
     SumMeans();
     for (int64_t row = 0; row < rows_.count(); ++row) {
-      job_.means[step_.span * job_.tokens + rows_[row].token] = softmax_.MeanOf(row);
+      job_.means[step_.span * job_.tokens + rows_[row].token] = softmax_.SumsOf(row);
     }
   }
 
@@ -188,10 +214,11 @@ class Worker {
     rows_.Select(step.band);
     span_ = BlocksIn(schedule_.blocks, schedule_.spans[step.span]);
     reach_ = Overlap(span_, BlocksIn(schedule_.blocks, visible_.SelectRows()));
-    softmax_.SelectRows(call_.input(kSavedStatistics), [&](int64_t row) { visible_.HideRow(row); });
+    softmax_.SelectRows(call_, [&](int64_t row) { visible_.HideRow(row); });
     terms_.SelectRows();
     dropout_.SelectRows();
     dbiases_.SelectRows(step.chunk);
+    dtable_.SelectRows({reach_.begin * block_size_, Min(reach_.end * block_size_, problem_.keys)});
     queries_.Pack(visible_.hides_any());
     upstream_.Pack(visible_.hides_any());
     if (IsDecoding(problem_)) decoding_.SelectRows();
@@ -209,19 +236,33 @@ class Worker {
     return keys;
   }
 
-  // visit(tile, its weights, its dweights)
   template <class Visit>
   void ForEachTile(int64_t block, Range keys, const Visit& visit) const {
     for (int64_t row = 0; keys.size() > 0 && row < rows_.count(); row += kBackwardStrip) {
       const Tile tile = visible_.TileOf({row, Min(row + kBackwardStrip, rows_.count())});
-      const int64_t place = keeps_weights() ? block * rows_.capacity() + row : 0;
-      if (!tile.hidden()) visit(tile, weights_.From(place), dweights_.From(place));
+      if (tile.hidden()) continue;
+      const int64_t place = keeps_weights() ? (block - reach_.begin) * rows_.capacity() + row : 0;
+      visit(tile, Buffers{tiles_.weights.From(place), tiles_.dweights.From(place),
+                          tiles_.slopes.From(terms_.caps() ? place : 0)});
     }
   }
 
-  Matrix<T> TakeTiles(Arena& arena) const {
-    const int64_t kept = schedule_.blocks.count() * rows_.capacity();
-    return TakeMatrix<T>(arena, schedule_.keeps_weights ? kept : kBackwardStrip, block_size_);
+  Matrix<T> TakeTiles(bool needed, Arena& arena) const {
+    const int64_t rows =
+        schedule_.keeps_weights ? schedule_.most_blocks * rows_.capacity() : kBackwardStrip;
+    return TakeMatrix<T>(arena, needed ? rows : 0, block_size_);
+  }
+
+  void FinishRows() const {
+    if (dquery_) WriteDQuery();
+    for (int64_t row = 0;
+         job_.row_gradients.needs_means() && step_.span == 0 && row < rows_.count(); ++row) {
+      job_.row_gradients.SaveMean(rows_[row].token, softmax_.MeanOf(row));
+    }
+    if (!dtable_.wanted()) return;
+    job_.turns.Await(step_, schedule_.blocks.count());
+    dtable_.FinishRows(step_.span);
+    job_.turns.Pass(step_, schedule_.blocks.count());
   }
 
   void WriteDQuery() const {
@@ -263,7 +304,10 @@ class Worker {
     return rows_.count() * keys.size() * WordsFor<Math>(problem_.key_size) / kLanes<T>;
   }
 
-  bool needs_dlogits() const { return dquery_ || dkey_.target() || !dbiases_.empty(); }
+  bool needs_dlogits() const {
+    return dquery_ || dkey_.target() || !dbiases_.empty() || dtable_.wanted() ||
+           job_.row_gradients.needs_means();
+  }
   bool keeps_weights() const { return schedule_.keeps_weights && needs_dlogits(); }
 
   const Job<Math>& job_;
@@ -285,7 +329,8 @@ class Worker {
   Matrix<T> dquery_sums_;
   KeyGradient<Math> dkey_, dvalue_;
   BiasGradients<T> dbiases_;
-  Matrix<T> weights_, dweights_;
+  TableGradient<T> dtable_;
+  Buffers tiles_;
   Lookahead lookahead_;
 
   Step step_ = {};
@@ -296,6 +341,10 @@ class Worker {
 
 template <class Math>
 void RunWith(const Call& call, const Problem& problem, Context& context) {
+  if (problem.keys == 0) {
+    static_cast<void>(ZeroOutputs(call, context));
+    return RowGradients<typename Math::Sum>(call, problem, context.arena).Finish(context);
+  }
   const int workers = context.WorkersFor(2.5 * ForwardCycles(problem));
   const Job<Math> job(call, problem, workers, context);
   const auto run = [&](Pass pass) {
@@ -305,6 +354,8 @@ void RunWith(const Call& call, const Problem& problem, Context& context) {
   if (job.spans > 1 && job.schedule.means_from_weights) run(Pass::kMeans);
   run(Pass::kGradients);
   job.bias_sums.Finish(context);
+  job.table_sums.Finish(context);
+  job.row_gradients.Finish(context);
   const Tensor* dquery = call.wanted_output(kDQuery);
   if (job.spans == 1 || !dquery) return;
   Report(Route::kQueryCopies);
@@ -317,8 +368,7 @@ void RunWith(const Call& call, const Problem& problem, Context& context) {
 Status RunAttentionGrad(const Call& call, Context& context) {
   using namespace attending;
   const Problem problem(call);
-  if (call.input(kUpstream).shape.elements() == 0 || problem.keys == 0)
-    return ZeroOutputs(call, context);
+  if (problem.is_trivial()) return ZeroOutputs(call, context);
   WithMath(call.input(kQuery).dtype,
            [&](auto math) { RunWith<decltype(math)>(call, problem, context); });
   return {};

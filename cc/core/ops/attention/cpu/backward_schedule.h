@@ -41,7 +41,8 @@ class BackwardSchedule {
     const int64_t wanted = kEnoughSteps / (UnitsOf(p) * bands.count());
     spans = Partition::Into(p.keys, Min(wanted, p.keys / Max(512, 4 * RowsOf(p))), blocks.step);
 
-    const int64_t logits = SaturatingMul(bands.step, p.keys);
+    most_blocks = MostBlocks();
+    const int64_t logits = SaturatingMul(bands.step, Min(p.keys, most_blocks * blocks.step));
     means_from_weights = SizeOf(dtype) == 2 || logits <= kLogitsInCache;
     keeps_weights = means_from_weights && spans.count() == 1 && logits <= kMaxKeptLogits;
 
@@ -84,6 +85,8 @@ class BackwardSchedule {
   // output could not give; and whether it then keeps its weights and dweights for the second.
   bool means_from_weights, keeps_weights;
   bool side_by_side;
+  // That one band can see into.
+  int64_t most_blocks;
 
  private:
   // A block's three packed operands and two sums stay in L2, beside a band's three.
@@ -112,6 +115,13 @@ class BackwardSchedule {
             band == bands.count() - 1,
             band == 0};
     return true;
+  }
+
+  int64_t MostBlocks() const {
+    const auto [left, right] = problem_.window;
+    if (left == kUnbounded || right == kUnbounded) return blocks.count();
+    const int64_t keys = Min(SaturatingAdd(left, right), problem_.keys) + bands.step;
+    return Min(blocks.count(), keys / blocks.step + 2);
   }
 
   void CutBands() {
@@ -154,12 +164,12 @@ class BackwardSchedule {
   Partition groups_;
 };
 
-// For each chain and block, how many steps have had their turn. It does nothing unless steps run
-// side by side.
+// For each chain and block, how many steps have had their turn. One more block than there are
+// stands for the end of a step. It does nothing unless steps run side by side.
 class Turns {
  public:
   Turns(const BackwardSchedule& schedule, Context& context)
-      : per_chain_(schedule.blocks.count()),
+      : per_chain_(schedule.blocks.count() + 1),
         counts_(schedule.side_by_side ? context.arena.Take<int64_t>(schedule.chains(), per_chain_)
                                       : nullptr) {
     if (counts_) context.Once([&] { std::fill_n(counts_, schedule.chains() * per_chain_, 0); });

@@ -7,7 +7,7 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// The wanted biases that need summing. Softmax ignores one that is the same for all keys.
+// The wanted biases that need summing. One that is the same for all keys is RowGradients'.
 inline InlineVector<const LogitTerm*, kMaxBiases> TrainedBiases(const Call& call,
                                                                 const Problem& p) {
   InlineVector<const LogitTerm*, kMaxBiases> trained;
@@ -29,10 +29,6 @@ class BiasSums {
   };
 
   BiasSums(const Call& call, const Problem& p, const BackwardSchedule& schedule, Context& context) {
-    for (int b = 0; b < p.biases.size(); ++b) {
-      const Tensor* gradient = call.wanted_output(kDBiases, b);
-      if (gradient && !p.biases[b].key_stride) FillWithZeros(*gradient, context);
-    }
     for (const LogitTerm* bias : TrainedBiases(call, p)) {
       const Tensor* gradient =
           call.wanted_output(kDBiases, static_cast<int>(bias - p.biases.begin()));

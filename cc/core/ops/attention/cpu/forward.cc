@@ -28,13 +28,13 @@ class Worker {
   using T = typename Products::T;
 
   Worker(const Call& call, const Problem& problem, const ForwardSchedule& schedule,
-         const Results& results, Arena& arena)
+         const Segments& segments, const Results& results, Arena& arena)
       : call_(call),
         problem_(problem),
         schedule_(schedule),
         results_(results),
         rows_(problem, schedule.max_rows(), arena),
-        visible_(rows_, schedule.blocks.step, arena),
+        visible_(rows_, segments, schedule.blocks.step, arena),
         terms_(rows_, schedule.strip(), schedule.blocks.step, arena),
         dropout_(rows_, arena),
         products_(call, rows_, schedule.strip(), schedule.blocks.step, arena),
@@ -62,6 +62,7 @@ class Worker {
   // With a `finite_factor`, the sums get that times the values' finite part.
   void Attend(T finite_factor) {
     softmax_.Reset(rows_.count());
+    if (task_.span == 0) softmax_.StartFromSinks(rows_);
     for (int64_t block = blocks_.begin; block < blocks_.end; ++block) {
       const Range keys = visible_.SelectBlock(schedule_.blocks[block]);
       if (keys.size() == 0) continue;
@@ -72,7 +73,9 @@ class Worker {
       for (int64_t strip = 0; strip * strips.step < strips.total; ++strip) {
         const Tile tile = visible_.TileOf(strips[strip]);
         if (tile.hidden()) continue;
-        products_.ComputeLogits(tile, terms_.For(tile), logits_, lookahead_);
+        terms_.Compute(tile, logits_, {}, [&](const Addends<T>& addends) {
+          products_.ComputeLogits(tile, addends, logits_, lookahead_);
+        });
         visible_.Hide(tile, logits_, -kInfinity<T>);
         softmax_.Absorb(tile, logits_);
         dropout_.Drop(tile, logits_);
@@ -88,21 +91,28 @@ class Worker {
   [[gnu::noinline]] void AttendWithCare() {
     const Matrix<T> sums = softmax_.sums();
     for (int64_t row = 0; row < rows_.count(); ++row) {
-      unfinished_[row] = softmax_.StatisticsOf(row).total > 0 &&
-                         !IsFinite<PlainMath<T>>(sums.From(row), 1, problem_.value_size);
+      unfinished_[row] = softmax_.StatisticsOf(row).total > 0 && !HasFiniteSums(row);
     }
-    if (std::count(unfinished_, unfinished_ + rows_.count(), true) == 0) return;
-    Report(Route::kCarefulValues);
+    // Shrinking would flush tiny values, so it comes second.
     const T shrunk = std::ldexp(T{1}, -std::ilogb(static_cast<double>(problem_.keys)) - 2);
-    Zero(non_finite_, rows_.count());
-    Attend(shrunk);
-    for (int64_t row = 0; row < rows_.count(); ++row) {
-      if (!unfinished_[row]) continue;
-      for (int64_t i = 0; i < problem_.value_size; i += kLanes<T>) {
-        Store(sums.row(row) + i, Load(sums.row(row) + i) + Load(non_finite_.row(row) + i));
+    for (const T factor : {T{1}, shrunk}) {
+      if (std::count(unfinished_, unfinished_ + rows_.count(), true) == 0) return;
+      Report(Route::kCarefulValues);
+      Zero(non_finite_, rows_.count());
+      Attend(factor);
+      for (int64_t row = 0; row < rows_.count(); ++row) {
+        if (!unfinished_[row] || (factor == 1 && !HasFiniteSums(row))) continue;
+        for (int64_t i = 0; i < problem_.value_size; i += kLanes<T>) {
+          Store(sums.row(row) + i, Load(sums.row(row) + i) + Load(non_finite_.row(row) + i));
+        }
+        Write({row, row + 1}, 1 / factor);
+        unfinished_[row] = false;
       }
-      Write({row, row + 1}, 1 / shrunk);
     }
+  }
+
+  bool HasFiniteSums(int64_t row) const {
+    return IsFinite<PlainMath<T>>(softmax_.sums().From(row), 1, problem_.value_size);
   }
 
   [[gnu::noinline]] void AddNonFiniteValues(const Tile& tile) const {
@@ -188,7 +198,7 @@ void MergeSpans(const Results& parts, int64_t spans, const Call& call, Context& 
   Report(Route::kSplitKeys);
   const Tensor& output = call.output(kOutput);
   const int64_t size = output.shape.dim(-1);
-  const Partition tasks = {parts.tokens, CeilDiv(kElementsPerTask / 16, spans * size)};
+  const Partition tasks = {parts.tokens, CeilDiv(kElementsPerTask / 16, spans * (size + 1))};
   const int workers = WorkersToWrite(context, spans * parts.tokens * size, parts.dtype);
   context.ParallelFor(tasks.count(), workers, [&](int64_t task) {
     for (int64_t token = tasks[task].begin; token < tasks[task].end; ++token) {
@@ -214,7 +224,8 @@ void RunWith(const Call& call, const Problem& problem, Context& context) {
   using T = typename Products::T;
   const int workers = context.WorkersFor(ForwardCycles(problem));
   const ForwardSchedule schedule(problem, workers);
-  const int64_t spans = schedule.spans.count(), tokens = UnitsOf(problem) * RowsOf(problem);
+  const Segments segments(problem, context);
+  const int64_t spans = schedule.spans.count(), tokens = problem.tokens();
   const Tensor& output = call.output(kOutput);
   const Results results =
       spans == 1 ? Results{output.dtype, output.data, call.output(kStatistics).data, tokens}
@@ -222,7 +233,7 @@ void RunWith(const Call& call, const Problem& problem, Context& context) {
                            context.arena.Take<T>(spans * tokens, problem.value_size),
                            context.arena.Take<Statistics<T>>(spans, tokens), tokens};
   context.ParallelForWithScratch(schedule.count(), workers, [&](Arena& arena) {
-    return Worker<Products>(call, problem, schedule, results, arena);
+    return Worker<Products>(call, problem, schedule, segments, results, arena);
   });
   if (spans > 1) MergeSpans<T>(results, spans, call, context);
 }
@@ -233,8 +244,7 @@ void RunWith(const Call& call, const Problem& problem, Context& context) {
 Status RunAttention(const Call& call, Context& context) {
   using namespace attending;
   const Problem problem(call);
-  if (call.output(kOutput).shape.elements() == 0 || problem.keys == 0)
-    return ZeroOutputs(call, context);
+  if (problem.is_trivial()) return ZeroOutputs(call, context);
   WithMath(call.input(kQuery).dtype, [&](auto math) {
     using Math = decltype(math);
     IsDecoding(problem) ? RunWith<DecodingProducts<typename Math::Sum>>(call, problem, context)

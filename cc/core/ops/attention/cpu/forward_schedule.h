@@ -1,7 +1,7 @@
 // Schedule, forward: a task owns one band of some units, and one *span* of the keys.
 //
-// A row's result does not depend on the band that it is in, so bands follow the thread count. Spans
-// and blocks order its sums, and follow the shapes alone.
+// A row's result does not depend on the band that it is in, so bands follow the thread count.
+// Spans, blocks and tiles order its sums, and do not.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/rows.h"
@@ -65,8 +65,8 @@ class ForwardSchedule {
     constexpr int64_t kMinRows = 4 * kStripRows, kMaxRows = 512;
     // A block's packed keys and values take 128 KB.
     const Problem& p = problem_;
-    blocks = Partition::AtMost(p.keys, Clamp((32 << 10) / (p.key_size + p.value_size), 64, 384),
-                               kBlockMultiple);
+    blocks = Partition::AtMost(
+        p.keys, Clamp((32 << 10) / Max(1, p.key_size + p.value_size), 64, 384), kBlockMultiple);
     const int64_t most_bands = CeilDiv(RowsOf(p), kMinRows);
     CutSpans(kEnoughBands / 2 / (UnitsOf(p) * most_bands), 512);
     const int64_t wanted = workers > 1 ? CeilDiv(8 * workers, UnitsOf(p) * spans.count()) : 1;
@@ -80,6 +80,8 @@ class ForwardSchedule {
     const Problem& p = problem_;
     blocks = Partition::AtMost(p.keys, 128, kBlockMultiple);
     CutSpans(kEnoughBands / p.batches, 256);
+    // A tile spans what all the band's heads see, so heads that differ must not follow the threads.
+    if (p.mask.head_stride) workers = kEnoughBands / 16;
     const int64_t wanted = workers > 1 ? CeilDiv(2 * workers, p.batches * spans.count()) : 1;
     rows_ = Partition::Into(RowsOf(p), 1);
     key_heads_ =
@@ -87,7 +89,8 @@ class ForwardSchedule {
   }
 
   void CutSpans(int64_t wanted, int64_t min_keys) {
-    spans = Partition::Into(problem_.keys, Min(wanted, problem_.keys / min_keys), blocks.step);
+    spans =
+        Partition::Into(Max(1, problem_.keys), Min(wanted, problem_.keys / min_keys), blocks.step);
   }
 
   const Problem& problem_;

@@ -1,7 +1,8 @@
 // Logit terms: what turns a product into a logit. Both directions use this code, so the backward
 // pass recomputes the forward's logits bit for bit.
 //
-//   logit = scale * product + (the biases that all of a band's rows share) + each other bias
+//   logit = cap(scale * product) + (the biases that a band's rows share) + each other bias
+//           + the relative bias
 #pragma once
 
 #include "cc/core/ops/attention/cpu/rows.h"
@@ -9,13 +10,29 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
+// How a row's keys, counted from the first of them, fall into a relative bias. Those of `inside`
+// get consecutive entries from `entry` on. Those before and after them get the table's two ends.
+struct RelativeRow {
+  RelativeRow(const Distances& distances, int64_t table_size, int64_t query, Range keys) {
+    const int64_t first = distances.Unclipped(query, keys.begin);
+    inside = {Clamp(-first, 0, keys.size()), Clamp(table_size - first, 0, keys.size())};
+    entry = distances.Entry(query, keys.begin);
+  }
+
+  Range inside;
+  int64_t entry;
+};
+
 template <class T>
 class LogitTerms {
  public:
   LogitTerms(const Rows& rows, int64_t max_strip, int64_t max_block, Arena& arena)
       : rows_(rows),
         problem_(rows.problem()),
-        shared_sum_(arena.Take<T>(RoundUp(max_block, kLanes<T>))) {
+        shared_sum_(arena.Take<T>(RoundUp(max_block, kLanes<T>))),
+        zeros_(arena.Take<T>(caps() ? RoundUp(max_block, kLanes<T>) : 0)),
+        relative_(
+            TakeMatrix<T>(arena, problem_.table_size ? max_strip : 0, max_block + kLanes<T>)) {
     // A band has one query head if there are no groups, and if it has one key head.
     const bool one_head = problem_.group == 1 && !IsDecoding(problem_);
     for (const LogitTerm& bias : problem_.biases) {
@@ -26,7 +43,10 @@ class LogitTerms {
         of_rows_.push_back({arena.Take<const T*>(max_strip)});
       }
     }
+    if (problem_.table_size) of_rows_.push_back({arena.Take<const T*>(max_strip)});
   }
+
+  bool caps() const { return problem_.soft_cap > 0; }
 
   void SelectRows() {
     for (auto* biases : {&shared_, &per_row_}) {
@@ -38,16 +58,31 @@ class LogitTerms {
     first_key_ = keys.begin;
     T* const sum = shared_sum_;
     for (int64_t i = 0; i < keys.size(); i += kLanes<T>) Store(sum + i, Vec<T>{});
+    for (int64_t i = 0; caps() && i < keys.size(); i += kLanes<T>) Store(zeros_ + i, Vec<T>{});
     for (const Bias& bias : shared_) {
       ReadRow(bias, 0, keys, 0, [=](int64_t i, Vec<T> x) { Store(sum + i, Load(sum + i) + x); });
     }
   }
 
-  // They last until the next call.
-  Addends<T> For(const Tile& tile) {
+  // multiply(addends) fills `logits` with the tile's products and those. With a cap, `slopes` gets
+  // its derivative, unless that is null.
+  template <class Multiply>
+  void Compute(const Tile& tile, Matrix<T> logits, Matrix<T> slopes, const Multiply& multiply) {
     for (int i = 0; i < per_row_.size(); ++i) Locate(per_row_[i], tile, of_rows_[i]);
-    return {static_cast<T>(problem_.scale), shared_sum_ + tile.keys.begin - first_key_,
-            of_rows_.span()};
+    if (problem_.table_size) SpellOutRelativeBias(tile, of_rows_.back().starts);
+    const T* shared = shared_sum_ + tile.keys.begin - first_key_;
+    if (!caps()) return multiply({static_cast<T>(problem_.scale), shared, of_rows_.span()});
+    multiply({static_cast<T>(problem_.scale / problem_.soft_cap), zeros_});
+    Cap(tile, {static_cast<T>(problem_.soft_cap), shared, of_rows_.span()}, logits, slopes);
+  }
+
+  // Takes dlogits back through the cap.
+  [[gnu::noinline]] static void Uncap(const Tile tile, Matrix<T> slopes, Matrix<T> dlogits) {
+    for (int64_t line = 0; line < tile.rows.size(); ++line) {
+      for (int64_t i = 0; i < tile.keys.size(); i += kLanes<T>) {
+        Store(dlogits.row(line) + i, Load(dlogits.row(line) + i) * Load(slopes.row(line) + i));
+      }
+    }
   }
 
  private:
@@ -57,6 +92,47 @@ class LogitTerms {
     Matrix<T> copy;
     int64_t entry;  // Where the band's batch entry starts.
   };
+
+  [[gnu::noinline]] static void Cap(const Tile tile, const Addends<T> addends, Matrix<T> logits,
+                                    Matrix<T> slopes) {
+    Report(Route::kSoftCap);
+    for (int64_t line = 0; line < tile.rows.size(); ++line) {
+      for (int64_t i = 0; i < tile.keys.size(); i += kLanes<T>) {
+        const Vec<T> tanh = Tanh<Precision::kFull>(Load(logits.row(line) + i));
+        if (slopes.data) Store(slopes.row(line) + i, Fma(-tanh, tanh, Splat(T{1})));
+        Vec<T> logit[1][1] = {{tanh}};
+        addends.AddTo(logit, line, i);
+        Store(logits.row(line) + i, logit[0][0]);
+      }
+    }
+  }
+
+  [[gnu::noinline]] void SpellOutRelativeBias(const Tile tile, const T** starts) const {
+    Report(Route::kRelativeBias);
+    const LogitTerm& term = problem_.relative_bias;
+    const int64_t size = problem_.table_size, batch = rows_.band().batch;
+    const Distances distances = problem_.DistancesOf(batch);
+    WithStorageTypeOf<T>(term.tensor->dtype, [&](auto tag) {
+      const auto* tables =
+          term.tensor->as<TF_FUSED_TYPE_OF(tag)>() + problem_.BatchOffset(term, batch);
+      for (int64_t line = 0; line < tile.rows.size(); ++line) {
+        const Rows::Row row = rows_[tile.rows.begin + line];
+        const auto* table = tables + row.head * term.head_stride;
+        const RelativeRow place(distances, size, row.query, tile.keys);
+        const Vec<T> before = Splat(LoadScalar<T>(table)),
+                     after = Splat(LoadScalar<T>(table + size - 1));
+        T* const to = relative_.row(line);
+        // Each part overwrites what the one before it has stored too far.
+        for (int64_t i = 0; i < place.inside.begin; i += kLanes<T>) Store(to + i, before);
+        ForEachVector<T>(place.inside.size(), [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
+          Store(to + place.inside.begin + i, LoadAs<T>(table + place.entry + i, count));
+        });
+        for (int64_t i = place.inside.end; i < tile.keys.size(); i += kLanes<T>)
+          Store(to + i, after);
+        starts[line] = to;
+      }
+    });
+  }
 
   [[gnu::noinline]] void Locate(const Bias& bias, const Tile tile,
                                 typename Addends<T>::OfRows& located) const {
@@ -108,8 +184,9 @@ class LogitTerms {
   const Rows& rows_;
   const Problem& problem_;
   InlineVector<Bias, kMaxBiases> shared_, per_row_;
-  InlineVector<typename Addends<T>::OfRows, kMaxBiases> of_rows_;
-  T* shared_sum_;
+  InlineVector<typename Addends<T>::OfRows, kMaxBiases + 1> of_rows_;
+  T *shared_sum_, *zeros_;
+  Matrix<T> relative_;
   int64_t first_key_ = 0;
 };
 

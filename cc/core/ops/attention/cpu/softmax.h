@@ -14,6 +14,23 @@ struct Statistics {
   T total;
 };
 
+// A head's sink, or -inf if there is none. It is one more logit of each of the head's rows.
+template <class T>
+T SinkOf(const Problem& problem, int64_t head) {
+  const Tensor* sinks = problem.sinks.tensor;
+  T sink = -kInfinity<T>;
+  if (!sinks) return sink;
+  WithStorageTypeOf<T>(sinks->dtype, [&](auto tag) {
+    sink = LoadScalar<T>(sinks->as<TF_FUSED_TYPE_OF(tag)>() + head);
+  });
+  return sink;
+}
+
+template <class T>
+T WeightOf(T logit, Statistics<T> row) {
+  return logit == -kInfinity<T> ? 0 : Exp(Splat(logit - row.largest))[0] / row.total;
+}
+
 // Calls step(position, vectors) along `size` elements, with an array that is to hold the vectors
 // from there on. Several at a time hide each other's latency.
 template <class T, class Step>
@@ -76,6 +93,14 @@ class RunningSoftmax {
     std::fill_n(largest_, rows, -kInfinity<T>);
     std::fill_n(total_, rows, 0);
     Zero(sums_, rows);
+  }
+
+  // After Reset.
+  void StartFromSinks(const Rows& rows) const {
+    for (int64_t row = 0; rows.problem().sinks.tensor && row < rows.count(); ++row) {
+      largest_[row] = SinkOf<T>(rows.problem(), rows[row].head);
+      total_[row] = largest_[row] != -kInfinity<T>;
+    }
   }
 
   // Turns a tile's logits into its weights, which are not yet divided by the totals.

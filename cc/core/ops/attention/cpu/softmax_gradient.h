@@ -1,7 +1,8 @@
 // The softmax backward, from the state that the forward pass saved:
 //
 //   weights = exp(logits - largest) / total
-//   dlogits = weights * (dweights - mean),  where a row's mean is sum(weights * dweights)
+//   dlogits = weights * (dweights - mean + dlogsumexp),  where a row's mean is sum(weights *
+//   dweights)
 //
 // A row's dlogits must sum to zero. What they do not is multiplied by whatever its keys have in
 // common, and in a trained model that is much. So the mean has to fit the very weights and dweights
@@ -27,11 +28,17 @@ class SoftmaxGradient {
 
   // Calls sees_nothing(row) for each such row.
   template <class Visit>
-  void SelectRows(const Tensor& statistics, const Visit& sees_nothing) const {
+  void SelectRows(const Call& call, const Visit& sees_nothing) const {
+    const Tensor* dlogsumexp = call.optional_input(kDLogSumExp);
     for (int64_t row = 0; row < rows_.count(); ++row) {
-      const auto [largest, total] = statistics.as<Statistics<T>>()[rows_[row].token];
-      states_[row] = {largest, 1 / total, {0, 0}};
-      if (total == 0) sees_nothing(row);
+      const int64_t token = rows_[row].token;
+      const auto saved = call.input(kSavedStatistics).as<Statistics<T>>()[token];
+      states_[row] = {saved.largest,
+                      1 / saved.total,
+                      WeightOf(SinkOf<T>(rows_.problem(), rows_[row].head), saved),
+                      dlogsumexp ? dlogsumexp->as<T>()[token] : 0,
+                      {0, 0}};
+      if (saved.total == 0) sees_nothing(row);
     }
   }
 
@@ -70,7 +77,11 @@ class SoftmaxGradient {
     states_[row].mean.weighted_dweights += more.weighted_dweights;
     states_[row].mean.weights += more.weights;
   }
-  MeanSums MeanOf(int64_t row) const { return states_[row].mean; }
+  MeanSums SumsOf(int64_t row) const { return states_[row].mean; }
+  T MeanOf(int64_t row) const {
+    const State& state = states_[row];
+    return state.mean.weighted_dweights / (state.mean.weights + state.sink_weight);
+  }
 
   // The mean is also sum(upstream * output), but for the output's rounding.
   [[gnu::noinline]] void TakeMeansFrom(const Tensor& output, const Tensor& upstream) const {
@@ -82,7 +93,7 @@ class SoftmaxGradient {
       ForEachVector<T>(size, [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
         dot = Fma(Load(a + i, count), Load(b + i, count), dot);
       });
-      AddToMean(row, {SumOfLanes(dot), 1});
+      AddToMean(row, {SumOfLanes(dot), 1 - states_[row].sink_weight});
     }
   }
 
@@ -90,8 +101,7 @@ class SoftmaxGradient {
   [[gnu::noinline]] void Differentiate(const Tile& tile, Matrix<T> weights,
                                        Matrix<T> dweights) const {
     for (int64_t line = 0; line < tile.rows.size(); ++line) {
-      const MeanSums sums = states_[tile.rows.begin + line].mean;
-      const T mean = sums.weighted_dweights / sums.weights;
+      const T mean = MeanOf(tile.rows.begin + line) - states_[tile.rows.begin + line].dlogsumexp;
       T* const to = dweights.row(line);
       const T* const from = weights.row(line);
       ForEachChunk<T>(tile.keys.size(), [&](int64_t i, auto& x) TF_FUSED_LAMBDA {
@@ -108,6 +118,8 @@ class SoftmaxGradient {
   struct State {
     T largest;
     T inverse_total;
+    T sink_weight;
+    T dlogsumexp;
     MeanSums mean;
   };
 

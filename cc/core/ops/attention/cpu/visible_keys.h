@@ -1,8 +1,11 @@
-// Visibility: which keys each row sees. That is a range, and bits only where a mask leaves holes in
-// it. A tile is hidden and skipped, or whole and never masked, or partial.
+// Visibility: which keys each row sees. That is a range, and bits only where a mask or the ids
+// leave holes in it. A tile is hidden and skipped, or whole and never masked, or partial.
 #pragma once
 
-#include "cc/core/ops/attention/cpu/rows.h"
+#include <numeric>
+#include <optional>
+
+#include "cc/core/ops/attention/cpu/segments.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
@@ -30,24 +33,26 @@ TF_FUSED_INLINE uint64_t BitsOfFlags(const uint8_t* flags, int64_t count) {
 template <class T>
 class VisibleKeys {
  public:
-  VisibleKeys(const Rows& rows, int64_t max_block, Arena& arena)
+  VisibleKeys(const Rows& rows, const Segments& segments, int64_t max_block, Arena& arena)
       : rows_(rows),
         problem_(rows.problem()),
+        segments_(segments),
         words_(CeilDiv(max_block, 64)),
         ranges_(arena.Take<Range>(rows.capacity())),
         in_block_(arena.Take<Sight>(rows.capacity())),
-        mask_bits_(arena.Take<uint64_t>(problem_.mask.tensor ? rows.capacity() : 0, words_)) {}
+        mask_bits_(arena.Take<uint64_t>(problem_.mask.tensor ? rows.capacity() : 0, words_)),
+        id_bits_(arena.Take<uint64_t>(segments.given() ? rows.capacity() : 0, words_)) {}
 
   // Returns the keys that the rows may see, whatever the mask says.
   Range SelectRows() {
     const Visibility rule = problem_.VisibilityOf(rows_.band().batch);
-    Range reach = {};
     for (int64_t row = 0; row < rows_.count(); ++row) {
-      ranges_[row] = {0, rule.EndOfKeys(rows_[row].query, problem_.keys)};
-      reach = Hull(reach, ranges_[row]);
+      ranges_[row] = rule.KeysOf({rows_[row].query, rows_[row].query + 1}, problem_.keys);
     }
-    hides_any_ = problem_.causal || problem_.mask.tensor;
-    return reach;
+    if (segments_.given()) KeepWithinSegments();
+    hides_any_ = problem_.window.bounded() || problem_.mask.tensor || segments_.given();
+    if (!hides_any_) return {0, problem_.keys};
+    return std::accumulate(ranges_, ranges_ + rows_.count(), Range{}, Hull);
   }
 
   void HideRow(int64_t row) {
@@ -65,6 +70,7 @@ class VisibleKeys {
       in_block_[row] = {Overlap(ranges_[row], block), nullptr};
     }
     if (problem_.mask.tensor) ApplyMask();
+    if (ids_have_holes_) ApplyIds();
     return TileOf({0, rows_.count()}).keys;
   }
 
@@ -150,25 +156,70 @@ class VisibleKeys {
 
   Sight ReadMask(const uint8_t* flags, uint64_t* bits) const {
     if (problem_.mask.key_stride == 0) return {*flags ? block_ : Range{}, nullptr};
+    for (int64_t key = block_.begin, i = 0; key < block_.end; key += 64, ++i) {
+      bits[i] = BitsOfFlags(flags + key, block_.end - key);
+    }
+    return SightOf(bits);
+  }
+
+  Sight SightOf(const uint64_t* bits) const {
     Range hull = {};
     int64_t count = 0;
     for (int64_t key = block_.begin, i = 0; key < block_.end; key += 64, ++i) {
-      const uint64_t word = bits[i] = BitsOfFlags(flags + key, block_.end - key);
-      if (!word) continue;
-      hull = Hull(hull, {key + __builtin_ctzll(word), key + 64 - __builtin_clzll(word)});
-      count += __builtin_popcountll(word);
+      if (!bits[i]) continue;
+      hull = Hull(hull, {key + __builtin_ctzll(bits[i]), key + 64 - __builtin_clzll(bits[i])});
+      count += __builtin_popcountll(bits[i]);
     }
     if (count == hull.size()) return {hull, nullptr};
     Report(Route::kMaskBits);
     return {hull, bits};
   }
 
+  int64_t IdOf(int64_t row) const {
+    return problem_.query_ids.tensor->IntegerAt(first_id_ + rows_[row].query);
+  }
+
+  void KeepWithinSegments() {
+    Report(Route::kSegments);
+    first_id_ = problem_.BatchOffset(problem_.query_ids, rows_.band().batch);
+    ids_have_holes_ = false;
+    Segments::Place place = {};
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      if (row == 0 || IdOf(row) != IdOf(row - 1))
+        place = segments_.Find(rows_.band().batch, IdOf(row));
+      ranges_[row] = Overlap(ranges_[row], place.hull);
+      ids_have_holes_ |= place.has_holes;
+    }
+  }
+
+  void ApplyIds() {
+    Report(Route::kScatteredIds);
+    // What the last row that saw into the block was given, and what came of it.
+    std::optional<std::pair<int64_t, const uint64_t*>> given;
+    Sight allowed = {};
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      const Sight sight = in_block_[row];
+      if (sight.keys.size() <= 0) continue;
+      if (const std::pair now(IdOf(row), sight.bits); now != std::exchange(given, now)) {
+        uint64_t* const bits = id_bits_ + row * words_;
+        segments_.Match(rows_.band().batch, IdOf(row), block_, bits);
+        for (int64_t i = 0; sight.bits && i < CeilDiv(block_.size(), 64); ++i)
+          bits[i] &= sight.bits[i];
+        allowed = SightOf(bits);
+      }
+      in_block_[row] = {Overlap(sight.keys, allowed.keys), allowed.bits};
+    }
+  }
+
   const Rows& rows_;
   const Problem& problem_;
+  const Segments& segments_;
   int64_t words_;
   Range* ranges_;
   Sight* in_block_;
-  uint64_t* mask_bits_;
+  uint64_t *mask_bits_, *id_bits_;
+  int64_t first_id_ = 0;
+  bool ids_have_holes_ = false;
   Range block_ = {};
   bool hides_any_ = false;
 };

@@ -1,5 +1,6 @@
 // dbias = dlogits, summed over whatever the bias broadcasts along. A block owns a tile of the bias,
-// and the tiles of logits that share it stream by in a fixed order.
+// and the tiles of logits that share it stream by in a fixed order. For the relative bias it owns
+// one diagonal of a slice's tiles instead, and a second kernel gathers the table from those.
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/cuda/split_sum.cuh"
 #include "cc/core/ops/attention/cuda/backward.cuh"
@@ -52,22 +53,25 @@ struct AttentionBiasGradient {
         },
         [&](const Step& step, int stage) {
           Stage& loaded = shared.stages[stage];
-          const TileGradient<Tiling> gradient(in, step.slice, loaded.query_side, loaded.key_side,
-                                              step.query_tile, step.key_tile);
+          const TileGradient<Tiling, Of::kBiases> gradient(
+              in, step.slice, loaded.query_side, loaded.key_side, step.query_tile, step.key_tile);
           sums.ForEach([&](int i, int j) { sums.own[i][j] += gradient.dlogits.own[i][j]; });
         });
     sums.Store(shared.sums[0].From(16 * Warp(), 0));
     SyncBlock();
-    StoreFolded(shared.sums[0], own, part);
+    diagonals ? StoreDiagonals(shared.sums[0], block) : StoreFolded(shared.sums[0], own, part);
   }
 
   TF_FUSED_DEVICE Step Find(TilePosition own, int64_t index, int64_t end) const {
     for (;; ++index) {
       const TilePosition other = sharing_tiles[Min(index, end - 1)];
       const Slice<Tiling> slice(in, in.axes.Combine(own.slice, other.slice, bias.own_axes));
-      // Along each axis, one of the two positions is 0.
-      const int64_t query_tile = own.query + other.query, key_tile = own.key + other.key;
-      const uint64_t seen = index < end ? slice.SeenKeys(query_tile, key_tile) : 0;
+      // Along each axis, one of the two positions is 0. The first diagonal has only the last query
+      // tile.
+      const int64_t query_tile = own.query + other.query;
+      const int64_t key_tile =
+          own.key + (diagonals ? other.query + 1 - sharing_tiles.query : other.key);
+      const uint64_t seen = index < end && key_tile >= 0 ? slice.SeenKeys(query_tile, key_tile) : 0;
       if (seen || index >= end) return {{index, seen}, slice, query_tile, key_tile};
     }
   }
@@ -89,12 +93,57 @@ struct AttentionBiasGradient {
     }
   }
 
+  // Sum i is that of the tile's elements whose column is i + 1 - kTile more than their row.
+  TF_FUSED_DEVICE void StoreDiagonals(Tile<float> tile, int64_t block) const {
+    for (int i = ThreadIndex(); i < 2 * kTile; i += kThreads) {
+      float sum = 0;
+      for (int row = Max(0, kTile - 1 - i); row < Min(kTile, 2 * kTile - 1 - i); ++row) {
+        sum += *tile.At(row, row + i + 1 - kTile);
+      }
+      diagonals[block * 2 * kTile + i] = sum;
+    }
+  }
+
   BackwardInputs in;
   LogitTerm bias;
   TilePosition own_tiles;
   TilePosition sharing_tiles;
   Partition steps;
   SplitSum dbias;
+  // For the relative bias: [slices, diagonals of tiles, 2 * kTile].
+  float* diagonals = nullptr;
+};
+
+// A warp owns one entry of the table, and adds the diagonals that fall into it.
+struct GatherTable {
+  static constexpr int kThreads = kWarpSize;
+  static constexpr int kMinBlocks = 1;
+  using Shared = NoSharedMemory;
+
+  TF_FUSED_DEVICE void Run(int64_t element, Shared&) const {
+    const int64_t size = in.relative_bias.slice_stride, entry = element % size;
+    float sum = 0;
+    for (int64_t other = 0; other < sharing_slices; ++other) {
+      const int64_t slice = in.axes.Combine(element / size, other, in.relative_bias.own_axes);
+      const attention::Distances distances(size, in.QueryOffset(slice / in.heads));
+      // Counted from the last row of the last query tile and the first key.
+      const int64_t own = entry - distances.Unclipped(query_tiles * tile - 1, 0);
+      const int64_t end = Min(entry == size - 1 ? kMaxSize : own + 1, (per_slice + 1) * tile);
+      const float* sums = diagonals + slice * per_slice * 2 * tile;
+      for (int64_t i = (entry == 0 ? 0 : Max(own, 0)) + Lane(); i < end; i += kWarpSize) {
+        // A diagonal crosses two diagonals of tiles.
+        if (i / tile < per_slice) sum += sums[i / tile * 2 * tile + i % tile];
+        if (i >= tile) sum += sums[i / tile * 2 * tile - tile + i % tile];
+      }
+    }
+    sum = SumAcross(kWarpSize, sum);
+    if (Lane() == 0) dtable.Store(element, sum);
+  }
+
+  BackwardInputs in;
+  const float* diagonals;
+  int64_t tile, query_tiles, per_slice, sharing_slices;
+  AnyArray dtable;
 };
 
 }  // namespace
@@ -114,6 +163,29 @@ void LaunchBiasGradient(const BackwardInputs& inputs, const LogitTerm& bias, con
     Launch(AttentionBiasGradient<decltype(tiling)>{inputs, bias, own, sharing, steps, sum},
            own.count() * steps.count(), context);
     sum.Finish(context);
+  });
+}
+
+void LaunchTableGradient(const BackwardInputs& inputs, const Tensor& dtable, Context& context) {
+  WithTiling<kBackwardTileBytes>(inputs.dtype, inputs, [&](auto tiling) {
+    const int64_t tile = tiling.kTile, query_tiles = CeilDiv(inputs.queries, tile);
+    const TilePosition own = {inputs.slices, 1, query_tiles + CeilDiv(inputs.keys, tile) - 1};
+    const Arena::Scope scope(context.arena);
+    float* diagonals = context.arena.Take<float>(own.count(), 2 * tile);
+    const LogitTerm every_slice = {{}, ~0u};
+    Launch(AttentionBiasGradient<decltype(tiling)>{inputs,
+                                                   every_slice,
+                                                   own,
+                                                   {1, query_tiles, 1},
+                                                   {query_tiles, query_tiles},
+                                                   SplitSum(nullptr, 1, context),
+                                                   diagonals},
+           own.count(), context);
+    const int64_t elements = dtable.shape.elements();
+    const int64_t sharing = inputs.slices / (elements / inputs.relative_bias.slice_stride);
+    Launch(
+        GatherTable{inputs, diagonals, tile, query_tiles, own.key, sharing, AnyArray::Of(&dtable)},
+        elements, context);
   });
 }
 

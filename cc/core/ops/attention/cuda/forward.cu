@@ -15,6 +15,11 @@ template <class Tiling>
 struct RunningSoftmax {
   using Logits = typename Tiling::Logits;
 
+  // One lane of each row counts the sink.
+  TF_FUSED_DEVICE explicit RunningSoftmax(float sink) : largest{sink, sink} {
+    total[0] = total[1] = sink != -INFINITY && Logits::Column(0) == 0;
+  }
+
   // Turns logits into weights relative to the largest logit so far, and rescales the sums to match.
   TF_FUSED_DEVICE void Absorb(Logits& logits) {
     TF_FUSED_UNROLL
@@ -43,9 +48,9 @@ struct RunningSoftmax {
     }
   }
 
-  float largest[2] = {-INFINITY, -INFINITY};
+  float largest[2];
   // Over this lane's columns alone, until Normalize.
-  float total[2] = {};
+  float total[2];
   WarpTile<16, Tiling::kHeadSize> sums;
 };
 
@@ -65,7 +70,7 @@ struct AttentionForward {
     const int64_t tile = tiles - 1 - block % tiles;
     Tiling::Load(shared.query[0], slice.QueryRows(in.query, tile));
 
-    RunningSoftmax<Tiling> softmax;
+    RunningSoftmax<Tiling> softmax(slice.Sink());
     Pipeline(
         0, [&](int64_t from) { return slice.FindKeyTile(tile, from); },
         [&](TileStep step, int stage) {
@@ -75,7 +80,8 @@ struct AttentionForward {
         },
         [&](TileStep step, int stage) {
           auto& loaded = shared.key_and_value[stage];
-          auto weights = slice.ComputeLogits(shared.query[0], loaded[0], tile, step.index);
+          auto weights = slice.ComputeLogits(shared.query[0], loaded[0], tile, step.index,
+                                             [](int, int, float) {});
           softmax.Absorb(weights);
           slice.ForEachDropped(tile, step.index, [&](int i, int j) { weights.own[i][j] = 0; });
           MultiplyAdd(softmax.sums, weights, loaded[1].Transposed());
@@ -105,7 +111,7 @@ Status RunAttention(const Call& call, Context& context) {
   TF_FUSED_TRY(CheckHeadSizes(problem));
   const Tensor& output = call.output(attention::kOutput);
   const Tensor& statistics = call.output(attention::kStatistics);
-  if (!HasLogits(problem)) return ZeroOutputs(call, context);
+  if (problem.is_trivial()) return ZeroOutputs(call, context);
   const AttentionInputs inputs(call, problem, context);
   WithTiling<kTileBytes>(output.dtype, inputs, [&](auto tiling) {
     const int64_t tiles = CeilDiv(inputs.queries, tiling.kTile);

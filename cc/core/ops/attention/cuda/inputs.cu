@@ -13,6 +13,30 @@ LogitTerm Describe(const attention::LogitTerm& term, const attention::Problem& p
   return {AnyArray::Of(term.tensor), own_axes, slice_size, term.query_stride, term.key_stride};
 }
 
+// For a tensor whose last axis is its own.
+LogitTerm DescribeRows(const attention::LogitTerm& term, const attention::Problem& problem) {
+  if (!term.tensor) return {};
+  LogitTerm described = Describe(term, problem);
+  described.slice_stride = term.tensor->shape.dim(-1);
+  return described;
+}
+
+const Range* BoundIds(const Tensor& tensor, Context& context) {
+  const AnyArray ids = AnyArray::Of(&tensor);
+  const int64_t keys = tensor.shape.dim(-1), words = CeilDiv(keys, 64);
+  const int64_t total = tensor.shape.elements() / keys * words;
+  Range* bounds = context.arena.Take<Range>(total);
+  LaunchThreads(total, context, [=] __device__(int64_t word) {
+    const int64_t first = word % words * 64, start = word / words * keys + first;
+    Range found = {ids.Integer(start), ids.Integer(start)};
+    for (int i = 1; i < Min(64, keys - first); ++i) {
+      found = {Min(found.begin, ids.Integer(start + i)), Max(found.end, ids.Integer(start + i))};
+    }
+    bounds[word] = found;
+  });
+  return bounds;
+}
+
 // A mask that broadcasts along the keys becomes one word for each row, all ones or all zeros.
 LogitTerm PackMask(const attention::Problem& problem, Context& context) {
   const LogitTerm mask = Describe(problem.mask, problem);
@@ -57,13 +81,20 @@ AttentionInputs::AttentionInputs(const Call& call, const attention::Problem& pro
       key(HeadTensor::Of(&call.input(attention::kKey))),
       value(HeadTensor::Of(&call.input(attention::kValue))),
       scale(static_cast<float>(problem.scale)),
-      causal(problem.causal),
+      soft_cap(static_cast<float>(problem.soft_cap)),
+      window(problem.window),
       query_offset(AnyArray::Of(problem.query_offset)),
       query_offset_stride(problem.query_offset && problem.query_offset->shape.rank() > 0),
       seed(AnyArray::Of(problem.seed)),
       dropout_threshold(dropout::Threshold(problem.dropout_rate)),
       dropout_factor(static_cast<float>(1 / (1 - problem.dropout_rate))),
-      mask(problem.mask.tensor ? PackMask(problem, context) : LogitTerm()),
+      mask(problem.mask.tensor && keys > 0 ? PackMask(problem, context) : LogitTerm()),
+      query_ids(DescribeRows(problem.query_ids, problem)),
+      key_ids(DescribeRows(problem.key_ids, problem)),
+      relative_bias(DescribeRows(problem.relative_bias, problem)),
+      id_bounds(problem.key_ids.tensor && keys > 0 ? BoundIds(*problem.key_ids.tensor, context)
+                                                   : nullptr),
+      sinks(AnyArray::Of(problem.sinks.tensor)),
       bias_count(problem.biases.size()) {
   const Shape sizes = problem.leading.Append({problem.heads});
   for (; axes.count < sizes.rank(); ++axes.count)

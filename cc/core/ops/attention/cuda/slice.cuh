@@ -80,7 +80,7 @@ struct SliceAxes {
 };
 
 struct AttentionInputs {
-  // For a call that has logits. Launches the kernel that packs the mask.
+  // For a call that is not trivial. Launches the kernels that pack the mask and bound the ids.
   AttentionInputs(const Call& call, const attention::Problem& problem, Context& context);
 
   TF_FUSED_DEVICE int64_t QueryOffset(int64_t batch) const {
@@ -90,7 +90,9 @@ struct AttentionInputs {
   int64_t slices, heads, group, queries, keys;
   HeadTensor query, key, value;
   float scale;
-  bool causal;
+  // 0 for none.
+  float soft_cap;
+  attention::Window window;
   AnyArray query_offset;
   int query_offset_stride;
   AnyArray seed;
@@ -100,15 +102,16 @@ struct AttentionInputs {
   SliceAxes axes;
   // As one bit for each key, in 64-bit words.
   LogitTerm mask;
+  // Their slice strides are those of their last axes.
+  LogitTerm query_ids, key_ids, relative_bias;
+  // For each word of 64 keys, the least of their ids and the greatest.
+  const Range* id_bounds;
+  AnyArray sinks;
   int bias_count;
   LogitTerm biases[attention::kMaxBiases];
 };
 
 Status CheckHeadSizes(const attention::Problem& problem);
-
-inline bool HasLogits(const attention::Problem& problem) {
-  return problem.batches * problem.heads * problem.queries > 0 && problem.keys > 0;
-}
 
 // Heads are padded with zeros to kHeadSize. A tile has as many rows, from 16 to 64, as keep it
 // within kTileBytes.
@@ -181,13 +184,10 @@ class Slice {
       : in_(&inputs),
         batch_(index / inputs.heads),
         head_(index % inputs.heads),
-        visibility_(inputs.causal, inputs.QueryOffset(batch_), inputs.queries, inputs.keys) {
-    const auto start = [&](const LogitTerm& term) {
-      return inputs.axes.Project(index, term.own_axes) * term.slice_stride;
-    };
-    mask_ = inputs.mask.array.template As<uint64_t>() + start(inputs.mask);
+        visibility_(inputs.window, inputs.QueryOffset(batch_), inputs.queries, inputs.keys) {
+    mask_ = inputs.mask.array.template As<uint64_t>() + StartIn(inputs.mask);
     static_assert(attention::kMaxBiases <= kWarpSize);
-    bias_start_ = Lane() < inputs.bias_count ? start(inputs.biases[Lane()]) : 0;
+    bias_start_ = Lane() < inputs.bias_count ? StartIn(inputs.biases[Lane()]) : 0;
   }
 
   // The rows of one tile, in a tensor shaped like query or like key.
@@ -207,10 +207,16 @@ class Slice {
     return (batch_ * in_->queries + query) * in_->heads + head_;
   }
 
+  TF_FUSED_DEVICE float Sink() const {
+    return in_->sinks.data ? in_->sinks.Real(head_) : -INFINITY;
+  }
+
   // A weight of zero does not hide a NaN from a product, so kernels load no key or value but these.
   TF_FUSED_DEVICE uint64_t SeenKeys(int64_t query_tile, int64_t key_tile) const {
     const int64_t first = query_tile * kTile;
-    if (in_->mask.query_stride == 0) {
+    // Then the last query sees whatever the others do.
+    if (in_->mask.query_stride == 0 && in_->window.left == attention::kUnbounded &&
+        !in_->id_bounds) {
       return VisibleKeys(Min(first + kTile, in_->queries) - 1, key_tile);
     }
     uint64_t seen = 0;
@@ -220,26 +226,38 @@ class Slice {
   }
   // The first tile from `from` on that is not wholly hidden.
   TF_FUSED_DEVICE TileStep FindKeyTile(int64_t query_tile, int64_t from) const {
-    const int64_t end = visibility_.EndOfKeys((query_tile + 1) * kTile - 1, in_->keys);
-    for (; from * kTile < end; ++from) {
+    const Range keys =
+        visibility_.KeysOf({query_tile * kTile, (query_tile + 1) * kTile}, in_->keys);
+    for (from = Max(from, keys.begin / kTile); from * kTile < keys.end; ++from) {
       if (const uint64_t seen = SeenKeys(query_tile, from)) return {from, seen};
     }
     return {};
   }
   TF_FUSED_DEVICE TileStep FindQueryTile(int64_t from, int64_t key_tile) const {
-    from = Max(from, visibility_.FirstQuery(key_tile * kTile) / kTile);
-    for (; from * kTile < in_->queries; ++from) {
+    const Range queries =
+        visibility_.QueriesOf({key_tile * kTile, (key_tile + 1) * kTile}, in_->queries);
+    for (from = Max(from, queries.begin / kTile); from * kTile < queries.end; ++from) {
       if (const uint64_t seen = SeenKeys(from, key_tile)) return {from, seen};
     }
     return {};
   }
 
-  // This warp's rows of scale * query @ key^T + biases, with -inf wherever they are hidden.
+  // This warp's rows of cap(scale * query @ key^T) + biases, with -inf wherever they are hidden. If
+  // there is a cap, it calls use_slope(i, j, the cap's derivative).
+  template <class UseSlope>
   TF_FUSED_DEVICE Logits ComputeLogits(Tile<T> query, Tile<T> key, int64_t query_tile,
-                                       int64_t key_tile) const {
+                                       int64_t key_tile, const UseSlope& use_slope) const {
     Logits logits;
     MultiplyAdd<Tiling::kHeadSize>(logits, query.From(16 * Warp(), 0), key);
     logits.ForEach([&](int i, int j) { logits.own[i][j] *= in_->scale; });
+    if (in_->soft_cap > 0) {
+      const float inverse = 1 / in_->soft_cap;
+      logits.ForEach([&](int i, int j) {
+        const float tanh = tanhf(logits.own[i][j] * inverse);
+        logits.own[i][j] = tanh * in_->soft_cap;
+        use_slope(i, j, fmaf(-tanh, tanh, 1));
+      });
+    }
     TF_FUSED_UNROLL_BY(1)
     for (int b = 0; b < in_->bias_count; ++b) {
       const LogitTerm& bias = in_->biases[b];
@@ -248,6 +266,13 @@ class Slice {
         AddBias(logits, bias, bias.array.As<float>() + start, query_tile, key_tile);
       } else {
         AddBias(logits, bias, bias.array.As<T>() + start, query_tile, key_tile);
+      }
+    }
+    if (const AnyArray table = in_->relative_bias.array; table.data) {
+      if (kIsHalf<T> && table.dtype == DType::kFloat32) {
+        AddRelativeBias(logits, table.As<float>(), query_tile, key_tile);
+      } else {
+        AddRelativeBias(logits, table.As<T>(), query_tile, key_tile);
       }
     }
     TF_FUSED_UNROLL
@@ -284,16 +309,49 @@ class Slice {
     return count >= 64 ? ~0ull : (1ull << count) - 1;
   }
 
-  // One bit for each key of a tile stands for the mask, the causal limit and the edge alike.
+  // Where this slice starts in a tensor.
+  TF_FUSED_DEVICE int64_t StartIn(const LogitTerm& term) const {
+    return in_->axes.Project(batch_ * in_->heads + head_, term.own_axes) * term.slice_stride;
+  }
+
+  // One bit for each key of a tile stands for the mask, the window, the ids and the edge alike.
   TF_FUSED_DEVICE uint64_t VisibleKeys(int64_t query, int64_t key_tile) const {
     const int64_t first = key_tile * kTile;
-    const int64_t count = visibility_.EndOfKeys(query, in_->keys) - first;
-    if (query >= in_->queries || count <= 0) return 0;
-    const uint64_t within = LowBits(Min(count, kTile));
+    const Range keys =
+        Overlap(visibility_.KeysOf({query, query + 1}, in_->keys), {first, first + kTile});
+    if (query >= in_->queries || keys.size() <= 0) return 0;
+    uint64_t bits = LowBits(keys.size()) << (keys.begin - first);
     const LogitTerm& mask = in_->mask;
-    if (!mask.array.data) return within;
-    return within &
-           mask_[query * mask.query_stride + (first >> 6) * mask.key_stride] >> (first & 63);
+    if (mask.array.data)
+      bits &= mask_[query * mask.query_stride + (first >> 6) * mask.key_stride] >> (first & 63);
+    return in_->id_bounds ? bits & KeysOfSameId(query, first) : bits;
+  }
+
+  // Only at the boundary of a sequence does this read the keys' ids.
+  TF_FUSED_DEVICE uint64_t KeysOfSameId(int64_t query, int64_t first) const {
+    const int64_t id = in_->query_ids.array.Integer(StartIn(in_->query_ids) + query);
+    const int64_t entry = in_->axes.Project(batch_ * in_->heads + head_, in_->key_ids.own_axes);
+    const Range bounds = in_->id_bounds[entry * ((in_->keys + 63) >> 6) + (first >> 6)];
+    if (id < bounds.begin || id > bounds.end) return 0;
+    if (bounds.begin == bounds.end) return ~0ull;
+    uint64_t bits = 0;
+    TF_FUSED_UNROLL_BY(1)
+    for (int i = 0; i < Min(kTile, in_->keys - first); ++i) {
+      bits |= uint64_t{in_->key_ids.array.Integer(entry * in_->keys + first + i) == id} << i;
+    }
+    return bits;
+  }
+
+  template <class Bias>
+  TF_FUSED_DEVICE void AddRelativeBias(Logits& logits, const Bias* table, int64_t query_tile,
+                                       int64_t key_tile) const {
+    const LogitTerm& term = in_->relative_bias;
+    const attention::Distances distances(term.slice_stride, in_->QueryOffset(batch_));
+    table += StartIn(term);
+    Logits::ForEach([&](int i, int j) {
+      logits.own[i][j] += Widen(
+          table[distances.Entry(OwnQuery(query_tile, i), key_tile * kTile + Logits::Column(j))]);
+    });
   }
 
   // Positions past an edge read the last one inside. They are hidden afterwards.

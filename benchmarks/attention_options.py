@@ -1,0 +1,90 @@
+"""Times attention's options, forward and backward, against the plain call in the same rounds."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import app, flags
+from contenders import finished, with_gradients
+
+import tf_fused
+
+_LENGTH = flags.DEFINE_integer("length", 4096, "L of [1, L, 4, 64].", lower_bound=1)
+_LONG = flags.DEFINE_list("long", "16384,163840", "More lengths, for the window alone.")
+_ROUNDS = flags.DEFINE_integer("rounds", 15, "Timed turns for each.", lower_bound=1)
+flags.register_validator(_LONG, lambda sizes: all(map(str.isdigit, sizes)), "must be lengths")
+
+_HEADS, _HEAD_SIZE = 4, 64
+_WINDOW = {"window": (255, 0)}
+
+
+def _step(length: int, trained: dict[str, list[int]], **options: Any) -> Callable[[], Any]:
+    """`trained` has the shapes of the options that get a gradient."""
+
+    def attend(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, *terms: tf.Tensor) -> Any:
+        named = dict(zip(trained, terms, strict=True))
+        return tf_fused.attention(query, key, value, **named, **options)
+
+    shapes = [[1, length, _HEADS, _HEAD_SIZE]] * 4 + list(trained.values())
+    upstream, *inputs = map(tf.random.normal, shapes)
+    step = tf.function(with_gradients(attend, range(len(inputs))), autograph=False)
+    return lambda: finished(step(inputs, [upstream]))
+
+
+def _seconds(steps: list[Callable[[], Any]]) -> list[float]:
+    def once(step: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start
+
+    _warm_up, *rounds = (list(map(once, steps)) for _ in range(_ROUNDS.value + 1))
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+def _peak_bytes(step: Callable[[], Any]) -> int:
+    """Zero unless oneDNN is on, for only then does the allocator keep count."""
+    try:
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+        step()
+        return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+    except ValueError:
+        return 0
+
+
+def _report() -> None:
+    length = _LENGTH.value
+    steps = {
+        "None": _step(length, {}),
+        "`window=(255, 0)`": _step(length, {}, **_WINDOW),
+        "`segment_ids`, sequences of 300": _step(length, {}, segment_ids=np.arange(length) // 300),
+        "`relative_bias`, `[4, 257]`": _step(length, {"relative_bias": [_HEADS, 257]}),
+        "`relative_bias`, every distance": _step(
+            length, {"relative_bias": [_HEADS, 2 * length - 1]}
+        ),
+        "`soft_cap=30`": _step(length, {}, soft_cap=30),
+        "`sinks`": _step(length, {"sinks": [_HEADS]}),
+    }
+    seconds = _seconds(list(steps.values()))
+    print("| Option | ms | Share of the plain call |\n|---|---|---|")
+    for name, taken in zip(steps, seconds, strict=True):
+        print(f"| {name} | {1e3 * taken:.1f} | {taken / seconds[0]:.3f} |")
+
+    windowed = {size: _step(size, {}, **_WINDOW) for size in map(int, _LONG.value)}
+    print("\n| Length, with that window | ms | Peak MB |\n|---|---|---|")
+    for (size, step), taken in zip(windowed.items(), _seconds([*windowed.values()]), strict=True):
+        print(f"| {size:,} | {1e3 * taken:.0f} | {_peak_bytes(step) / 1e6:.0f} |")
+
+
+def main(_: list[str]) -> None:
+    with tf.device("CPU"):
+        _report()
+
+
+if __name__ == "__main__":
+    app.run(main)

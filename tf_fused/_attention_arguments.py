@@ -1,0 +1,134 @@
+"""Attention's public arguments as the inputs and attributes of its native op."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fused import _conversion as convert
+from tf_fused._arguments import Arguments
+from tf_fused._conversion import TensorLike
+
+UNBOUNDED = -1
+
+
+def attention(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    biases: Any,
+    *,
+    mask: TensorLike | None,
+    scale: float | None,
+    causal: bool,
+    query_offset: TensorLike,
+    dropout_rate: float,
+    seed: TensorLike | None,
+    window: Any,
+    segment_ids: Any,
+    relative_bias: TensorLike | None,
+    soft_cap: float | None,
+    sinks: TensorLike | None,
+    return_logsumexp: bool,
+) -> Arguments:
+    query, key, value = convert.to_floats({"query": query, "key": key, "value": value})
+    rate = convert.to_real("dropout_rate", dropout_rate)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate is {rate}, but must be in [0, 1)")
+    if seed is None and rate > 0:
+        seed = tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
+    if tf.is_tensor(query_offset) and tf.as_dtype(query_offset.dtype).is_integer:
+        query_offset = tf.cast(query_offset, tf.int64)
+    no_offset = isinstance(query_offset, int) and query_offset == 0
+    ids = [] if segment_ids is None else query_and_key_ids(segment_ids)
+    terms = {"relative_bias": relative_bias, "sinks": sinks}
+    return {
+        "query": query,
+        "key": key,
+        "value": value,
+        "biases": _biases(biases, query.dtype),
+        "mask": [] if mask is None else [convert.to_typed("mask", mask, (tf.bool,))],
+        "query_offset": [] if no_offset else [convert.to_index("query_offset", query_offset)],
+        "seed": [] if seed is None else [convert.to_index("seed", seed)],
+        "query_ids": ids[:1],
+        "key_ids": ids[1:],
+        **{name: [] if x is None else [_term(name, x, query.dtype)] for name, x in terms.items()},
+        "scale": "" if scale is None else repr(convert.to_real("scale", scale)),
+        "causal": convert.to_flag("causal", causal),
+        "dropout_rate": repr(rate),
+        "window": [] if window is None else _window(window),
+        "soft_cap": "" if soft_cap is None else repr(_soft_cap(soft_cap)),
+        "with_logsumexp": convert.to_flag("return_logsumexp", return_logsumexp),
+    }
+
+
+def query_and_key_ids(segment_ids: Any) -> list[tf.Tensor]:
+    """Lists of plain numbers, however nested, are one tensor."""
+    entries = segment_ids if isinstance(segment_ids, (list, tuple)) else ()
+    plain = (numbers.Number, list) if isinstance(entries, list) else numbers.Number
+    if all(isinstance(entry, plain) for entry in entries):
+        return [_ids("segment_ids", segment_ids)] * 2
+    if len(entries) != 2:
+        raise ValueError(
+            f"segment_ids has {len(entries)} entries, but must be a tensor or (query_ids, key_ids)"
+        )
+    return [_ids(f"segment_ids[{i}]", entry) for i, entry in enumerate(entries)]
+
+
+def _ids(name: str, ids: TensorLike) -> tf.Tensor:
+    if not convert.is_plain_data(ids) or isinstance(ids, np.ndarray):
+        ids = convert.to_tensor(name, ids)
+        if ids.dtype.is_integer and ids.dtype not in convert.INDEX_TYPES:
+            return tf.cast(ids, tf.int64)
+    return convert.to_index(name, ids)
+
+
+def _term(name: str, term: TensorLike, dtype: tf.DType) -> tf.Tensor:
+    # Plain data does not take a half type, in which -1e9 would become -inf.
+    return convert.to_typed(name, term, (dtype, tf.float32), convert.accumulator_of(dtype))
+
+
+def _biases(biases: Any, dtype: tf.DType) -> list[tf.Tensor]:
+    entries = list(biases) if isinstance(biases, (list, tuple)) else [biases]
+    tensors = []
+    for name, bias in convert.numbered("biases", entries).items():
+        if isinstance(bias, (list, tuple)):
+            raise TypeError(
+                f"{name} is a {type(bias).__name__}, but must be a tensor or an array; to pass "
+                "nested lists as one bias, wrap them in np.array"
+            )
+        if str(getattr(bias, "dtype", "")) in ("bool", str(tf.bool)):
+            raise TypeError(f"{name} has type bool, but must be float; pass a mask as mask=")
+        tensors.append(_term(name, bias, dtype))
+    return tensors
+
+
+def _window(window: Any) -> list[int]:
+    if isinstance(window, numbers.Integral):
+        reach = max(int(window) - 1, 0)
+        raise TypeError(
+            f"window is {window}, but must be (left, right), since libraries count a single number "
+            f"differently: the last {window} keys are ({reach}, 0), and Keras's "
+            f"sliding_window={window} is ({reach}, {reach})"
+        )
+    bounds = convert.to_sequence("window", window, "a pair (left, right)")
+    if len(bounds) != 2:
+        raise ValueError(f"window has {len(bounds)} entries, but must be a pair (left, right)")
+    for i, bound in enumerate(bounds):
+        if isinstance(bound, bool) or not isinstance(bound, numbers.Integral | None):
+            raise TypeError(
+                f"window[{i}] is a {type(bound).__name__}, but must be a Python int or None"
+            )
+        if bound is not None and int(bound) < 0:
+            raise ValueError(f"window[{i}] is {bound}, but must be 0 or more, or None for no bound")
+    return [UNBOUNDED if x is None or x > tf.int64.max else int(x) for x in bounds]
+
+
+def _soft_cap(soft_cap: Any) -> float:
+    cap = convert.to_real("soft_cap", soft_cap)
+    if cap <= 0:
+        raise ValueError(f"soft_cap is {soft_cap}, but must be over 0, or None for no cap")
+    return cap

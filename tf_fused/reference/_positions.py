@@ -1,0 +1,70 @@
+"""What attention derives from where its queries and keys stand, as tensors of all pairs."""
+
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+from tf_fused._arguments import Arguments
+from tf_fused._attention_arguments import UNBOUNDED
+from tf_fused._shapes import Size, as_shape, expand, sizes_of, with_sizes
+
+_LARGEST = tf.int64.max
+
+
+class Positions:
+    """Results broadcast to `[batch, H, Lq, Lk]`, where the leading dimensions have become one."""
+
+    def __init__(self, arguments: Arguments, leading: list[Size], queries: Size, keys: Size):
+        self._arguments = arguments
+        self._leading, self._queries, self._keys = leading, queries, keys
+
+    def visibility(self) -> list[tf.Tensor]:
+        """A query sees a key where all of these are True."""
+        left, right = self._arguments["window"] or (UNBOUNDED, UNBOUNDED)
+        right = 0 if self._arguments["causal"] else right
+        rules = []
+        # These sums saturate instead of overflowing.
+        if left != UNBOUNDED:
+            rules.append(self._distances() >= tf.maximum(self._offset(), left - _LARGEST) - left)
+        if right != UNBOUNDED:
+            rules.append(self._distances() <= tf.minimum(self._offset(), _LARGEST - right) + right)
+        if self._arguments["query_ids"]:
+            query_ids = self._ids("query_ids", self._queries)
+            rules.append(tf.equal(query_ids[..., None], self._ids("key_ids", self._keys)[:, None]))
+        return [rule[:, None] if rule.shape.rank == 3 else rule for rule in rules]
+
+    def look_up(self, table: tf.Tensor, heads: Size) -> tf.Tensor:
+        """The relative bias of every pair."""
+        *outer, size = sizes_of(table)
+        reach = size // 2
+        table = with_sizes("relative_bias", table, [*outer, 2 * reach + 1])
+        table = self._batched("relative_bias", table, heads, size)
+        offset = tf.clip_by_value(self._offset(), -_LARGEST // 2, _LARGEST // 2)
+        entries = tf.maximum(tf.minimum(self._distances() - offset, reach), -reach) + reach
+        terms = tf.gather(table, entries, axis=2, batch_dims=entries.shape.rank - 2)
+        # Most pairs fall on the ends. A gather's gradient would sum those poorly, one by one.
+        entries = entries[..., None, :, :]
+        terms = tf.where(tf.equal(entries, 0), table[..., :1, None], terms)
+        return tf.where(tf.equal(entries, size - 1), table[..., -1:, None], terms)
+
+    def _distances(self) -> tf.Tensor:
+        queries, keys = (tf.range(size, dtype=tf.int64) for size in (self._queries, self._keys))
+        return keys - queries[:, None]
+
+    def _offset(self) -> tf.Tensor:
+        """A scalar, or `[batch, 1, 1]`."""
+        (offset,) = self._arguments["query_offset"] or [tf.zeros([], tf.int64)]
+        if offset.shape.rank:
+            offset = tf.reshape(with_sizes("query_offset", offset, self._leading), [-1, 1, 1])
+        return tf.cast(offset, tf.int64)
+
+    def _ids(self, name: str, length: Size) -> tf.Tensor:
+        ids = tf.cast(self._arguments[name][0], tf.int64)
+        ids = with_sizes("segment_ids", ids, [*sizes_of(ids)[:-1], length])
+        return self._batched("segment_ids", ids, length)
+
+    def _batched(self, name: str, tensor: tf.Tensor, *tail: Size) -> tf.Tensor:
+        tensor = expand(name, tensor, [*self._leading, *tail])
+        return tf.reshape(tensor, as_shape([math.prod(self._leading), *tail]))
