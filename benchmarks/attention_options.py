@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from absl import app, flags
 from contenders import finished, with_gradients
+from measure import median_seconds, timer_of, with_peak_megabytes
 
 import tf_fused
 
@@ -36,25 +35,9 @@ def _step(length: int, trained: dict[str, list[int]], **options: Any) -> Callabl
     return lambda: finished(step(inputs, [upstream]))
 
 
-def _seconds(steps: list[Callable[[], Any]]) -> list[float]:
-    def once(step: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
-
-    _warm_up, *rounds = (list(map(once, steps)) for _ in range(_ROUNDS.value + 1))
-    return list(map(statistics.median, zip(*rounds, strict=True)))
-
-
-def _peak_bytes(step: Callable[[], Any]) -> int:
-    """Zero unless oneDNN is on, for only then does the allocator keep count."""
-    try:
-        tf.config.experimental.reset_memory_stats("CPU:0")
-        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-        step()
-        return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
-    except ValueError:
-        return 0
+def _milliseconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    timers = {(name, "both"): timer_of(step) for name, step in steps.items()}
+    return {key[0]: 1e3 * x for key, x in median_seconds(timers, _ROUNDS.value).items()}
 
 
 def _report() -> None:
@@ -70,18 +53,20 @@ def _report() -> None:
         "`soft_cap=30`": _step(length, {}, soft_cap=30),
         "`sinks`": _step(length, {"sinks": [_HEADS]}),
     }
-    seconds = _seconds(list(steps.values()))
+    times = _milliseconds(steps)
     print("| Option | ms | Share of the plain call |\n|---|---|---|")
-    for name, taken in zip(steps, seconds, strict=True):
-        print(f"| {name} | {1e3 * taken:.1f} | {taken / seconds[0]:.3f} |")
+    for name, taken in times.items():
+        print(f"| {name} | {taken:.1f} | {taken / times['None']:.3f} |")
 
-    windowed = {size: _step(size, {}, **_WINDOW) for size in map(int, _LONG.value)}
+    steps = {f"{size:,}": _step(size, {}, **_WINDOW) for size in map(int, _LONG.value)}
     print("\n| Length, with that window | ms | Peak MB |\n|---|---|---|")
-    for (size, step), taken in zip(windowed.items(), _seconds([*windowed.values()]), strict=True):
-        print(f"| {size:,} | {1e3 * taken:.0f} | {_peak_bytes(step) / 1e6:.0f} |")
+    for name, taken in _milliseconds(steps).items():
+        print(f"| {name} | {taken:.0f} | {with_peak_megabytes(steps[name])[1] or 0:.0f} |")
 
 
 def main(_: list[str]) -> None:
+    # Each step is traced once, which TensorFlow takes for retracing.
+    tf.get_logger().setLevel("ERROR")
     with tf.device("CPU"):
         _report()
 

@@ -85,7 +85,7 @@ def _kilobytes(path: str, field: str) -> int:
     return int(Path(path).read_text().split(field)[1].split()[0])
 
 
-def _with_peak_megabytes(call: Callable[[], list[Any]]) -> tuple[list[Any], float | None]:
+def with_peak_megabytes(call: Callable[[], list[Any]]) -> tuple[list[Any], float | None]:
     """Also the most that TensorFlow's allocator held beyond the inputs."""
     try:
         tf.config.experimental.reset_memory_stats("CPU:0")
@@ -238,7 +238,7 @@ class Measurement:
         workload = self._workload
         errors = {}
         for name, contender in entered.items():
-            results, rows[name].peak_mb = _with_peak_megabytes(contender.both)
+            results, rows[name].peak_mb = with_peak_megabytes(contender.both)
             if name in contenders.FUSED or not workload.exact:
                 errors[name] = accuracy.relative_errors(results, exact)
                 rows[name].error = max(errors[name])
