@@ -66,10 +66,9 @@ def attention(
 
 
 def query_and_key_ids(segment_ids: Any) -> list[tf.Tensor]:
-    """Lists of plain numbers, however nested, are one tensor."""
-    entries = segment_ids if isinstance(segment_ids, (list, tuple)) else ()
-    plain = (numbers.Number, list) if isinstance(entries, list) else numbers.Number
-    if all(isinstance(entry, plain) for entry in entries):
+    """Only a tuple is a pair: a list of two rows is a batch of two."""
+    entries = segment_ids if isinstance(segment_ids, tuple) else ()
+    if all(isinstance(entry, numbers.Number) for entry in entries):
         return [_ids("segment_ids", segment_ids)] * 2
     if len(entries) != 2:
         raise ValueError(
@@ -107,8 +106,8 @@ def _biases(biases: Any, dtype: tf.DType) -> list[tf.Tensor]:
 
 
 def _window(window: Any) -> list[int]:
-    if isinstance(window, numbers.Integral):
-        reach = max(int(window) - 1, 0)
+    if isinstance(window, numbers.Integral) and int(window) > 1:
+        reach = int(window) - 1
         raise TypeError(
             f"window is {window}, but must be (left, right), since libraries count a single number "
             f"differently: the last {window} keys are ({reach}, 0), and Keras's "

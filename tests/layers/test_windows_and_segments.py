@@ -83,3 +83,11 @@ def test_a_subclass_keeps_a_window_of_its_own():
 def test_segment_ids_need_sequences():
     with pytest.raises(ValueError, match="segment_ids needs sequences"):
         tf_fused.layers.MultiHeadAttention(2, 4)(X[None], X[None], segment_ids=IDS)
+
+
+@pytest.mark.parametrize("ids", [IDS[:, :1], IDS[:, None]], ids=["short", "deep"])
+def test_bad_ids_are_refused_beside_scores_too(ids):
+    with pytest.raises(ValueError, match="segment_ids has shape"):
+        tf_fused.layers.MultiHeadAttention(2, 4)(
+            X, X, segment_ids=ids, return_attention_scores=True
+        )

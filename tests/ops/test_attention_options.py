@@ -146,7 +146,8 @@ def test_queries_whose_id_no_key_has_give_zeros(dtype, backend):
         np.array([2**63, 2**63, 0, 2**63], np.uint64),
         tf.constant([[1, 1, 0, 1]], tf.uint8),
         ([1, 1, 0, 1], [1, 1, 0, 1]),
-        [tf.constant([1, 1, 0, 1]), np.array([1, 1, 0, 1])],
+        [np.array([1, 1, 0, 1]), np.array([0, 0, 1, 0])],
+        [tf.constant([1, 1, 0, 1]), tf.constant([0, 0, 1, 0])],
     ],
 )
 def test_ids_in_any_form(ids, backend):

@@ -223,6 +223,7 @@ ADDITIVE = {"query": M, "keys": M, "weight": M[0], "bias": [], "upstream": M}
         ("attention", ATTENTION, {"window": [1]}, "window must be empty, or two bounds"),
         ("attention", ATTENTION, {"window": [0, -2]}, "window must be empty, or two bounds"),
         ("attention", ATTENTION, {"soft_cap": "1e-40"}, "must be from 1e-30 to 1e30"),
+        ("attention", ATTENTION, {"soft_cap": "1e-30", "scale": "1e9"}, "scale / soft_cap is"),
         ("attention", ATTENTION, {"key_ids": [tf.range(3)]}, "must be given together"),
         ("attention_grad", ATTENTION | SAVED, {"dlogsumexp": [X[..., 0]]}, "needs with_logsumexp"),
         (

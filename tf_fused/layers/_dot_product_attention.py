@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_fused._attention_arguments import query_and_key_ids
 from tf_fused._conversion import accumulator_of
+from tf_fused._shapes import sizes_of, with_sizes
 from tf_fused.layers._attention_axes import attend_over
 from tf_fused.layers._stand_in import StandIn
 from tf_fused.layers._tensors import cast_inputs, masked_softmax, to_biases
@@ -95,7 +96,7 @@ class DotProductStandIn(StandIn):
         if self._kernels_serve(inputs[0].shape.rank) and not return_attention_scores:
             return self._fused_call(inputs, biases, training, segment_ids, **options)
         if segment_ids is not None:
-            attention_mask = _within_segments(attention_mask, segment_ids)
+            attention_mask = _within_segments(attention_mask, segment_ids, *inputs[:2])
             options["attention_mask"] = attention_mask
         if not biases:
             return super().call(
@@ -258,10 +259,17 @@ def _restricted(attention_mask: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
     return attention_mask & (tf.expand_dims(pairs, -3) if has_heads else pairs)
 
 
-def _within_segments(attention_mask: tf.Tensor | None, segment_ids: Any) -> tf.Tensor:
-    query_ids, key_ids = (tf.cast(ids, tf.int64) for ids in query_and_key_ids(segment_ids))
-    pairs = tf.equal(query_ids[..., None], key_ids[..., None, :])
-    pairs = pairs[None] if pairs.shape.rank == 2 else pairs
+def _within_segments(
+    attention_mask: tf.Tensor | None, segment_ids: Any, query: tf.Tensor, value: tf.Tensor
+) -> tf.Tensor:
+    def per_token(ids: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        ids = ids[None] if ids.shape.rank == 1 else ids
+        if not ids.shape.is_compatible_with([None, x.shape[1]]):
+            raise ValueError(f"segment_ids has shape {ids.shape}, but must be [B, {x.shape[1]}]")
+        return with_sizes("segment_ids", tf.cast(ids, tf.int64), [sizes_of(ids)[0], sizes_of(x)[1]])
+
+    query_ids, key_ids = map(per_token, query_and_key_ids(segment_ids), (query, value))
+    pairs = tf.equal(query_ids[..., None], key_ids[:, None])
     return pairs if attention_mask is None else _restricted(attention_mask, pairs)
 
 

@@ -103,7 +103,9 @@ Status CheckIds(const char* name, const Tensor& ids, const Shape& leading, int64
   TF_FUSED_REQUIRE(
       shape.rank() > 0 && Broadcasts(shape.DropLast(1), leading) && Unify(length, shape.dim(-1)),
       "segment_ids for the ", name, " have shape ", shape, ", but must have shape ",
-      leading.Append({length}), " or broadcast along the leading dimensions");
+      leading.Append({length}),
+      " or broadcast along the leading dimensions; where the lengths differ, pass (query_ids, "
+      "key_ids)");
   return {};
 }
 
@@ -124,6 +126,10 @@ Status CheckLogitOptions(const Call& call, const Sizes& sizes) {
   const double cap = call.attributes[kSoftCap].RealOr(1);
   TF_FUSED_REQUIRE(1e-30 <= cap && cap <= 1e30, "soft_cap is ", cap,
                    ", but must be from 1e-30 to 1e30");
+  const double ratio = std::abs(call.attributes[kScale].RealOr(1)) / cap;
+  TF_FUSED_REQUIRE(
+      call.attributes[kSoftCap].RealOr(0) == 0 || ratio == 0 || (1e-36 <= ratio && ratio <= 1e36),
+      "scale / soft_cap is ", ratio, ", but must be from 1e-36 to 1e36");
   if (const Tensor* table = Option(call, kRelativeBias)) {
     TF_FUSED_TRY(CheckTermType(call, "relative_bias", *table));
     const Shape &shape = table->shape, slices = sizes.leading.Append({sizes.heads});
