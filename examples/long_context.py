@@ -24,7 +24,7 @@ LEARNING_RATE, TOLERANCE = 2.0, 1e-4
 
 
 def sharded_attention(
-    query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, sinks: tf.Tensor, **options: Any
+    query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, *, sinks: tf.Tensor, **options: Any
 ) -> tf.Tensor:
     """Attention over the whole sequence, from this replica's shard of it."""
     replica = tf.distribute.get_replica_context()

@@ -22,7 +22,7 @@ def _attend_in_two_parts(ops: Any, q: Any, k: Any, v: Any, sinks: Any) -> tf.Ten
     return ops.merge_attention(*zip(first, second, strict=True))[0]
 
 
-_SEQUENCES = [(70, 4, 24)] * 3
+_SEQUENCES: _Shapes = [(70, 4, 24)] * 3
 
 # How to call each op, given the module that holds it, and the shapes of its float inputs.
 _CHECKS: dict[str, tuple[Callable[..., Any], _Shapes]] = {
