@@ -22,7 +22,7 @@ struct Destination {
 
 // Called before the sums are computed, so that the lines arrive meanwhile.
 inline void PrefetchForWrite(const Destination& to) {
-  if (to.stream && !to.addend) return;
+  if (!to.data || (to.stream && !to.addend)) return;
   const void* data = to.addend ? to.addend : to.data;
   const int step = kCacheLine / SizeOf(to.dtype);
   for (int64_t j = 0; j < to.columns.count; j += step) {

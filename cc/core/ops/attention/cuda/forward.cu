@@ -57,8 +57,10 @@ struct RunningSoftmax {
 template <class Tiling>
 struct AttentionForward {
   static constexpr int kThreads = Tiling::kThreads;
-  // Three blocks leave each thread 168 registers, which only the narrowest heads fit in.
-  static constexpr int kMinBlocks = Tiling::kHeadSize == 32 ? 3 : 1;
+  // Three blocks leave each thread 168 registers, which only the narrowest half-type heads fit in.
+  static constexpr int kMinBlocks = Tiling::kHeadSize > 32        ? 1
+                                    : kIsHalf<typename Tiling::T> ? 3
+                                                                  : 2;
   struct Shared {
     typename Tiling::template Heads<1> query;
     typename Tiling::template Heads<2> key_and_value[2];

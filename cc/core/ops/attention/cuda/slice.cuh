@@ -348,10 +348,19 @@ class Slice {
     const LogitTerm& term = in_->relative_bias;
     const attention::Distances distances(term.slice_stride, in_->QueryOffset(batch_));
     table += StartIn(term);
-    Logits::ForEach([&](int i, int j) {
-      logits.own[i][j] += Widen(
-          table[distances.Entry(OwnQuery(query_tile, i), key_tile * kTile + Logits::Column(j))]);
-    });
+    TF_FUSED_UNROLL
+    for (int i = 0; i < Logits::kOwnRows; ++i) {
+      // Counted from the row's first entry, positions fit in 32 bits, which saves registers.
+      const int64_t query = OwnQuery(query_tile, i), key = key_tile * kTile;
+      const int64_t first = distances.Entry(query, key);
+      const int shift = Clamp(distances.Unclipped(query, key) - first, -kTile, 0);
+      const int last = Min(term.slice_stride - 1 - first, kTile);
+      int j = 0;
+      TF_FUSED_UNROLL
+      for (float& logit : logits.own[i]) {
+        logit += Widen(table[first + std::clamp(shift + Logits::Column(j++), 0, last)]);
+      }
+    }
   }
 
   // Positions past an edge read the last one inside. They are hidden afterwards.
