@@ -8,6 +8,7 @@ from tf_fused import reference
 from tf_fused._backend import backend
 from tf_fused._block_layout import BlockLayout
 from tf_fused._explain import explain
+from tf_fused.fusion.fuse import fuse, fusion_report
 from tf_fused.ops.additive_scores import additive_scores
 from tf_fused.ops.attention import attention
 from tf_fused.ops.block_einsum import block_einsum
@@ -27,6 +28,8 @@ __all__ = [
     "build_info",
     "einsum",
     "explain",
+    "fuse",
+    "fusion_report",
     "index_select_cat",
     "merge_attention",
     "qkv_projection",
@@ -38,14 +41,13 @@ __all__ = [
 # Imported now, so that Keras can load the layers by name.
 try:
     from tf_fused import layers
-    from tf_fused.layers._fuse import fuse
 
-    __all__ += ["fuse", "layers"]
+    __all__ += ["layers"]
 except ImportError as error:
     # The ops work under any Keras backend, so only a use of the layers fails.
     _layers_error = error
 
     def __getattr__(name: str) -> object:
-        if name in ("fuse", "layers"):
+        if name == "layers":
             raise _layers_error
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -83,6 +83,10 @@ def _current_name() -> str:
     return blocks[-1] if blocks else _checked(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
 
 
+def is_reference() -> bool:
+    return _current_name() == "reference"
+
+
 @functools.cache
 def _tensorflow_uses_amx() -> bool:
     try:

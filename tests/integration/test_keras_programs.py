@@ -67,8 +67,10 @@ def test_the_gnmt_model_learns_to_rewrite_dates(tmp_path):
 
 
 @pytest.mark.slow
-def test_keras_hubs_bert_and_gpt2_are_fused_throughout_and_unchanged(tmp_path):
+def test_keras_hubs_models_are_fused_throughout_and_unchanged(tmp_path):
     environment = with_packages(tmp_path / "packages", *KERAS_HUB)
+    families = checks.output_of("tests/fusion/families.py", **environment)
+    assert len(re.findall(r"fused (\d+) of \1,", families)) == 31
     flags = "--length=32", "--gpt2=hf://distilbert/distilgpt2"
     output = example("keras_hub_models", *flags, cwd=tmp_path, **environment)
     assert re.findall(r"in (\d+) of \1 layers", output) == ["12", "6"]

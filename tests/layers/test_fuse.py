@@ -185,7 +185,7 @@ def test_a_lone_layer_pickles_as_the_stock_one():
 
 
 @pytest.mark.parametrize("built_first", [False, True])
-def test_a_subclass_keeps_its_own_softmax_layer(built_first, caplog):
+def test_a_subclass_keeps_its_own_softmax_layer(built_first):
     class Sigmoid(keras.layers.Layer):
         def call(self, logits, mask=None):
             return tf.sigmoid(logits)
@@ -202,7 +202,6 @@ def test_a_subclass_keeps_its_own_softmax_layer(built_first, caplog):
     tf_fused.fuse(layer)(x, x)
     layer.set_weights(stock.get_weights())
     assert_close(layer(x, x), expected)
-    assert ("overrides _softmax" in caplog.text) == built_first
 
 
 def test_additive_attention_broadcasts_a_batch_of_unknown_size():
@@ -213,7 +212,7 @@ def test_additive_attention_broadcasts_a_batch_of_unknown_size():
     assert_close(traced(query, values), expected)
 
 
-def test_layers_that_it_must_leave_are_logged(caplog):
+def test_layers_without_a_stand_in_are_fused_in_the_graph():
     class Doubled(keras.layers.MultiHeadAttention):
         def _compute_attention(self, query, *arguments):
             return super()._compute_attention(2 * query, *arguments)
@@ -228,12 +227,82 @@ def test_layers_that_it_must_leave_are_logged(caplog):
 
     x = keras.Input((5, 8))
     y = keras.layers.Attention(name="dot")([Doubled(2, 4, name="doubled")(x, x), x])
-    model = tf_fused.fuse(keras.Model(x, AttentionBlock()(y)))
-    assert sorted(record.message for record in caplog.records if record.name == "tf_fused") == [
-        "fuse left Attention as it is, because it has no stand-in: dot",
-        "fuse left Doubled as it is, because it overrides _compute_attention: doubled",
-    ]
-    assert fused_ops(model, random(2, 5, 8)) == ["Attention", "QkvProjection"]
+    model, x = keras.Model(x, AttentionBlock()(y)), random(2, 5, 8)
+    expected = model(x)
+    assert fused_ops(tf_fused.fuse(model), x) == [*["Attention"] * 3, "QkvProjection"]
+    assert_close(tf.function(model)(x), expected)
+
+
+class NeedsScores(keras.layers.MultiHeadAttention):
+    def call(self, query, value, training=None):
+        heads = self._query_dense(query), self._key_dense(value), self._value_dense(value)
+        return self._compute_attention(*heads)[1]
+
+
+class Registered(keras.layers.MultiHeadAttention):
+    def __init_subclass__(cls, *, key):
+        cls.key = key
+
+
+class WithItsOwnNames(keras.layers.MultiHeadAttention):
+    _gate_dense = None
+
+    def _project(self):
+        raise AssertionError
+
+
+def changed(path, value, kind=keras.layers.MultiHeadAttention):
+    def make():
+        layer = kind(2, 4, dropout=0.5, seed=1)
+        layer.build((2, 5, 8), (2, 5, 8))
+        *owners, name = path.split(".")
+        setattr(getattr(layer, owners[0]) if owners else layer, name, value)
+        return layer_checks.randomize(layer)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("make", "training"),
+    [
+        (changed("_masked_softmax", lambda scores, mask: tf.sigmoid(scores)), False),
+        (changed("_compute_attention", lambda q, k, v, *_: (q * v, None)), False),
+        (changed("_softmax.axis", (2,)), False),
+        (changed("_dropout_layer.noise_shape", (2, 1, 5, 5)), True),
+        (changed("_dropout_layer.rate", 0), True),
+        (changed("_dropout", 0.0), True),
+        (changed("_dropout", 0.0), "tensor"),
+        (changed("name", "scores", NeedsScores), False),
+        (changed("name", "registered", Registered), False),
+        (changed("name", "names", WithItsOwnNames), False),
+    ],
+)
+def test_a_changed_layer_gives_what_it_gave(make, training):
+    def run(layer):
+        def call(x, flag):
+            return layer(x, x, training=flag if training == "tensor" else training)
+
+        return tf.function(call, autograph=False)(random(2, 5, 8), tf.constant(True))
+
+    assert_close(run(tf_fused.fuse(make())), run(make()))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **x: keras.layers.MultiHeadAttention(2, 4, **x),
+        lambda **x: keras.layers.GroupQueryAttention(4, 4, 2, **x),
+    ],
+    ids=["multi_head", "grouped"],
+)
+def test_padded_positions_keep_their_results(make, dropout):
+    tokens = keras.Input((6,), dtype="int32")
+    x = embedding()(tokens)
+    model = keras.Model(tokens, make(dropout=dropout)(x, x, use_causal_mask=True))
+    batch = np.concatenate([TOKENS, TOKENS[:, ::-1]])
+    expected = layer_checks.randomize(model)(batch)
+    assert_close(tf_fused.fuse(model)(batch), expected)
 
 
 def test_it_warns_of_an_unbuilt_model_and_refuses_other_objects(caplog):

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_fused._attention_arguments import query_and_key_ids
 from tf_fused._conversion import accumulator_of
-from tf_fused._shapes import sizes_of, with_sizes
+from tf_fused._shapes import sizes_of, widened, with_sizes
 from tf_fused.layers._attention_axes import attend_over
 from tf_fused.layers._stand_in import StandIn
 from tf_fused.layers._tensors import cast_inputs, masked_softmax, to_biases
@@ -49,6 +50,9 @@ class DotProductStandIn(StandIn):
         raise NotImplementedError
 
     def _logit_scale(self) -> float:
+        raise NotImplementedError
+
+    def _configured_dropout(self) -> float:
         raise NotImplementedError
 
     def _resolve_query_mask(
@@ -93,7 +97,7 @@ class DotProductStandIn(StandIn):
             raise ValueError(
                 f"query has shape {inputs[0].shape}, but segment_ids needs sequences [B, L, C]"
             )
-        if self._kernels_serve(inputs[0].shape.rank) and not return_attention_scores:
+        if self._kernels_serve(inputs[0].shape.rank, inputs) and not return_attention_scores:
             return self._fused_call(inputs, biases, training, segment_ids, **options)
         if segment_ids is not None:
             attention_mask = _within_segments(attention_mask, segment_ids, *inputs[:2])
@@ -105,7 +109,7 @@ class DotProductStandIn(StandIn):
                 training=training,
                 **options,
             )
-        if customized := self._customized_methods(type(self)):
+        if customized := self._customized_methods(self):
             raise ValueError(
                 f"attention_bias cannot be used, because {type(self).__name__} overrides "
                 f"{', '.join(customized)}"
@@ -117,22 +121,38 @@ class DotProductStandIn(StandIn):
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         for name in ("attention_bias", "segment_ids"):
-            if kwargs.pop(name, None) is not None and self.__class__ is not type(self):
+            if kwargs.pop(name, None) is not None and self._was_switched:
                 raise ValueError(
                     f"{name} cannot be saved with a layer that fuse switched, which loads as "
                     "Keras's own; in a functional model, use the layer from tf_fused.layers"
                 )
         return super().compute_output_spec(*args, **kwargs)
 
-    def _kernels_serve(self, input_rank: int) -> bool:
+    def _kernels_serve(self, input_rank: int, inputs: Sequence[tf.Tensor]) -> bool:
         axes = self._attended_axes()
         return (
             bool(axes)
             and all(0 < axis < input_rank - 1 for axis in axes)
             and not self._customized_sublayers(self)
             and self._dropout_layer.rate < 1
-            and not self._customized_methods(type(self))
+            and self._dropout_layer.noise_shape is None
+            and self._softmax_is_over_keys(input_rank + len(axes))
+            and not self._customized_methods(self)
+            and not self._must_stay_stock(*inputs)
         )
+
+    def _softmax_is_over_keys(self, logits_rank: int) -> bool:
+        axes = {axis % logits_rank for axis in np.ravel(self._softmax.axis)}
+        return axes == set(range(logits_rank - len(self._attended_axes()), logits_rank))
+
+    def _keras_makes_scores(self, projected: tf.Tensor) -> bool:
+        """Otherwise it calls `dot_product_attention`, where a query with no key averages all."""
+        return self._configured_dropout() > 0 or projected.shape.rank != 4
+
+    def _serves_own_call(self, *projected: tf.Tensor) -> bool:
+        """A subclass's `call` may use any scores that Keras would return."""
+        needs_scores = self._was_switched and self._keras_makes_scores(projected[0])
+        return not needs_scores and self._kernels_serve(len(projected[0].shape) - 1, projected)
 
     def _fused_call(
         self,
@@ -161,13 +181,18 @@ class DotProductStandIn(StandIn):
             )
         causal = bool(use_causal_mask) and is_sequence
         projected = self._project(query, key, value)
+        is_query = query_mask if is_sequence else None
         heads = self._attend(
-            projected, mask, training, causal, biases, window=window, segment_ids=segment_ids
+            projected,
+            mask,
+            training,
+            causal,
+            biases,
+            is_query,
+            window=window,
+            segment_ids=segment_ids,
         )
-        if is_sequence and query_mask is not None:
-            is_query = tf.cast(query_mask, tf.bool)[..., None, None]
-            heads = tf.where(is_query, heads, tf.zeros([], heads.dtype))
-        if hasattr(self, "_gate_dense"):
+        if getattr(self, "_use_gate", False) or getattr(self, "use_gate", False):
             heads *= self._gate_dense(query)
         return self._output_dense(heads)
 
@@ -175,7 +200,11 @@ class DotProductStandIn(StandIn):
         """Keras's sliding window, unless a subclass shapes its own."""
         width = getattr(self, self._WINDOW_ATTRIBUTE, None)
         method = "_compute_sliding_window_mask"
-        if width is None or getattr(type(self), method) is not getattr(self._KERAS_CLASS, method):
+        if (
+            width is None
+            or method in vars(self)
+            or getattr(type(self), method) is not getattr(self._KERAS_CLASS, method)
+        ):
             return None
         return width - 1, width - 1
 
@@ -196,12 +225,15 @@ class DotProductStandIn(StandIn):
         training: bool | None,
         causal: bool,
         biases: Sequence[tf.Tensor] = (),
+        query_mask: tf.Tensor | None = None,
         **options: Any,
     ) -> tf.Tensor:
         axes, dropout = self._attended_axes(), self._dropout_layer
-        rate = dropout.rate if training else 0
+        rate = dropout.rate if self._configured_dropout() > 0 and training else 0
         query, key, value = (tf.cast(x, self.compute_dtype) for x in projected)
-        return attend_over(
+        may_be_blind = any(x is not None for x in (mask, query_mask, options.get("window")))
+        averages = may_be_blind and self._was_switched and not self._keras_makes_scores(query)
+        results = attend_over(
             axes,
             query,
             key,
@@ -212,8 +244,19 @@ class DotProductStandIn(StandIn):
             causal=causal,
             dropout_rate=rate,
             seed=dropout.seed_generator.next() if rate else None,
+            return_logsumexp=averages,
             **options,
         )
+        heads, sums = results if averages else (results, None)
+        sees = [tf.cast(query_mask, tf.bool)[..., None]] if query_mask is not None else []
+        blind_result = tf.zeros([], heads.dtype)
+        if averages:
+            sees.append(tf.not_equal(sums, -np.inf))
+            mean = tf.cast(tf.reduce_mean(widened(value), 1, keepdims=True), heads.dtype)
+            blind_result = tf.repeat(mean, heads.shape[2] // value.shape[2], 2)
+        if not sees:
+            return heads
+        return tf.where(functools.reduce(tf.logical_and, sees)[..., None], heads, blind_result)
 
     def _align_mask(self, mask: tf.Tensor | None, logits_rank: int) -> tf.Tensor | None:
         """By Keras's rule, the axes that a mask lacks are the heads and those just before them."""

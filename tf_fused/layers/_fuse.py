@@ -1,58 +1,47 @@
-"""Turns the attention layers of a live model into their stand-ins."""
+"""`fuse` for Keras: turns attention layers into their stand-ins, and watches all others' calls."""
 
 from __future__ import annotations
 
-import collections
 import inspect
 import logging
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import keras
 
 from tf_fused import layers
 from tf_fused.layers._stand_in import StandIn
 
-_Model = TypeVar("_Model", bound=keras.layers.Layer)
-
 _LOGGER = logging.getLogger("tf_fused")
 _STAND_INS = (layers.MultiHeadAttention, layers.GroupQueryAttention, layers.AdditiveAttention)
-_FUSED = (StandIn, layers.EvoformerAttention, layers.BahdanauAttention)
 # Where Keras, and KerasHub for the last, keep a model's traces.
 _TRACES = ("train_function", "test_function", "predict_function", "generate_function")
 
 
-def fuse(model: _Model) -> _Model:
-    """Switches every attention layer in `model` that has a stand-in to the kernels, in place.
-
-    That includes subclasses which inherit the attention itself. The weights stay the same
-    variables, and the model still saves as a stock Keras model, so fuse it again after loading.
-    Attention layers that stay as they are get a warning from the logger "tf_fused".
-
-    Args:
-      model: A Keras model or layer.
-
-    Returns:
-      `model`.
-    """
-    if not isinstance(model, keras.layers.Layer):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a Keras model or layer")
-    everything = model._flatten_layers()
-    for layer in everything:
+def fuse_layers(model: keras.layers.Layer, fusing: Callable[[Any], Any]) -> keras.layers.Layer:
+    """`fusing` wraps a call, so that the attention which it traces is rewritten."""
+    for layer in model._flatten_layers():
         stand_in = _stand_in_for(layer)
-        if stand_in and not _customizations(layer, stand_in):
+        if stand_in and _can_switch(layer, stand_in):
             _switch(layer, _fused_class(type(layer), stand_in))
+        # Not the model alone, since `generate` and the like call its layers directly.
+        if (layer is model or _may_attend(layer)) and not hasattr(layer.call, "is_fusing"):
+            call = fusing(layer.call)
+            call.is_fusing = True
+            object.__setattr__(layer, "call", call)
         if isinstance(layer, keras.Model):
             _forget_traces(layer)
-
-    left = collections.defaultdict(list)
-    for layer in everything:
-        if reason := _reason_left(layer):
-            left[type(layer).__name__, reason].append(layer.path or layer.name)
-    for (kind, reason), names in left.items():
-        _LOGGER.warning("fuse left %s as it is, because %s: %s", kind, reason, ", ".join(names))
-    if not model.built and not isinstance(model, _FUSED):
-        _LOGGER.warning("%s is not built, so fuse missed any layers it has yet to make", model.name)
+    if not model.built and not isinstance(model, StandIn):
+        _LOGGER.warning(
+            "%s is not built, so layers that it has yet to make are fused only in graphs",
+            model.name,
+        )
     return model
+
+
+def _may_attend(layer: keras.layers.Layer) -> bool:
+    is_builtin = type(layer).__module__.startswith("keras.")
+    return not is_builtin or bool(layer._layers) or isinstance(layer, keras.layers.Attention)
 
 
 def _stand_in_for(layer: keras.layers.Layer) -> type[StandIn] | None:
@@ -61,8 +50,20 @@ def _stand_in_for(layer: keras.layers.Layer) -> type[StandIn] | None:
     return next((x for x in _STAND_INS if isinstance(layer, x._KERAS_CLASS)), None)
 
 
-def _customizations(layer: keras.layers.Layer, stand_in: type[StandIn]) -> list[str]:
-    return stand_in._customized_methods(type(layer)) + stand_in._customized_sublayers(layer)
+def _can_switch(layer: keras.layers.Layer, stand_in: type[StandIn]) -> bool:
+    """Not if it changes what the kernels replace, or would clash with the stand-in."""
+    stock = stand_in._KERAS_CLASS
+    additions = [base for base in type(layer).__mro__ if base not in stock.__mro__]
+    own = {name for x in (layer, *additions) for name in vars(x)}
+    ours = {name for name in dir(stand_in) if not (hasattr(stock, name) or name.startswith("__"))}
+    ours.discard("autocast")  # Keras's attribute, which the stand-ins make a property.
+    clashes = own & {*ours, "__init_subclass__"} or type(type(layer)) is not type(stock)
+    return not (
+        clashes
+        or "call" in vars(layer)
+        or stand_in._customized_methods(layer)
+        or stand_in._customized_sublayers(layer)
+    )
 
 
 def _fused_class(original: Any, stand_in: type[StandIn]) -> type:
@@ -89,14 +90,3 @@ def _forget_traces(model: keras.Model) -> None:
     for name in _TRACES:
         if getattr(model, name, None) is not None:
             setattr(model, name, None)
-
-
-def _reason_left(layer: keras.layers.Layer) -> str | None:
-    if stand_in := _stand_in_for(layer):
-        return f"it overrides {', '.join(_customizations(layer, stand_in))}"
-    # Other libraries' attention layers share no base class, only the word.
-    if not any("Attention" in base.__name__ for base in type(layer).__mro__):
-        return None
-    if any(isinstance(part, _FUSED) for part in layer._flatten_layers()):
-        return None
-    return "it has no stand-in"

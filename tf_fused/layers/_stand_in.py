@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import ClassVar
 
 import keras
+import tensorflow as tf
+
+from tf_fused.fusion._sizes import Sizes, depends_on_values
 
 
 class StandIn(keras.layers.Layer):
@@ -20,21 +23,34 @@ class StandIn(keras.layers.Layer):
     # Likewise its sublayers: each one's attribute and class.
     _REPLACED_SUBLAYERS: ClassVar[tuple[tuple[str, type], ...]] = ()
 
+    @property
+    def _was_switched(self) -> bool:
+        """By `fuse`. Then it gives what Keras gave, even where a stand-in's result differs."""
+        return self.__class__ is not type(self)
+
+    def _must_stay_stock(self, *inputs: tf.Tensor) -> bool:
+        """Under XLA, a size that depends on values works with stock ops only."""
+        traced = [x for x in inputs if tf.is_symbolic_tensor(x) and x.shape.rank is not None]
+        sizes = Sizes()
+        return self._was_switched and any(depends_on_values(sizes.of(x)) for x in traced)
+
     @classmethod
     def _customized_sublayers(cls, layer: keras.layers.Layer) -> list[str]:
         """Those that `layer` has swapped for something else."""
         return [
             name
             for name, kind in cls._REPLACED_SUBLAYERS
-            if hasattr(layer, name) and type(getattr(layer, name)) is not kind
+            if hasattr(layer, name)
+            and (type(getattr(layer, name)) is not kind or "call" in vars(getattr(layer, name)))
         ]
 
     @classmethod
-    def _customized_methods(cls, subclass: type) -> list[str]:
-        """The replaced methods that `subclass` overrides: the kernels would skip its changes."""
+    def _customized_methods(cls, layer: keras.layers.Layer) -> list[str]:
+        """The replaced methods that `layer` overrides: the kernels would skip its changes."""
         additions = [
             base
-            for base in subclass.__mro__
+            for base in type(layer).__mro__
             if base not in cls._KERAS_CLASS.__mro__ and not base.__module__.startswith("tf_fused.")
         ]
-        return [name for name in cls._REPLACED_METHODS if any(name in vars(c) for c in additions)]
+        owners = [layer, *additions]
+        return [name for name in cls._REPLACED_METHODS if any(name in vars(x) for x in owners)]

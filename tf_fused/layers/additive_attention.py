@@ -25,6 +25,8 @@ class AdditiveAttention(StandIn, keras.layers.AdditiveAttention):
         if channels is None or (len(key.shape), key.shape[-1]) != (rank, channels):
             # Only Keras's code broadcasts channels and ranks.
             return super()._calculate_scores(query, key)
+        if self._must_stay_stock(query, key):
+            return super()._calculate_scores(query, key)
         weight = tf.cast(self.scale if self.use_scale else tf.ones([channels]), query.dtype)
         if not (query.shape[:-2] + key.shape[:-2]).is_fully_defined():
             # A size that is unknown may turn out to be 1. If neither does, this copies nothing.

@@ -28,6 +28,9 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
     def _attended_axes(self) -> tuple[int, ...]:
         return (1,)
 
+    def _configured_dropout(self) -> float:
+        return self.dropout
+
     def _logit_scale(self) -> float:
         return self._inverse_sqrt_head_dim
 
@@ -41,7 +44,7 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
         use_causal_mask: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Where a subclass with a `call` of its own, such as one with a cache, comes in."""
-        if self._return_attention_scores or not self._kernels_serve(len(query.shape) - 1):
+        if self._return_attention_scores or not self._serves_own_call(query, key, value):
             arguments = query, key, value, attention_mask, training
             # Older versions of Keras lack this argument.
             options = {"use_causal_mask": True} if use_causal_mask else {}

@@ -31,6 +31,9 @@ class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
     def _attended_axes(self) -> tuple[int, ...]:
         return tuple(self._attention_axes)
 
+    def _configured_dropout(self) -> float:
+        return self._dropout
+
     def _logit_scale(self) -> float:
         return self._inverse_sqrt_key_dim
 
@@ -54,7 +57,7 @@ class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
         use_causal_mask: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Where a subclass with a `call` of its own, such as one with a cache, comes in."""
-        if return_attention_scores or not self._kernels_serve(len(query.shape) - 1):
+        if return_attention_scores or not self._serves_own_call(query, key, value):
             arguments = query, key, value, attention_mask, training
             # Older versions of Keras lack this argument.
             options = {"use_causal_mask": True} if use_causal_mask else {}

@@ -1,0 +1,212 @@
+"""`fuse` and `fusion_report` on functions, control flow, SavedModels and hand-written layers."""
+
+import keras
+import numpy as np
+import pytest
+import routes
+import tensorflow as tf
+from fusion_checks import assert_same, live_ops, random, results_and_gradients
+
+import tf_fused
+
+X = random(2, 20, 4)
+
+
+def attend(x):
+    return tf.nn.softmax(tf.matmul(x, x, transpose_b=True) / 2) @ tf.sin(x)
+
+
+def kernels_in(call):
+    """Whether the forward and the backward kernel ran."""
+    with routes.recorded() as taken:
+        result = call()
+    return result, [any(x.startswith(f"attention{d}:") for x in taken) for d in ("", " backward")]
+
+
+def assert_runs_the_kernels(fused, stock):
+    for function in (fused, tf.function(fused, autograph=False)):
+        for run in (results_and_gradients, tf.function(results_and_gradients, autograph=False)):
+            actual, ran = kernels_in(lambda f=function, run=run: run(f, [X]))
+            assert ran == [True, True]
+            assert_same(actual, results_and_gradients(stock, [X]))
+
+
+def in_a_loop(x):
+    return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, attend(y)), (0, x))[1]
+
+
+def in_a_branch(x):
+    return tf.cond(tf.size(x[x > 0]) > 0, lambda: tf.nn.silu(attend(x)), lambda: x)
+
+
+NESTED = tf.function(attend)
+
+
+def with_python_control_flow(x):
+    for _ in tf.range(2):
+        x = attend(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [attend, in_a_loop, in_a_branch, with_python_control_flow, lambda x: 2 * NESTED(x)],
+    ids=["plain", "loop", "branch", "autograph", "nested"],
+)
+def test_a_function_runs_the_kernels(function):
+    assert [entry.fused for entry in tf_fused.fusion_report(function, X)] == [True]
+    assert_runs_the_kernels(tf_fused.fuse(function), function)
+    assert kernels_in(lambda: tf.function(function)(X))[1] == [False, False]
+
+
+class Module(tf.Module):
+    def __init__(self, activation):
+        self.weight, self.activation = tf.Variable(random(4, 4)), activation
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, 4])])
+    def __call__(self, x):
+        return self.activation(in_a_loop(x @ self.weight))
+
+
+def test_a_loaded_model_and_its_signature(tmp_path):
+    module = Module(tf.tanh)
+    tf.saved_model.save(module, tmp_path, signatures=module.__call__)
+    loaded = tf.saved_model.load(tmp_path)
+    fused = tf_fused.fuse(loaded)
+    assert_runs_the_kernels(fused, module)
+    with tf.GradientTape(persistent=True) as tape:
+        results = fused(X), module(X)
+    assert_same(
+        *([tape.gradient(y, m.weight)] for y, m in zip(results, (loaded, module), strict=True))
+    )
+    served, ran = kernels_in(lambda: tf_fused.fuse(loaded.signatures["serving_default"])(x=X))
+    assert ran[0]
+    assert_same(served.values(), [module(X)])
+
+
+def test_a_nested_function_with_a_custom_gradient_stays_stock():
+    module = Module(tf.nn.silu)
+    assert "custom gradient" in tf_fused.fusion_report(module, X)[0].reason
+    assert_same(*(results_and_gradients(f, [X]) for f in (tf_fused.fuse(module), module)))
+    assert_runs_the_kernels(tf_fused.fuse(module.__call__), module)
+
+
+def test_options_are_kept_and_twice_is_once():
+    specs = (tf.TensorSpec([None, 20, 4]),)
+    fused = tf_fused.fuse(tf.function(attend, specs, jit_compile=True))
+    assert tf_fused.fuse(fused) is fused
+    assert fused.input_signature == specs
+    assert fused.experimental_get_compiler_ir(X)()
+
+
+def test_an_export_on_the_reference_backend_ignores_earlier_traces(tmp_path):
+    module = tf.Module()
+    module.f = tf_fused.fuse(tf.function(attend, [tf.TensorSpec(X.shape)]))
+    module.g = tf.function(lambda x: module.f(x) + 1, [tf.TensorSpec(X.shape)])
+    module.f(X)
+    with tf_fused.backend("reference"):
+        tf.saved_model.save(module, tmp_path)
+    assert b"TfFused" not in (tmp_path / "saved_model.pb").read_bytes()
+    assert_same([tf.saved_model.load(tmp_path).f(X)], [attend(X)])
+
+
+def test_a_gradient_inside_the_function_keeps_the_site_stock(caplog):
+    def step(x):
+        return results_and_gradients(attend, [x])
+
+    fused = tf_fused.fuse(step)
+    assert_same(fused(X), step(X))
+    fused(X[:1])
+    assert caplog.text.count("take the gradient outside") == 1
+
+
+def test_the_report_prints_as_a_table_and_skips_routers():
+    weight = tf.Variable(random(4, 20))
+
+    def function(x):
+        routed = tf.nn.softmax(x @ weight) @ x
+        return attend(routed), tf.nn.softmax(tf.abs(tf.matmul(x, x, transpose_b=True))) @ x
+
+    lines = str(tf_fused.fusion_report(function, x=X)).splitlines()
+    assert [line.split()[1] for line in lines] == ["Fused", "yes", "no"]
+
+
+class HandWritten(keras.layers.Layer):
+    supports_masking = True
+
+    def __init__(self, penalty=False, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_masking = True
+        self.penalty, self.dense = penalty, keras.layers.Dense(4, activation="silu")
+
+    def call(self, x, mask=None):
+        x = self.dense(x)
+        logits = keras.ops.einsum("bqd,bkd->bqk", x, x)
+        weights = keras.ops.softmax(keras.ops.where(mask[:, None], logits, -1e9))
+        self.add_loss(0.1 * tf.reduce_mean((weights if self.penalty else x) ** 2))
+        return weights @ x, weights
+
+
+def classifier(penalty=False):
+    keras.utils.set_random_seed(0)
+    tokens = keras.Input((None,), dtype="int32")
+    x = keras.layers.Embedding(9, 4, "glorot_normal", mask_zero=True)(tokens)
+    x = keras.layers.GlobalAveragePooling1D()(HandWritten(penalty)(x)[0])
+    return keras.Model(tokens, keras.layers.Dense(3, "softmax")(x))
+
+
+TOKENS = np.random.default_rng(0).integers(1, 9, (8, 20)) * (np.arange(20) < 15)
+
+
+@pytest.mark.parametrize(("penalty", "xla"), [(False, False), (False, True), (True, False)])
+def test_a_hand_written_layer_trains_as_before(penalty, xla):
+    def losses(model):
+        model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy", jit_compile=xla)
+        return model.fit(TOKENS, TOKENS[:, 0] % 3, epochs=5, verbose=0).history["loss"]
+
+    model = tf_fused.fuse(tf_fused.fuse(classifier(penalty)))
+    assert [x.fused for x in tf_fused.fusion_report(model, TOKENS)] == [not penalty]
+    actual, ran = kernels_in(lambda: losses(model))
+    assert ran == [not penalty] * 2
+    np.testing.assert_allclose(actual, losses(classifier(penalty)), rtol=1e-5)
+
+
+def test_no_stock_op_is_left_beside_a_tape_in_the_same_trace():
+    model = tf_fused.fuse(classifier())
+
+    @tf.function
+    def step(tokens):
+        with tf.GradientTape() as tape:
+            loss = model(tokens)[:, 0]
+        return tape.gradient(loss, model.trainable_variables)
+
+    graph = step.get_concrete_function(tf.TensorSpec([None, None], tf.int32)).graph
+    assert [op.outputs[0].shape.rank for op in live_ops(graph) if op.type == "Softmax"] == [2]
+
+
+def test_a_layer_that_calls_a_tf_function():
+    class Calling(keras.layers.Layer):
+        def call(self, x):
+            return NESTED(x)
+
+    layer = tf_fused.fuse(Calling())
+    assert_runs_the_kernels(tf.function(layer), attend)
+    actual = tf.function(lambda: results_and_gradients(layer, [X]))()
+    assert_same(actual, results_and_gradients(attend, [X]))
+
+
+def test_a_size_that_depends_on_values_works_under_xla():
+    layer = keras.layers.MultiHeadAttention(2, 4)
+
+    def function(x):
+        kept = tf.boolean_mask(x, x[0, :, 0] > 0, axis=1)
+        return tf.reduce_sum(attend(kept) + layer(kept, kept), 1)
+
+    expected = function(X)
+    tf_fused.fuse(layer)
+    assert_same([tf_fused.fuse(tf.function(function, jit_compile=True))(X)], [expected])
+
+
+def test_what_is_not_callable_is_refused():
+    with pytest.raises(TypeError, match="methods or signatures"):
+        tf_fused.fuse(tf.Module())

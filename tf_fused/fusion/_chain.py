@@ -1,0 +1,75 @@
+"""Finds chains: a product, a few ops, a softmax, a few more, and a second product."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from tf_fused.fusion import _ops
+
+_LONGEST = 40
+_MOST_CANDIDATES = 4
+_REARRANGING = ("Reshape", "Transpose", "ExpandDims", "Squeeze", "ConcatV2", "StridedSlice")
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    # Each is an input of the next one's op. They run from the logits to the weights.
+    tensors: list[tf.Tensor]
+    softmax: tf.Operation
+    second_product: tf.Operation
+
+    @property
+    def first_product(self) -> tf.Operation:
+        return self.tensors[0].op
+
+
+def chains_ending_in(product: tf.Operation) -> list[Chain]:
+    """Several if a bias comes from a product too. They share their softmax."""
+    for operand in product.inputs if len(product.inputs) == 2 else ():
+        for after in _paths_to(operand, ("Softmax",), set()):
+            softmax = after[0].op
+            paths = _paths_to(softmax.inputs[0], _ops.PRODUCTS, set())
+            return [
+                Chain(before + after, softmax, product)
+                for before in itertools.islice(paths, _MOST_CANDIDATES)
+                if len(before[0].op.inputs) == 2 and not _is_a_dense_layer(before[0].op)
+            ]
+    return []
+
+
+def _paths_to(
+    tensor: tf.Tensor, op_types: tuple[str, ...], seen: set[tf.Operation], depth: int = 0
+) -> Iterator[list[tf.Tensor]]:
+    """Back through anything that keeps the shape, so that a site with an unknown step is found."""
+    op = tensor.op
+    if op.type in op_types:
+        yield [tensor]
+    elif op not in seen and op.type not in _ops.PRODUCTS and depth < _LONGEST:
+        seen.add(op)
+        sources = [x for x in op.inputs if _may_carry(x, tensor)]
+        sources.sort(key=lambda x: not x.shape.is_compatible_with(tensor.shape))
+        for source in sources:
+            for path in _paths_to(source, op_types, seen, depth + 1):
+                yield [*path, tensor]
+
+
+def _may_carry(source: tf.Tensor, result: tf.Tensor) -> bool:
+    if not source.dtype.is_floating or result.op.type in (*_ops.SHAPE_READERS, "Max"):
+        return False
+    if result.op.type in _REARRANGING:
+        return True
+    return source.shape.rank not in (0, 1) and source.shape[-1:].is_compatible_with(
+        result.shape[-1:]
+    )
+
+
+def _is_a_dense_layer(product: tf.Operation) -> bool:
+    """As in a router, or a classifier. Learned queries stand on the left."""
+    op = product.inputs[1].op
+    while op.type in (*_ops.COPIES, "Cast", "Reshape"):
+        op = op.inputs[0].op
+    return op.type == "ReadVariableOp" and op.outputs[0].shape.rank == 2
