@@ -271,3 +271,35 @@ def test_dropout_keeps_its_rate_and_its_gradient(drop, xla):
 def test_dropout_that_shares_its_draws_stays_stock():
     function = attention(after=lambda w, b, m: tf.nn.dropout(w, 0.5, noise_shape=[B, 1, L, S]))
     assert "draws are shared" in tf_fused.fusion_report(function, *INPUTS)[0].reason
+
+
+def test_zeros_outside_a_band_may_pass_a_test():
+    def hide(x, length):
+        above = tf.linalg.band_part(tf.fill([length, length], -1e9), 0, -1)
+        return tf.where(above > -1, x, -1e9)
+
+    assert_unchanged(self_attention(hide), [random(2, 9, 8)])
+
+
+def test_a_size_that_is_computed_in_floats():
+    def function(x):
+        half = tf.cast(tf.cast(tf.shape(x)[1], tf.float32) * 0.5, tf.int32)
+        return self_attention(lambda x, _: x)(tf.reshape(x, [2, half, 8]))
+
+    assert_unchanged(function, [random(2, 6, 4)], known=False)
+
+
+def test_a_second_product_with_a_wider_result():
+    def function(x):
+        weights = tf.nn.softmax(tf.matmul(x, x, transpose_b=True))
+        return tf.matmul(weights, x, output_type=tf.float32) + 1
+
+    x = random(2, 5, 4, dtype=tf.bfloat16)
+    stock = tf.function(function, jit_compile=True)
+    np.testing.assert_allclose(tf_fused.fuse(stock)(x), stock(x), atol=0.05)
+
+
+def test_no_keys_give_zeros_whatever_would_hide_them():
+    function = attention(lambda x, b, m: tf.where(m, x, -np.inf))
+    inputs = [Q, K[:, :, :0], V[:, :, :0], BIAS[..., :0], SEES[..., :0]]
+    np.testing.assert_array_equal(tf_fused.fuse(traced(function, inputs, known=False))(*inputs), 0)

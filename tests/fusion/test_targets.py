@@ -210,3 +210,29 @@ def test_a_size_that_depends_on_values_works_under_xla():
 def test_what_is_not_callable_is_refused():
     with pytest.raises(TypeError, match="methods or signatures"):
         tf_fused.fuse(tf.Module())
+
+
+def test_an_argument_that_is_a_view_or_a_constant_keeps_its_gradient():
+    class Weighted(keras.layers.Layer):
+        def call(self, x, importance):
+            return (tf.nn.softmax(tf.matmul(x, x, transpose_b=True)) * importance) @ x
+
+    def gradients(layer):
+        def run(x):
+            return results_and_gradients(layer, [x[None], tf.ones([1, 1, 1])])
+
+        return tf.function(run, autograph=False)(X[0])
+
+    actual, ran = kernels_in(lambda: gradients(tf_fused.fuse(Weighted())))
+    assert ran == [True, True]
+    assert_same(actual, gradients(Weighted()))
+
+
+def test_a_captured_constant_keeps_its_gradient():
+    scale = tf.constant(0.7)
+
+    def function(x):
+        return tf.nn.softmax(tf.matmul(x, x, transpose_b=True) * scale) @ x
+
+    runs = (lambda _, f=f: f(X) for f in (tf_fused.fuse(function), function))
+    assert_same(*(results_and_gradients(run, [scale]) for run in runs))

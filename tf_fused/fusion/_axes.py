@@ -7,7 +7,7 @@ row-major order, and has none if its size is 1. A reshape regroups atoms, and ma
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -30,8 +30,10 @@ class View:
 
 
 class Atoms:
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, is_exposed: Callable[[tf.Tensor], bool]) -> None:
         self.sizes = sizes
+        # Whether someone may ask for a tensor's gradient, so that the op must read it.
+        self.is_exposed = is_exposed
         self._first: list[Size] = []
         self._current: list[Size] = []
         self._parts: dict[int, Axis] = {}
@@ -112,7 +114,7 @@ class Atoms:
 
     def step_back(self, view: View, repeats: bool = True) -> View | None:
         op = view.tensor.op
-        if not op.inputs or op.inputs[0].shape.rank is None:
+        if not op.inputs or op.inputs[0].shape.rank is None or self.is_exposed(view.tensor):
             return None
         moved = _ops.source_axes(op)
         try:

@@ -148,7 +148,7 @@ class Emitter:
         if site.output_scale != 1:
             output *= site.output_scale
         axes = [*self._rows, site.value_features]
-        output = tf.cast(output, site.value.tensor.dtype)
+        output = tf.cast(output, site.result_type)
         atoms.sizes.assume(output, list(map(atoms.size, axes)))
         return atoms.arrange(atoms.view(output, axes), site.result_axes, whole=True)
 
@@ -184,7 +184,7 @@ class Emitter:
         fill = self._site.fills[0]
         is_blind = tf.linalg.matrix_transpose(tf.equal(sums, -math.inf))[..., None]
         if fill.value == -math.inf:
-            blind = tf.linalg.matrix_transpose(is_blind[..., 0])[..., None]
+            blind = tf.equal(sums, -math.inf)[..., None] & (tf.shape(key)[-3] > 0)
             return tf.where(blind, tf.constant(math.nan, value.dtype), tf.zeros([], value.dtype))
         zeros = [tf.zeros_like(tf.stop_gradient(x)[..., :1]) for x in (query, key)]
         terms = [tf.constant(fill.value, sums.dtype), *biases[fill.position :]]

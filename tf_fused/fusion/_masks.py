@@ -89,7 +89,12 @@ class Masks:
         elif simpler := self._simpler(test):
             for part in simpler:
                 yield from self.parts(part)
-        elif op.type == "MatrixBandPart" and not test.negated and (band := self._band_part(view)):
+        elif (
+            op.type == "MatrixBandPart"
+            and not test.negated
+            and test.threshold >= 0
+            and (band := self._band_part(view))
+        ):
             yield band
             yield from self.parts(dataclasses.replace(test, view=self._input(view, 0)))
         else:

@@ -42,6 +42,8 @@ class _Trace:
         self.settled: set[tf.Operation] = set()
         self.sizes = Sizes()
         self.open_graphs: list[tf.Graph] = []
+        # For each graph, the first op of the call that is being rewritten.
+        self.starts: dict[tf.Graph, int] = {}
         # Why nothing in the function at hand can be changed.
         self._obstacle = ""
 
@@ -54,6 +56,13 @@ class _Trace:
         recorded = junction if _private.is_on_a_tape(inputs) else None
         self.candidates[outputs[0].op] = _Candidate(chains, recorded)
         return [junction]
+
+    def _is_exposed(self, tensor: tf.Tensor) -> bool:
+        """Whether it is a float that the call was given or has captured."""
+        graph = tensor.graph
+        is_older = _private.position_of(tensor.op) < self.starts.get(graph, 0)
+        captured = getattr(graph, "internal_captures", ())
+        return tensor.dtype.is_floating and (is_older or any(x is tensor for x in captured))
 
     def rewrite_ops(self, ops: Sequence[tf.Operation], returned: Sequence[tf.Tensor]) -> bool:
         """Returns whether anything changed."""
@@ -78,7 +87,7 @@ class _Trace:
         try:
             if self._obstacle:
                 raise Unfusable(self._obstacle)
-            fused = rewrite(candidate.chains, self.sizes, returned)
+            fused = rewrite(candidate.chains, self.sizes, returned, self._is_exposed)
         except Unfusable as error:
             self.entries.setdefault(softmax, Entry(softmax.name, False, str(error)))
             if isinstance(error, Returned):
@@ -138,7 +147,10 @@ class Region:
     @tf.autograph.experimental.do_not_convert
     def finish(self, result: _Result) -> _Result:
         returned = [x for x in tf.nest.flatten(result) if isinstance(x, tf.Tensor)]
-        self._trace.rewrite_ops(self._graph.get_operations()[self._start :], returned)
+        ops = self._graph.get_operations()[self._start :]
+        self._trace.starts[self._graph] = _private.position_of(ops[0]) if ops else 0
+        self._trace.rewrite_ops(ops, returned)
+        del self._trace.starts[self._graph]
         if self._is_outermost:
             self._on_report(Report(self._trace.entries.values()))
         return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -18,7 +18,12 @@ class Returned(Unfusable):
     """The caller may yet drop them."""
 
 
-def rewrite(candidates: Sequence[Chain], sizes: Sizes, returned: Sequence[tf.Tensor]) -> tf.Tensor:
+def rewrite(
+    candidates: Sequence[Chain],
+    sizes: Sizes,
+    returned: Sequence[tf.Tensor],
+    is_exposed: Callable[[tf.Tensor], bool],
+) -> tf.Tensor:
     """Returns the fused result, which the second product's readers now read.
 
     The stock ops stay in the graph and stay right, in case a tensor of theirs is used later.
@@ -26,7 +31,7 @@ def rewrite(candidates: Sequence[Chain], sizes: Sizes, returned: Sequence[tf.Ten
     errors = []
     for chain in candidates:
         try:
-            site = Site(chain, sizes)
+            site = Site(chain, sizes, is_exposed)
             _require_private(chain, site, returned)
             with tf.device(chain.second_product.device):
                 emitter = Emitter(site)

@@ -215,6 +215,8 @@ class Sizes:
         takes = (*_ops.COPIES, "Cast", "Reshape", "StridedSlice", "Unpack", "GatherV2", "Prod")
         if not (joins or op.type in takes) or op.inputs[0].shape.rank not in (0, 1):
             return None
+        if not op.inputs[0].dtype.is_integer:
+            return None
         operands = op.inputs[: len(op.inputs) - (op.type == "ConcatV2")] if joins else op.inputs[:1]
         parts = [self.entries(x) for x in operands]
         if any(part is None for part in parts):

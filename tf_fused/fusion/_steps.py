@@ -43,8 +43,8 @@ class Fill:
 
 
 class Site:
-    def __init__(self, chain: Chain, sizes: Sizes) -> None:
-        self.atoms = Atoms(sizes)
+    def __init__(self, chain: Chain, sizes: Sizes, is_exposed: Callable[[tf.Tensor], bool]) -> None:
+        self.atoms = Atoms(sizes, is_exposed)
         self.scale = 1.0
         self.query_factors: list[Term] = []
         # The logits are `cap * tanh(scale * query @ key^T)` if there is one.
@@ -116,6 +116,7 @@ class Site:
         _require(set(summed) <= set(values) <= {*weights, *result}, "it sums one operand alone")
         self.value = self._operand(op.inputs[not side], values, axes)
         self.value_features = self.atoms.leaves(*(axes[x] for x in values if x not in weights))
+        self.result_type = op.outputs[0].dtype
         self.result_axes = [axes[label] for label in result]
 
     def _step(self, op: tf.Operation) -> None:
@@ -165,10 +166,15 @@ class Site:
     def _factor(self, op: tf.Operation) -> float | Term:
         view, exponent = self._view(self._other(op)), 1 if op.type == "Mul" else -1
         number = uniform_value(view.tensor)
-        if number is None:
+        if number is None or self._is_trained(view.tensor):
             return Term(self.atoms.source(view), exponent=exponent)
         _require(number != 0 and math.isfinite(number), f"its factor is {number}")
         return number**exponent
+
+    def _is_trained(self, constant: tf.Tensor) -> bool:
+        """Then it cannot become a number."""
+        sources = (x for x in constant.op.inputs if x.dtype.is_floating)
+        return self.atoms.is_exposed(constant) or any(map(self._is_trained, sources))
 
     def _scale_logits(self, op: tf.Operation) -> None:
         factor = self._factor(op)
@@ -202,7 +208,8 @@ class Site:
         """A sum that broadcasts stays in its parts, which are smaller."""
         view = self.atoms.source(view)
         op, sizes = view.tensor.op, self.atoms.sizes
-        if op.type in _ops.ADDITIONS and all(x.shape.rank for x in op.inputs):
+        is_sum = op.type in _ops.ADDITIONS and not self.atoms.is_exposed(view.tensor)
+        if is_sum and all(x.shape.rank for x in op.inputs):
             own = [[size != ONE for size in sizes.of(x)] for x in (*op.inputs, view.tensor)]
             if min(map(sum, own[:2])) < sum(own[2]):
                 for part in op.inputs:
