@@ -74,7 +74,7 @@ def test_vectorized_map_gives_each_entry_its_own_gradients(case, xla):
 
     results = mapped(stack)
     for i, x in enumerate(stack):
-        assert checks.same_bits([result[i] for result in results], step(x))
+        assert checks.same_kernel_bits(case, [result[i] for result in results], step(x))
 
 
 @with_and_without_xla
@@ -116,11 +116,11 @@ def test_many_python_threads_at_once(mode):
         expected = step(inputs, upstreams)
         if mode != "eager":
             step = tf.function(step, autograph=False, jit_compile=mode == "xla")
-        jobs += 8 * [(step, inputs, upstreams, expected)]
+        jobs += 8 * [(case, step, inputs, upstreams, expected)]
 
     def agrees(job):
-        step, inputs, upstreams, expected = job
-        return checks.same_bits(step(inputs, upstreams), expected)
+        case, step, inputs, upstreams, expected = job
+        return checks.same_kernel_bits(case, step(inputs, upstreams), expected)
 
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(agrees, jobs + jobs[::-1]))

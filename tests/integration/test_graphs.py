@@ -34,7 +34,7 @@ def test_unknown_sizes(case, backend):
     checks.assert_matches_oracle(case, tf.float64, runner=runner)
 
 
-@checks.every_case(op_table.SMALL)
+@checks.every_case({name: x for name, x in op_table.SMALL.items() if not x.stock_results})
 def test_the_graph_holds_fused_ops_and_no_arithmetic(case):
     inputs, upstreams, _ = checks.prepare(case, tf.float32)
     types = {op.type for op in trace(case, inputs, upstreams).graph.get_operations()}

@@ -23,7 +23,8 @@ keras.config.backend = lambda: "jax"
 import tf_fused
 from tf_fused import *
 print(float(einsum("i,i", [1.0, 2.0], [3.0, 4.0])))
-for statement in "tf_fused.layers", "tf_fused.fuse", "from tf_fused.layers import StochasticDepth":
+fusing = "tf_fused.fuse(keras.layers.Identity())"
+for statement in "tf_fused.layers", fusing, "from tf_fused.layers import StochasticDepth":
     try:
         exec(statement)
     except ImportError as error:

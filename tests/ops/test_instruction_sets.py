@@ -34,6 +34,8 @@ def test_the_kernel_tests_pass_under(isa):
     if isa not in INFO["available_isas"]:
         pytest.skip(f"this processor lacks {isa}")
     arguments = ["-m", "pytest", "-q", "-x", "-n0", "-m", "kernels", "-p", "no:cacheprovider"]
+    # Stock ops do not depend on our instruction set.
+    arguments += ["-k", "not reference"]
     assert " passed" in checks.output_of(*arguments, TF_FUSED_MAX_ISA=isa)
 
 

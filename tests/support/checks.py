@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import comparison
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -107,6 +108,19 @@ def same_bits(first, second):
 
     pairs = zip(map(array, first), map(array, second), strict=True)
     return all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs)
+
+
+def same_kernel_bits(case, first, second):
+    """A result that stock ops finish need only be within a few of its own roundings."""
+    first, second = list(first), list(second)
+    for i in reversed(case.stock_results):
+        a, b = first.pop(i), second.pop(i)
+        step = float(ml_dtypes.finfo(a.dtype.as_numpy_dtype).eps) * np.abs(as_float64(b)).max(
+            initial=0
+        )
+        if not largest_error(a, as_float64(b)) <= 4 * step:
+            return False
+    return same_bits(first, second)
 
 
 def run_python(*arguments, cwd=ROOT, python=sys.executable, timeout=None, **environment):

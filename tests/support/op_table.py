@@ -19,7 +19,7 @@ import tf_fused
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """All but `fused` and `stock` are the row's."""
+    """All but `fused`, `stock` and `stock_results` are the row's."""
 
     shapes: list
     fused: Callable
@@ -28,6 +28,8 @@ class Case:
     scales: tuple = ()
     float32_inputs: tuple = ()
     transform: Callable | None = None
+    # The results that stock ops finish. XLA rounds those differently.
+    stock_results: tuple = ()
 
 
 def _attention(shapes, **options):
@@ -167,7 +169,9 @@ def _additive_scores(shapes):
 
 def as_case(row):
     fused, stock = globals()[f"_{row.kind}"](row.shapes, **row.options)
-    return Case(row.shapes, fused, row.oracle, stock, row.scales, row.float32_inputs, row.transform)
+    inputs = row.scales, row.float32_inputs, row.transform
+    logsumexp = (1,) if row.options.get("return_logsumexp") else ()
+    return Case(row.shapes, fused, row.oracle, stock, *inputs, logsumexp)
 
 
 def _cases_of(make_row):
