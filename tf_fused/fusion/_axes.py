@@ -106,15 +106,17 @@ class Atoms:
             raise Unfusable("it drops an axis whose size is not known to be 1")
         return axes
 
-    def source(self, view: View, repeats: bool = True) -> View:
+    def source(self, view: View, repeats: bool = True, trained: bool = True) -> View:
         """The tensor that `view` only rearranges, or with `repeats` also copies."""
-        while earlier := self.step_back(view, repeats):
+        while not (trained and self.is_exposed(view.tensor)):
+            if not (earlier := self._step_back(view, repeats)):
+                break
             view = earlier
         return view
 
-    def step_back(self, view: View, repeats: bool = True) -> View | None:
+    def _step_back(self, view: View, repeats: bool) -> View | None:
         op = view.tensor.op
-        if not op.inputs or op.inputs[0].shape.rank is None or self.is_exposed(view.tensor):
+        if not op.inputs or op.inputs[0].shape.rank is None:
             return None
         moved = _ops.source_axes(op)
         try:

@@ -79,7 +79,7 @@ class Masks:
 
     def parts(self, test: Test) -> Iterator[Test | Band]:
         """All of these hold where `test` does."""
-        view = self._atoms.source(test.view)
+        view = self._atoms.source(test.view, trained=False)
         test, op = dataclasses.replace(test, view=view), view.tensor.op
         number = uniform_value(view.tensor)
         if number is not None and (number > test.threshold) != test.negated:
@@ -104,6 +104,8 @@ class Masks:
         """Where a bias is 0, if elsewhere it is one number that hides a key."""
         view = self._atoms.source(view)
         op = view.tensor.op
+        if self._atoms.is_exposed(view.tensor):
+            return None
         numbers = list(map(uniform_value, op.inputs))
         if op.type == "Cast" and op.inputs[0].dtype.is_floating:
             return self.of_a_bias(self._input(view, 0), coefficient)
@@ -179,7 +181,7 @@ class Masks:
         smaller, gap = _COMPARISONS[op.type]
         if negated:
             smaller, gap = 1 - smaller, 1 - gap
-        low = self._atoms.source(self._input(view, smaller))
+        low = self._atoms.source(self._input(view, smaller), trained=False)
         takes_magnitude = low.tensor.op.type == "Abs"
         left = self._affine(self._input(low, 0) if takes_magnitude else low)
         right = self._affine(self._input(view, 1 - smaller))
@@ -208,7 +210,7 @@ class Masks:
 
     def _affine(self, view: View) -> np.ndarray | None:
         """`(a, b, c)` if the tensor is the integer `a * query + b * key + c`."""
-        view = self._atoms.source(view)
+        view = self._atoms.source(view, trained=False)
         op = view.tensor.op
         if not view.tensor.dtype.is_integer and view.tensor.dtype not in (tf.float32, tf.float64):
             return None
