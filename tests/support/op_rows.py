@@ -463,9 +463,25 @@ def _hard(name, make, shifts, peak):
     }
 
 
+def _extended(oracle):
+    """Where sums cancel, an oracle in float64 errs as much as the float64 call that it judges."""
+
+    def cast(arrays, dtype):
+        return [np.asarray(x, dtype) for x in arrays]
+
+    def in_long_double(*inputs):
+        results, backward = oracle(*cast(inputs, np.longdouble))
+        return cast(results, float), lambda *us: cast(backward(*cast(us, np.longdouble)), float)
+
+    return in_long_double
+
+
 def _hard_attention(name, query, key):
     make = functools.partial(attention, query, key, biases=[(query[-3], key[-3])])
-    return _hard(name, make, (0, 10, 10, 0), (3, 12))
+    rows = _hard(name, make, (0, 10, 10, 0), (3, 12))
+    return {
+        name: dataclasses.replace(row, oracle=_extended(row.oracle)) for name, row in rows.items()
+    }
 
 
 _BLOCKS = random_layout(4, 5, 16, 0.6)
