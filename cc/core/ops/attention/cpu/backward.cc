@@ -215,6 +215,8 @@ class Worker {
     span_ = BlocksIn(schedule_.blocks, schedule_.spans[step.span]);
     reach_ = Overlap(span_, BlocksIn(schedule_.blocks, visible_.SelectRows()));
     softmax_.SelectRows(call_, [&](int64_t row) { visible_.HideRow(row); });
+    if (schedule_.means_from_weights)
+      softmax_.TakePivotsFrom(call_.input(kSavedOutput), call_.input(kUpstream));
     terms_.SelectRows();
     dropout_.SelectRows();
     dbiases_.SelectRows(step.chunk);

@@ -10,6 +10,8 @@
 // and are ignored here.
 #pragma once
 
+#include <cmath>
+
 #include "cc/core/ops/attention/cpu/softmax.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
@@ -37,6 +39,7 @@ class SoftmaxGradient {
                       1 / saved.total,
                       WeightOf(SinkOf<T>(rows_.problem(), rows_[row].head), saved),
                       dlogsumexp ? dlogsumexp->as<T>()[token] : 0,
+                      0,
                       {0, 0}};
       if (saved.total == 0) sees_nothing(row);
     }
@@ -59,6 +62,7 @@ class SoftmaxGradient {
   [[gnu::noinline]] void AddToMeans(const Tile& tile, Matrix<T> weights, Matrix<T> dweights) const {
     const auto add = [](Vec<T> a, Vec<T> b) TF_FUSED_LAMBDA { return a + b; };
     for (int64_t line = 0; line < tile.rows.size(); ++line) {
+      const T pivot = states_[tile.rows.begin + line].pivot;
       Vec<T> weighted = {}, total = {};
       ForEachChunk<T>(tile.keys.size(), [&](int64_t i, auto& x) TF_FUSED_LAMBDA {
         LoadChunk(weights.row(line) + i, x);
@@ -67,7 +71,7 @@ class SoftmaxGradient {
         total += Fold(x, add);
         const T* dweight = dweights.row(line) + i - kLanes<T>;
         TF_FUSED_UNROLL
-        for (Vec<T>& each : x) each *= Load(dweight += kLanes<T>);
+        for (Vec<T>& each : x) each *= Load(dweight += kLanes<T>) - pivot;
         weighted += Fold(x, add);
       });
       AddToMean(tile.rows.begin + line, {SumOfLanes(weighted), SumOfLanes(total)});
@@ -78,22 +82,20 @@ class SoftmaxGradient {
     states_[row].mean.weights += more.weights;
   }
   MeanSums SumsOf(int64_t row) const { return states_[row].mean; }
-  T MeanOf(int64_t row) const {
-    const State& state = states_[row];
-    return state.mean.weighted_dweights / (state.mean.weights + state.sink_weight);
-  }
+  T MeanOf(int64_t row) const { return states_[row].pivot + MeanBeyondPivot(row); }
 
   // The mean is also sum(upstream * output), but for the output's rounding.
   [[gnu::noinline]] void TakeMeansFrom(const Tensor& output, const Tensor& upstream) const {
-    const int64_t size = output.shape.dim(-1);
     for (int64_t row = 0; row < rows_.count(); ++row) {
-      const T* a = output.as<T>() + rows_[row].token * size;
-      const T* b = upstream.as<T>() + rows_[row].token * size;
-      Vec<T> dot = {};
-      ForEachVector<T>(size, [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
-        dot = Fma(Load(a + i, count), Load(b + i, count), dot);
-      });
-      AddToMean(row, {SumOfLanes(dot), 1 - states_[row].sink_weight});
+      AddToMean(row, {Dot(output, upstream, row), 1 - states_[row].sink_weight});
+    }
+  }
+
+  // For means that are summed from the weights. A half type's own rounding hides the gain.
+  [[gnu::noinline]] void TakePivotsFrom(const Tensor& output, const Tensor& upstream) const {
+    for (int64_t row = 0; SizeOf(output.dtype) == sizeof(T) && row < rows_.count(); ++row) {
+      const T dot = Dot(output, upstream, row);
+      states_[row].pivot = std::isfinite(dot) ? dot : 0;
     }
   }
 
@@ -101,14 +103,15 @@ class SoftmaxGradient {
   [[gnu::noinline]] void Differentiate(const Tile& tile, Matrix<T> weights,
                                        Matrix<T> dweights) const {
     for (int64_t line = 0; line < tile.rows.size(); ++line) {
-      const T mean = MeanOf(tile.rows.begin + line) - states_[tile.rows.begin + line].dlogsumexp;
+      const int64_t row = tile.rows.begin + line;
+      const T pivot = states_[row].pivot, rest = MeanBeyondPivot(row) - states_[row].dlogsumexp;
       T* const to = dweights.row(line);
       const T* const from = weights.row(line);
       ForEachChunk<T>(tile.keys.size(), [&](int64_t i, auto& x) TF_FUSED_LAMBDA {
         LoadChunk(to + i, x);
         const T* weight = from + i - kLanes<T>;
         TF_FUSED_UNROLL
-        for (Vec<T>& each : x) each = (each - mean) * Abs(Load(weight += kLanes<T>));
+        for (Vec<T>& each : x) each = (each - pivot - rest) * Abs(Load(weight += kLanes<T>));
         StoreChunk(to + i, x);
       });
     }
@@ -120,8 +123,27 @@ class SoftmaxGradient {
     T inverse_total;
     T sink_weight;
     T dlogsumexp;
+    // Taken off the dweights first, so that what is left of their mean is small and rounds finely.
+    T pivot;
     MeanSums mean;
   };
+
+  T MeanBeyondPivot(int64_t row) const {
+    const State& state = states_[row];
+    return (state.mean.weighted_dweights - state.sink_weight * state.pivot) /
+           (state.mean.weights + state.sink_weight);
+  }
+
+  T Dot(const Tensor& output, const Tensor& upstream, int64_t row) const {
+    const int64_t size = output.shape.dim(-1);
+    const T* a = output.as<T>() + rows_[row].token * size;
+    const T* b = upstream.as<T>() + rows_[row].token * size;
+    Vec<T> dot = {};
+    ForEachVector<T>(size, [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
+      dot = Fma(Load(a + i, count), Load(b + i, count), dot);
+    });
+    return SumOfLanes(dot);
+  }
 
   const Rows& rows_;
   State* states_;
