@@ -1,6 +1,7 @@
 """Sizes at and past what a machine, or a 32-bit offset, can hold."""
 
 import gc
+import multiprocessing
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -149,8 +150,7 @@ def resident_megabytes():
     return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
 
 
-@pytest.mark.slow
-def test_memory_is_flat_while_shapes_keep_changing():
+def growth_while_shapes_keep_changing():
     families = [
         lambda a, b: op_table.attention((a, 2, 8), (b, 2, 8), biases=[(a, b)]),
         lambda a, b: op_table.qkv_projection((a, b), (2, 4)),
@@ -171,5 +171,12 @@ def test_memory_is_flat_while_shapes_keep_changing():
         return resident_megabytes()
 
     warm = train(2000)
-    # Losing even half a kilobyte in each step would show.
-    assert train(10_000) - warm < 5
+    return train(10_000) - warm
+
+
+@pytest.mark.slow
+def test_memory_is_flat_while_shapes_keep_changing():
+    # In a new process: this one also grows by touching pages that earlier tests have freed.
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        # Losing even half a kilobyte in each step would show.
+        assert process.apply(growth_while_shapes_keep_changing) < 5
