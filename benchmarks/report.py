@@ -28,6 +28,7 @@ class Row:
     forward_unfused_gbs: float | None = None
     both_unfused_gbs: float | None = None
     peak_mb: float | None = None
+    first_s: float | None = None
     error: float | None = None
     note: str | None = None
 
@@ -46,6 +47,7 @@ _COLUMNS = [
     ("GB/s", ["forward_gbs", "both_gbs"], ".1f"),
     ("Unfused GB/s", ["forward_unfused_gbs", "both_unfused_gbs"], ".0f"),
     ("Peak MB", ["peak_mb"], ".0f"),
+    ("First call, s", ["first_s"], ".1f"),
     ("Error", ["error"], ".1e"),
     ("Note", ["note"], ""),
 ]

@@ -13,6 +13,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
 
 import contenders
 import evoformer_block
+import hub_models
 import keras
 import measure
 import report
@@ -33,7 +34,6 @@ _POLICY = flags.DEFINE_enum(
 _CSV = flags.DEFINE_string("csv", None, "Also write the table to this file.")
 _LIST = flags.DEFINE_bool("list", False, "Print the names of the workloads and stop.")
 
-_VOCABULARY = 30_522
 _SAME_COMPILER = {"fused": "stock", "fused_xla": "xla"}
 # `fuse` may cost any model 3%, whichever way it is compiled.
 _NO_SLOWER = 1 / 1.03
@@ -41,7 +41,7 @@ _NO_SLOWER = 1 / 1.03
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    make: Callable[[], Problem]
+    make: Callable[[], Problem | hub_models.Generation]
     # The least ratio to the faster baseline. _NO_SLOWER is to the one with the same compiler.
     target: float | None = None
     # The most memory, as a share of the faster baseline's.
@@ -50,25 +50,8 @@ class Workload:
     turns: int = 1
 
 
-def _encoder_layer(x: tf.Tensor, attention: Callable[..., tf.Tensor], dropout: float) -> tf.Tensor:
-    """As in BERT."""
-
-    def add_and_normalize(x: tf.Tensor, update: tf.Tensor) -> tf.Tensor:
-        return keras.layers.LayerNormalization()(x + keras.layers.Dropout(dropout)(update))
-
-    x = add_and_normalize(x, attention(x, x))
-    hidden = keras.layers.Dense(4 * x.shape[-1], "gelu")(x)
-    return add_and_normalize(x, keras.layers.Dense(x.shape[-1])(hidden))
-
-
-def _fused_copy(make: Callable[[], keras.Model], inputs: object, shape: tuple[int, ...]) -> Problem:
-    stock, fused = make(), tf_fused.fuse(make())
-    fused.set_weights(stock.get_weights())
-    return Problem(stock, fused, inputs, keras.random.normal(shape))
-
-
 def _layer(batch: int, length: int, kind: str = "multi_head") -> Problem:
-    """256 channels in heads of 32, without dropout, which is the stock layer's fastest case."""
+    """As in BERT, but without dropout, which is the stock layer's fastest case."""
 
     def make() -> keras.Model:
         attention = {
@@ -79,40 +62,34 @@ def _layer(batch: int, length: int, kind: str = "multi_head") -> Problem:
             "additive": lambda *inputs: keras.layers.AdditiveAttention()(list(inputs)),
         }[kind]
         x = keras.Input((length, 256))
-        return keras.Model(x, _encoder_layer(x, attention, dropout=0))
+        y = keras.layers.LayerNormalization()(x + attention(x, x))
+        update = keras.layers.Dense(256)(keras.layers.Dense(1024, "gelu")(y))
+        return keras.Model(x, keras.layers.LayerNormalization()(y + update))
 
     shape = batch, length, 256
-    return _fused_copy(make, keras.random.normal(shape), shape)
-
-
-def _bert_base(batch: int, length: int) -> Problem:
-    """With its dropout, and a padding mask that hides nothing, so that no tile is skipped."""
-
-    def make() -> keras.Model:
-        ids, mask = keras.Input((length,), dtype="int32"), keras.Input((1, length), dtype="bool")
-        tokens, positions = (keras.layers.Embedding(n, 768) for n in (_VOCABULARY, length))
-        x = tokens(ids) + positions(keras.ops.cumsum(keras.ops.ones_like(ids), 1) - 1)
-        x = keras.layers.Dropout(0.1)(keras.layers.LayerNormalization()(x))
-        for _ in range(12):
-            attention = keras.layers.MultiHeadAttention(12, 64, dropout=0.1)
-            x = _encoder_layer(x, functools.partial(attention, attention_mask=mask), dropout=0.1)
-        return keras.Model([ids, mask], x)
-
-    ids = keras.random.randint((batch, length), 0, _VOCABULARY)
-    return _fused_copy(make, [ids, tf.ones((batch, 1, length), tf.bool)], (batch, length, 768))
+    batch_and_targets = (keras.random.normal(shape) for _ in range(2))
+    return Problem(*step_comparison.stock_and_fused(make), *batch_and_targets)
 
 
 _TABLE = {
+    "llama3": Workload(lambda: hub_models.decoder("Llama3", 2048), 1.7, 1 / 2),
+    "mistral": Workload(lambda: hub_models.decoder("Mistral", 2048), 2.6, 1 / 2),
+    "gemma2": Workload(lambda: hub_models.decoder("Gemma", 2048), 1.8, 1 / 2),
+    "t5_small": Workload(lambda: hub_models.t5_small(2, 512), 1.2, 2 / 3),
+    "swin_tiny": Workload(lambda: hub_models.swin_tiny(8), 1.1, 2 / 3),
+    "bert_base": Workload(lambda: hub_models.bert_base(2, 512), 1.2, 2 / 3),
+    "generate": Workload(lambda: hub_models.Generation("Llama3", 1536, 128), 2.0),
     "evoformer_block": Workload(lambda: evoformer_block.make_problem(128, 256), 1.5, 0.5),
     "layer_768": Workload(lambda: _layer(4, 768), 1.3, turns=2),
     "layer_2048": Workload(lambda: _layer(1, 2048), 1.3),
-    "bert_base_512": Workload(lambda: _bert_base(1, 512), 1.1),
     "short_8": Workload(lambda: _layer(64, 8), _NO_SLOWER, turns=7),
     "short_16_single": Workload(lambda: _layer(1, 16), _NO_SLOWER, turns=7),
     "short_64": Workload(lambda: _layer(8, 64), _NO_SLOWER, turns=7),
     "short_grouped_16": Workload(lambda: _layer(32, 16, "grouped"), _NO_SLOWER, turns=7),
     "short_additive_8": Workload(lambda: _layer(64, 8, "additive"), _NO_SLOWER, turns=7),
-    "bert_base_512_batch_4": Workload(lambda: _bert_base(4, 512)),
+    "short_llama3_64": Workload(lambda: hub_models.decoder("Llama3", 64), _NO_SLOWER, turns=5),
+    "bert_base_512": Workload(lambda: hub_models.bert_base(1, 512)),
+    "bert_base_512_batch_4": Workload(lambda: hub_models.bert_base(4, 512)),
     "vit_block": Workload(lambda: vit_block.make_problem(32, 0.4)),
 }
 
@@ -136,7 +113,7 @@ def _verdict(workload: Workload, row: report.Row, rows: Mapping[str, report.Row]
 def _measure(name: str) -> list[report.Row]:
     workload = _TABLE[name]
     keras.utils.set_random_seed(0)
-    steps = workload.make().training_steps()
+    steps = workload.make().steps()
     calls = {(version, "both"): measure.timer_of(step) for version, step in steps.items()}
     seconds = measure.median_seconds(calls, workload.turns * step_comparison.ROUNDS.value)
     baselines = [seconds[version, "both"] for version in contenders.BASELINES if version in steps]
@@ -148,6 +125,7 @@ def _measure(name: str) -> list[report.Row]:
             both_ms=1e3 * seconds[version, "both"],
             both_ratio=min(baselines) / seconds[version, "both"] if baselines else None,
             peak_mb=step.peak_megabytes,
+            first_s=step.first_seconds,
         )
         for version, step in steps.items()
     }

@@ -6,7 +6,6 @@ The weights come from Hugging Face (about 1 GB on the first run).
 from __future__ import annotations
 
 import functools
-import sys
 
 import keras
 import step_comparison
@@ -15,12 +14,7 @@ from absl import app, flags, logging
 
 import tf_fused
 
-try:
-    import keras_hub
-except ImportError as error:
-    sys.exit(
-        f"KerasHub did not import ({error}). In the clone, run: pip install '.[examples,keras-hub]'"
-    )
+keras_hub = step_comparison.import_keras_hub()
 
 _MODELS = flags.DEFINE_list("models", "bert,gpt2", "Which of the two to run.")
 _BERT = flags.DEFINE_string("bert", "hf://google-bert/bert-base-uncased", "A preset or a folder.")

@@ -14,6 +14,8 @@ import keras
 import tensorflow as tf
 from absl import app, flags
 
+import tf_fused
+
 # Where oneDNN is off, only this allocator counts memory. TensorFlow chooses at its first op.
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 
@@ -35,13 +37,17 @@ class Step:
         self._device = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
         # The most that TensorFlow's allocator held, beyond weights, optimizer state and batch.
         self.peak_megabytes = 0.0
+        # With tracing and compiling.
+        self.first_seconds = 0.0
 
     def __call__(self) -> None:
         memory = tf.config.experimental
         memory.reset_memory_stats(self._device)
         before = memory.get_memory_info(self._device)["current"]
+        start = time.perf_counter()
         # Reading the loss waits for XLA, which returns before it has finished.
         self._function(*self._batch).numpy()
+        self.first_seconds = self.first_seconds or time.perf_counter() - start
         self.peak_megabytes = (memory.get_memory_info(self._device)["peak"] - before) / 1e6
 
 
@@ -55,7 +61,7 @@ class Problem:
     targets: Any
     loss: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = keras.losses.mean_squared_error
 
-    def training_steps(self) -> dict[str, Step]:
+    def steps(self) -> dict[str, Step]:
         """Each runs forward, backward and Adam's update."""
         stock, fused = self._trainer(self.stock), self._trainer(self.fused)
 
@@ -78,7 +84,7 @@ class Problem:
         return print_match("gradients", stock[1], fused[1]) and outputs_match
 
     def print_times_and_memory(self) -> None:
-        steps = self.training_steps()
+        steps = self.steps()
         times: dict[str, list[float]] = {name: [] for name in steps}
         for _ in range(1 + ROUNDS.value):
             for name, step in steps.items():
@@ -110,6 +116,23 @@ class Problem:
             pairs = zip(tf.nest.flatten(targets), tf.nest.flatten(outputs), strict=True)
             loss = sum(tf.reduce_mean(self.loss(y, tf.cast(x, tf.float32))) for y, x in pairs)
         return loss, outputs, tape.gradient(loss, model.trainable_variables)
+
+
+def stock_and_fused(make: Callable[[], keras.Model]) -> tuple[keras.Model, keras.Model]:
+    stock, fused = make(), tf_fused.fuse(make())
+    fused.set_weights(stock.get_weights())
+    return stock, fused
+
+
+def import_keras_hub() -> Any:
+    try:
+        import keras_hub
+    except ImportError as error:
+        sys.exit(
+            f"KerasHub did not import ({error}). In the clone, run: "
+            "pip install '.[examples,keras-hub]'"
+        )
+    return keras_hub
 
 
 def print_match(name: str, stock: Any, fused: Any) -> bool:

@@ -83,7 +83,9 @@ class Emitter:
         start = min(
             (in_order.index(x) for x in atoms.leaves(site.keys) if x in in_order), default=0
         )
-        leading = [(x,) for x in shared if in_order.index(x) < start]
+        leading: list[Axis] = [(x,) for x in shared if in_order.index(x) < start]
+        # A batch of 1 stays: XLA would update a cache a second time, to give it another shape.
+        leading = [()] * (len(self._key.axes) - 3 - len(leading)) + leading
         key_heads = tuple(x for x in shared if in_order.index(x) > start)
         taken = atoms.leaves(shared, self._queries, site.value_features)
         heads = key_heads + tuple(x for x in atoms.leaves(*site.result_axes) if x not in taken)
