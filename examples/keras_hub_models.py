@@ -6,8 +6,10 @@ The weights come from Hugging Face (about 1 GB on the first run).
 from __future__ import annotations
 
 import functools
+from pydoc_data.topics import topics
 
 import keras
+import numpy as np
 import step_comparison
 import tensorflow as tf
 from absl import app, flags, logging
@@ -20,6 +22,9 @@ _MODELS = flags.DEFINE_list("models", "bert,gpt2", "Which of the two to run.")
 _BERT = flags.DEFINE_string("bert", "hf://google-bert/bert-base-uncased", "A preset or a folder.")
 _GPT2 = flags.DEFINE_string("gpt2", "hf://openai-community/gpt2", "A preset or a folder.")
 _LENGTH = flags.DEFINE_integer("length", 512, "Tokens in each input.", 16, 512)
+_FINE_TUNE = flags.DEFINE_integer(
+    "fine_tune", 0, "Steps for which both GPT-2s train, to compare their losses.", lower_bound=0
+)
 
 _PASSAGE = (
     "The harbour froze early that year, and the ferries stayed tied to the quay until March. "
@@ -55,6 +60,29 @@ def _bert() -> bool:
     return all(verdicts)
 
 
+def _fine_tuning_losses(model: keras.Model) -> np.ndarray:
+    """On excerpts of Python's own help texts, and without dropout, whose draws would differ."""
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.Dropout):
+            layer.rate = 0.0
+    text, size = " ".join(" ".join(topics.values()).split()), 8 * _LENGTH.value
+    excerpts = [text[i * size % (len(text) - size) :][:size] for i in range(_FINE_TUNE.value)]
+    model.compile(keras.optimizers.Adam(5e-5))
+    losses = []
+    for excerpt in excerpts:
+        model.reset_metrics()
+        batch = model.preprocessor([excerpt], sequence_length=_LENGTH.value)
+        losses.append(keras.Model.train_on_batch(model, *batch, return_dict=True)["loss"])
+    return np.array(losses)
+
+
+def _fine_tuning_agrees(stock: keras.Model, fused: keras.Model) -> bool:
+    expected, actual = map(_fine_tuning_losses, (stock, fused))
+    for step in sorted({*range(0, len(actual), 20), len(actual) - 1}):
+        print(f"  step {step + 1}: loss {expected[step]:.5f} stock, {actual[step]:.5f} fused")
+    return step_comparison.print_match("losses", expected, actual)
+
+
 def _gpt2() -> bool:
     stock, fused = (keras_hub.models.GPT2CausalLM.from_preset(_GPT2.value) for _ in range(2))
     tf_fused.fuse(fused)
@@ -70,6 +98,8 @@ def _gpt2() -> bool:
     verdicts.append(generations[0] == generations[1])
     print(f"greedy generations: {'match' if verdicts[-1] else 'MISMATCH'}")
     print(*(f"  {text!r}" for text in generations[1]), sep="\n", flush=True)
+    if _FINE_TUNE.value:
+        verdicts.append(_fine_tuning_agrees(stock, fused))
     loss = functools.partial(keras.losses.sparse_categorical_crossentropy, from_logits=True)
     step_comparison.Problem(stock, fused, inputs, next_tokens, loss).print_times_and_memory()
     return all(verdicts)

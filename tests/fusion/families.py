@@ -4,9 +4,13 @@ Prints one line for each, and fails if any changes or keeps a stock softmax.
 """
 
 import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "support"))
 
 import keras
 import numpy as np
+import routes
 import tensorflow as tf
 from keras_hub import models
 from keras_hub.src.models.stable_diffusion_3.mmdit import MMDiT
@@ -87,6 +91,10 @@ FAMILIES = {
 }
 
 
+# One for each way of attending to a cache.
+GENERATING = ("GPT-2", "Llama 3", "Mistral", "Gemma 2", "BLOOM", "gpt-oss")
+
+
 def input_like(spec, random):
     """The first sequence is padded on the left, so that some queries see no key."""
     shape = [2, *(size or LENGTH for size in spec.shape[1:])]
@@ -142,7 +150,32 @@ def check(family):
     return sites and not left and error < 1e-4
 
 
+def generates_the_same(family):
+    kind, options = FAMILIES[family]
+    model = getattr(models, kind.__name__.replace("Backbone", "CausalLM"))(
+        backbone=kind(**options), preprocessor=None
+    )
+    random = np.random.default_rng(0)
+    for weight in model.trainable_variables:
+        weight.assign_add(random.normal(size=weight.shape))
+    prompt = {
+        "token_ids": random.integers(20, size=(2, LENGTH)),
+        "padding_mask": np.arange(LENGTH) < [[3], [5]],
+    }
+    model.compile(sampler="greedy", jit_compile=True)
+    expected = model.generate(prompt, stop_token_ids=None)["token_ids"]
+    with routes.recorded() as taken:
+        actual = tf_fused.fuse(model).generate(prompt, stop_token_ids=None)["token_ids"]
+    is_same = np.array_equal(actual, expected) and len(np.unique(expected[:, 5:])) > 1
+    print(f"{family}: generates {'the same' if is_same else 'OTHER'} tokens, by {sorted(taken)}")
+    return is_same and taken
+
+
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)
-    failed = [family for family in sys.argv[1:] or FAMILIES if not check(family)]
+    chosen = sys.argv[1:] or FAMILIES
+    failed = [family for family in chosen if not check(family)]
+    failed += [
+        family for family in GENERATING if family in chosen and not generates_the_same(family)
+    ]
     sys.exit(f"failed: {failed}" if failed else 0)

@@ -212,12 +212,20 @@ def triangle(length):
     return tf.linalg.band_part(tf.ones([length, length]), -1, 0)
 
 
+def cut_band(length, row):
+    size = length * (1 + row)
+    band = tf.linalg.band_part(tf.ones([size, size], tf.bool), tf.minimum(size, 2), 0)
+    return tf.slice(band, [row, 0], [length, length])
+
+
 BANDS = {
     "ranges": (lambda x, n: tf.where(distances(n) >= 0, x, -1e9), []),
     "window": (lambda x, n: tf.where((distances(n) < 0) | (distances(n) > 2), -1e9, x), [2, 0]),
     "magnitude": (lambda x, n: tf.where(tf.abs(distances(n)) < 3, x, -1e9), [4, 0]),
     "band_part": (lambda x, n: x + (1 - triangle(n)) * -1e9, []),
     "subtracted": (lambda x, n: x - 1e4 * (1 - triangle(n)), []),
+    "clipped and cut": (lambda x, n: tf.where(cut_band(n, 0), x, -1e9), [2, 0]),
+    "cut lower down": (lambda x, n: tf.where(cut_band(n, 1), x, -1e9), [2, 0]),
     "equal to 0": (lambda x, n: tf.where(tf.equal(triangle(n), 0), -np.inf, x), []),
 }
 
@@ -241,6 +249,33 @@ def test_repeated_keys_are_read_once(repeat):
     function, inputs = self_attention(lambda x, n: x, repeat), [random(2, 9, 8)]
     assert_unchanged(function, inputs, known=False)
     assert the_op(function, inputs, False).inputs[1].shape[-2] == 2
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["known sizes", "unknown sizes"])
+def test_heads_that_are_merged_into_the_batch(known):
+    def function(x, sees):
+        merged = tf.reshape(heads_of(x, 4), [-1, tf.shape(x)[1], 2])
+        logits = tf.matmul(merged / 2, tf.sin(merged), transpose_b=True)
+        return tf.nn.softmax(logits + hiding(tf.repeat(sees, 4, 0))) @ merged
+
+    assert_unchanged(function, [random(2, 9, 8), random(2, 1, 9) > 0], known=known)
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["known sizes", "unknown sizes"])
+def test_biases_of_rows_and_columns_are_not_expanded_to_all_pairs(known):
+    def function(x, rows, columns):
+        x = tf.ensure_shape(x, [None, 35, 4])
+        grid = tf.reshape(x, [-1, 5, 7, 4])
+        logits = tf.reshape(tf.matmul(x, tf.sin(x), transpose_b=True) / 3, [-1, 5, 7, 5, 7])
+        logits += tf.einsum("bhwc,hkc->bhwk", grid, tf.reshape(rows, [5, 5, 4]))[..., None]
+        logits -= tf.einsum("bhwc,wkc->bhwk", grid, tf.reshape(columns, [7, 7, 4]))[..., None, :]
+        return tf.nn.softmax(tf.reshape(logits, [-1, 35, 35])) @ x
+
+    inputs = [random(2, 35, 4), random(25, 4), random(49, 4)]
+    assert_unchanged(function, inputs, known=known)
+    op = the_op(function, inputs, known)
+    assert op.inputs[0].shape[-1] == 4 + 5 + 7
+    assert not any(x.dtype.is_floating for x in op.inputs[3:])
 
 
 DROPOUTS = {

@@ -1,5 +1,6 @@
 """`fuse` and `fusion_report` on functions, control flow, SavedModels and hand-written layers."""
 
+import checks
 import keras
 import numpy as np
 import pytest
@@ -84,11 +85,36 @@ def test_a_loaded_model_and_its_signature(tmp_path):
     assert_same(served.values(), [module(X)])
 
 
-def test_a_nested_function_with_a_custom_gradient_stays_stock():
-    module = Module(tf.nn.silu)
-    assert "custom gradient" in tf_fused.fusion_report(module, X)[0].reason
-    assert_same(*(results_and_gradients(f, [X]) for f in (tf_fused.fuse(module), module)))
-    assert_runs_the_kernels(tf_fused.fuse(module.__call__), module)
+@tf.custom_gradient
+def with_a_false_gradient(x):
+    inside = tf.cos(x)
+    return 2 * x, lambda upstream: upstream * inside * x
+
+
+@pytest.mark.parametrize("activation", [tf.nn.silu, with_a_false_gradient], ids=["silu", "own"])
+@pytest.mark.parametrize("loaded", [False, True], ids=["nested", "loaded"])
+def test_a_called_function_keeps_its_custom_gradients(activation, loaded, tmp_path):
+    module = tf.Module()
+    inner = tf.function(lambda x: activation(attend(activation(x))))
+    module.f = tf.function(lambda x: activation(inner(x)), [tf.TensorSpec([None, None, 4])])
+    tf.saved_model.save(module, tmp_path)
+    target = tf.saved_model.load(tmp_path) if loaded else module
+    assert_runs_the_kernels(tf_fused.fuse(lambda x: target.f(x)), module.f)
+
+
+def test_a_custom_gradient_after_dropout_sees_the_fused_draws():
+    @tf.custom_gradient
+    def echo(x):
+        return tf.identity(x), lambda _: x
+
+    @tf.function
+    def function(x, values):
+        weights = tf.nn.dropout(tf.nn.softmax(tf.matmul(x, x, transpose_b=True)), 0.5)
+        return echo(weights @ values)
+
+    inputs = [X, tf.eye(20, batch_shape=[2])]
+    weights, _, dvalues = results_and_gradients(tf_fused.fuse(lambda *x: function(*x)), inputs)
+    assert_same([dvalues], [tf.matmul(weights, weights, transpose_a=True)])
 
 
 def test_options_are_kept_and_twice_is_once():
@@ -191,8 +217,99 @@ def test_a_layer_that_calls_a_tf_function():
 
     layer = tf_fused.fuse(Calling())
     assert_runs_the_kernels(tf.function(layer), attend)
-    actual = tf.function(lambda: results_and_gradients(layer, [X]))()
+    actual, ran = kernels_in(tf.function(lambda: results_and_gradients(layer, [X])))
+    assert ran == [True, True]
     assert_same(actual, results_and_gradients(attend, [X]))
+
+
+@pytest.mark.parametrize("persistent", [False, True], ids=["once", "persistent"])
+def test_a_layer_that_calls_a_function_with_variables(persistent):
+    module = Module(tf.nn.silu)
+
+    class Calling(keras.layers.Layer):
+        def call(self, x):
+            return module(tf.sin(x))
+
+    def gradients(layer):
+        with tf.GradientTape(persistent) as tape:
+            tape.watch(X)
+            loss = layer(X) ** 2
+        return tape.gradient(loss, [X, module.weight])
+
+    actual, ran = kernels_in(lambda: tf.function(gradients)(tf_fused.fuse(Calling())))
+    assert persistent or ran == [True, True]
+    assert_same(actual, gradients(Calling()), 1e-4)
+
+
+class Projecting(keras.layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.dense = keras.layers.Dense(12)
+
+    def call(self, x):
+        q, k, v = keras.ops.split(self.dense(x), 3, -1)
+        logits = keras.ops.cast(keras.ops.einsum("bqd,bkd->bqk", q, k), "float32")
+        return keras.ops.cast(keras.ops.softmax(logits / 2), v.dtype) @ v
+
+
+def with_lora(layer):
+    layer.dense.enable_lora(2)
+    layer.dense.lora_kernel_b.assign(random(2, 12))
+
+
+@pytest.mark.parametrize(
+    ("policy", "change", "tolerance"),
+    [
+        ("float32", with_lora, 2e-5),
+        ("float32", lambda layer: layer.dense.quantize("int8"), 2e-5),
+        ("mixed_bfloat16", lambda _: None, 3e-2),
+        ("mixed_float16", lambda _: None, 4e-3),
+    ],
+    ids=["lora", "int8", "bfloat16", "float16"],
+)
+def test_a_hand_written_layer_keeps_its_other_features(policy, change, tolerance, request):
+    request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
+    keras.config.set_dtype_policy(policy)
+    layer = Projecting()
+    layer(X)
+    change(layer)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x) ** 2
+        return [y, *tape.gradient(y, [x, *layer.trainable_variables])]
+
+    expected = tf.function(step)(X)
+    tf_fused.fuse(layer)
+    actual, ran = kernels_in(lambda: tf.function(step)(X))
+    assert ran == [True, True]
+    assert_same(actual, expected, tolerance)
+
+
+ON_TWO_REPLICAS = """
+import sys
+sys.path += ["tests/fusion", "tests/support"]
+import tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+from test_targets import *
+
+def losses(change):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = change(classifier())
+        model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy")
+    return model.fit(TOKENS, TOKENS[:, 0] % 3, epochs=5, verbose=0).history["loss"]
+
+actual, ran = kernels_in(lambda: losses(tf_fused.fuse))
+assert ran == [True, True]
+np.testing.assert_allclose(actual, losses(lambda model: model), rtol=1e-5)
+"""
+
+
+@pytest.mark.slow
+def test_a_hand_written_layer_trains_as_before_on_two_replicas():
+    checks.output_of("-c", ON_TWO_REPLICAS, TF_FUSED_BACKEND="native")
 
 
 def test_a_size_that_depends_on_values_works_under_xla():

@@ -71,11 +71,13 @@ def test_keras_hubs_models_are_fused_throughout_and_unchanged(tmp_path):
     environment = with_packages(tmp_path / "packages", *KERAS_HUB)
     families = checks.output_of("tests/fusion/families.py", **environment)
     assert len(re.findall(r"fused (\d+) of \1,", families)) == 31
-    flags = "--length=32", "--gpt2=hf://distilbert/distilgpt2"
+    assert families.count("generates the same tokens") == 6
+    flags = "--length=32", "--fine_tune=3", "--gpt2=hf://distilbert/distilgpt2"
     output = example("keras_hub_models", *flags, cwd=tmp_path, **environment)
     assert re.findall(r"in (\d+) of \1 layers", output) == ["12", "6"]
     assert output.count("predictions: match") == 2
     assert "greedy generations: match" in output
+    assert "losses: match" in output
 
 
 @pytest.mark.slow

@@ -44,6 +44,7 @@ def fused_graph(function, inputs, known=True):
 
 def assert_same(actual, expected, tolerance=2e-5):
     for a, e in zip(actual, expected, strict=True):
+        assert a is not None
         a, e = (np.asarray(x).astype(float) for x in (a, e))
         assert a.shape == e.shape
         np.testing.assert_allclose(a, e, atol=tolerance * np.nan_to_num(np.abs(e)).max(initial=1))

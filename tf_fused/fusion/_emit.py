@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import accumulator_of
+from tf_fused._gpu import MAX_GPU_HEAD_SIZE
 from tf_fused.fusion._axes import Axis, View
 from tf_fused.fusion._masks import Band, Masks, Test, hiding_number
-from tf_fused.fusion._ops import Unfusable
+from tf_fused.fusion._ops import PRODUCTS, Unfusable
 from tf_fused.fusion._sizes import depends_on_values
 from tf_fused.fusion._steps import HIDING, Site, Term
 from tf_fused.ops.attention import attention
@@ -123,6 +124,10 @@ class Emitter:
         query, key, value = (tf.cast(x, dtype) for x in (query, key, value))
         for factor in site.query_factors:
             query = self._times(query, factor, [*self._rows, ()])
+        scale = site.scale * (site.cap or 1)
+        if folded := self._biases_to_fold(query):
+            query, key, scale = *self._with_folded(query * scale, key, folded), 1
+        self._biases = [term for term in self._biases if all(term is not x for x in folded)]
         biases = list(map(self._bias, self._biases))
         options: dict[str, Any] = {"dropout_rate": site.dropout_rate, "seed": seed}
         is_blind = bool(self._tests) or not self._is_never_empty(self._band)
@@ -133,7 +138,7 @@ class Emitter:
             value,
             biases,
             mask=self._mask(biases),
-            scale=site.scale * (site.cap or 1),
+            scale=scale,
             soft_cap=site.cap and abs(site.cap),
             return_logsumexp=averages or bool(site.sink),
             **_window(self._band),
@@ -153,6 +158,46 @@ class Emitter:
         output = tf.cast(output, site.result_type)
         atoms.sizes.assume(output, list(map(atoms.size, axes)))
         return atoms.arrange(atoms.view(output, axes), site.result_axes, whole=True)
+
+    def _key_atoms(self, term: Term) -> Axis:
+        return tuple(
+            x for x in self._atoms.leaves(self._site.keys) if x in self._atoms_of(term.view)
+        )
+
+    def _biases_to_fold(self, query: tf.Tensor) -> list[Term]:
+        """Those of a key's row or column in an image, which the op could only take for all pairs.
+
+        They must come from a product: an infinity would meet the zeros that pick it.
+        """
+        site, atoms = self._site, self._atoms
+        terms = [
+            term
+            for term in self._biases
+            if 0 < len(self._key_atoms(term)) < len(atoms.leaves(site.keys))
+            and term.view.tensor.op.type in PRODUCTS
+            and term.view.tensor.dtype == query.dtype
+            and not term.factors
+        ]
+        sizes = [atoms.size(x) for x in (site.features, *map(self._key_atoms, terms))]
+        fits = (
+            not any(x.powers for x in sizes) and sum(x.factor for x in sizes) <= MAX_GPU_HEAD_SIZE
+        )
+        return terms if fits and site.cap is None and not site.fills else []
+
+    def _with_folded(
+        self, query: tf.Tensor, key: tf.Tensor, terms: list[Term]
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """A query holds its biases as more features, and a key picks its own by a one-hot code."""
+        atoms, queries, keys = self._atoms, [query], [key]
+        for term in terms:
+            part = self._key_atoms(term)
+            size, code = atoms.size(part), atoms.new_axis(atoms.size(part))
+            codes = atoms.view(
+                tf.eye(size.factor, dtype=key.dtype) * term.coefficient, [part, code]
+            )
+            queries.append(atoms.arrange(term.view, [*self._rows, part], whole=True))
+            keys.append(atoms.arrange(codes, [*self._key_rows, code], whole=True))
+        return tf.concat(queries, -1), tf.concat(keys, -1)
 
     def _times(self, tensor: tf.Tensor, factor: Term, axes: list[Axis]) -> tf.Tensor:
         other = tf.cast(self._atoms.arrange(factor.view, axes), tensor.dtype)

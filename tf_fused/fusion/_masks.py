@@ -93,7 +93,7 @@ class Masks:
             op.type == "MatrixBandPart"
             and not test.negated
             and test.threshold >= 0
-            and (band := self._band_part(view))
+            and (band := self._oriented(view, self._diagonals(op)))
         ):
             yield band
             yield from self.parts(dataclasses.replace(test, view=self._input(view, 0)))
@@ -152,31 +152,22 @@ class Masks:
     def _spans(self, view: View, axis: int) -> Axis | None:
         """The queries or the keys, if that axis is known to run over all of them."""
         atoms = self._atoms.leaves(view.axes[axis])
-        is_whole = self._lengths.get(atoms) == self._atoms.sizes.of(view.tensor)[axis]
-        return atoms if is_whole else None
+        size = self._atoms.sizes.of(view.tensor)[axis]
+        return atoms if atoms in self._lengths and size.includes(self._lengths[atoms]) else None
 
-    def _oriented(self, view: View, band: Band) -> Band | None:
+    def _oriented(self, view: View, band: Band | None) -> Band | None:
         """`band` is about the last two axes of `view`."""
-        if len(view.axes) < 2:
+        if band is None or len(view.axes) < 2:
             return None
         axes = self._spans(view, -2), self._spans(view, -1)
         if axes == (self._keys, self._queries):
             return Band(-band.most, -band.least)
         return band if axes == (self._queries, self._keys) else None
 
-    def _band_part(self, view: View) -> Band | None:
-        below, above = map(integers_of, view.tensor.op.inputs[1:])
-        if not (below and above):
-            return None
-        least, most = (math.inf if x[0] < 0 else x[0] for x in (below, above))
-        return self._oriented(view, Band(-least, most))
-
     def _band(self, view: View, negated: bool) -> Band | None:
         op = view.tensor.op
-        if op.type == "Const":
-            return self._constant_band(view, negated)
         if op.type not in _COMPARISONS:
-            return None
+            return self._oriented(view, self._matrix_band(view.tensor, negated))
         # As `smaller + gap <= larger`.
         smaller, gap = _COMPARISONS[op.type]
         if negated:
@@ -196,17 +187,35 @@ class Masks:
             band &= Band(most=limit) if per_key > 0 else Band(least=-limit)
         return band
 
-    def _constant_band(self, view: View, negated: bool) -> Band | None:
-        shape = view.tensor.shape
-        if shape[:-2].num_elements() != 1 or shape.rank < 2 or not is_binary(view.tensor):
-            return None
-        seen = np.reshape(tf.get_static_value(view.tensor), shape[-2:]).astype(bool) != negated
-        distance = np.arange(shape[-1]) - np.arange(shape[-2])[:, None]
-        if not seen.any():
-            return None
-        least, most = int(distance[seen].min()), int(distance[seen].max())
-        is_band = np.array_equal(seen, (least <= distance) & (distance <= most))
-        return self._oriented(view, Band(least, most)) if is_band else None
+    def _matrix_band(self, tensor: tf.Tensor, negated: bool) -> Band | None:
+        """If the last two axes hold ones between two diagonals, and zeros elsewhere."""
+        op = tensor.op
+        if op.type == "Const":
+            return _constant_band(tensor, negated)
+        if op.type == "MatrixBandPart" and not negated and uniform_value(op.inputs[0]) == 1:
+            return self._diagonals(op)
+        if op.type == "Slice" and (start := integers_of(op.inputs[1])) and len(start) >= 2:
+            band, shift = self._matrix_band(op.inputs[0], negated), start[-2] - start[-1]
+            return band and Band(band.least + shift, band.most + shift)
+        return None
+
+    def _diagonals(self, band_part: tf.Operation) -> Band | None:
+        sizes = self._atoms.sizes
+        counts = []
+        for count, size in zip(
+            band_part.inputs[1:], sizes.of(band_part.inputs[0])[-2:], strict=True
+        ):
+            while count.op.type == "Cast" and count.op.inputs[0].dtype == tf.int32:
+                count = count.op.inputs[0]
+            # The op refuses more diagonals than there are, so callers clip.
+            for i in range(2) if count.op.type == "Minimum" else ():
+                if sizes.entries(count.op.inputs[i]) == [size]:
+                    count = count.op.inputs[1 - i]
+                    break
+            if (number := uniform_value(count)) is None:
+                return None
+            counts.append(math.inf if number < 0 else number)
+        return Band(-counts[0], counts[1])
 
     def _affine(self, view: View) -> np.ndarray | None:
         """`(a, b, c)` if the tensor is the integer `a * query + b * key + c`."""
@@ -233,6 +242,19 @@ class Masks:
         if start is None or not start.is_integer() or not along or view.tensor.dtype.size < 4:
             return None
         return np.array([along == self._queries, along == self._keys, start], float)
+
+
+def _constant_band(tensor: tf.Tensor, negated: bool) -> Band | None:
+    shape = tensor.shape
+    if shape[:-2].num_elements() != 1 or shape.rank < 2 or not is_binary(tensor):
+        return None
+    seen = np.reshape(tf.get_static_value(tensor), shape[-2:]).astype(bool) != negated
+    distance = np.arange(shape[-1]) - np.arange(shape[-2])[:, None]
+    if not seen.any():
+        return None
+    least, most = int(distance[seen].min()), int(distance[seen].max())
+    is_band = np.array_equal(seen, (least <= distance) & (distance <= most))
+    return Band(least, most) if is_band else None
 
 
 # Which input is the smaller, and by how much at least.

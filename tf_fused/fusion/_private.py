@@ -28,6 +28,7 @@ _FUNCTIONS = {
 
 def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
     """Makes every op that reads `old` read `new`."""
+    old.replacement = new
     for consumer in old.consumers():
         for i, given in enumerate(consumer.inputs):
             if given is old:
@@ -67,10 +68,29 @@ def has_own_gradient(op: tf.Operation) -> bool:
     return "_gradient_op_type" in op.node_def.attr
 
 
-def _has_custom_gradient(node: Any) -> bool:
-    """Such a gradient holds tensors of the graph that it was made or loaded in."""
-    name = node.attr["_gradient_op_type"].s.decode() if "_gradient_op_type" in node.attr else ""
-    return name.startswith("CustomGradient") and name in ops.gradient_registry.list()
+def _adopt_custom_gradient(op: tf.Operation) -> None:
+    """`op` is in a copied graph, while its gradient still holds tensors of the original."""
+    name = op.get_attr("_gradient_op_type").decode()
+    if not (name.startswith("CustomGradient") and name in ops.gradient_registry.list()):
+        return
+    registered, copy = ops.gradient_registry.lookup(name), op.graph
+
+    def counterpart(tensor: tf.Tensor) -> tf.Tensor:
+        original = tensor.graph if tf.is_symbolic_tensor(tensor) else None
+        if original is None or op.name not in original._nodes_by_name:
+            return tensor
+        for given, copied in zip(original.inputs, copy.inputs, strict=True):
+            if given is tensor:
+                return copied
+        copied = copy.get_tensor_by_name(tensor.name)
+        return getattr(copied, "replacement", copied)
+
+    def gradient(_: tf.Operation, *upstreams: Any) -> Any:
+        function = tf.function(lambda: registered(op, *upstreams), autograph=False)
+        traced = function.get_concrete_function()
+        return traced._call_flat([], list(map(counterpart, traced.captured_inputs)))
+
+    op._gradient_function = gradient
 
 
 def _function(graph: tf.Graph, name: str) -> Any:
@@ -93,17 +113,17 @@ class Body:
     def __init__(self, op: tf.Operation, attribute: str, cache: str) -> None:
         self._op, self._attribute = op, attribute
         self.graph: Any = getattr(op, cache, None) if cache else None
-        self.keeps_its_gradient, self.original = True, None
+        self.original = None
         if self.graph is None:
             # Others may share the function, so this is a copy.
             name = op.get_attr(attribute).name
-            nodes = _nodes_of(op.graph, name)
             self.original = _function(op.graph, name)._cached_graph
-            self.keeps_its_gradient = not any(map(_has_custom_gradient, nodes))
             shapes = [x.shape for x in op.inputs][op.type.endswith("If") :]
             if op.type.endswith("While"):
                 shapes = list(map(tf.TensorShape, op.get_attr("output_shapes")))
             self.graph = control_flow_util_v2.get_func_graph(op, shapes, name)
+            for inner in filter(has_own_gradient, self.graph.get_operations()):
+                _adopt_custom_gradient(inner)
 
     @staticmethod
     def all_with(op: tf.Operation, op_types: Sequence[str]) -> list[Body]:
@@ -125,6 +145,9 @@ class Body:
         graph.name = f"{graph.name}_fused_{ops.uid()}"
         if op.type not in CALLS:
             op._set_func_attr(self._attribute, control_flow_util_v2.create_new_tf_function(graph))
+            if self._attribute == "body":
+                # A gradient extends the condition too, under a name that the original's would take.
+                Body(op, "cond", "_cond_graph").commit()
             return
         original = _function(op.graph, op.get_attr("f").name)
         attributes = {k: x for k, x in original.cached_definition.attr.items() if "Xla" in k}
@@ -132,8 +155,12 @@ class Body:
         function = concrete_function.ConcreteFunction.from_func_graph(graph, None, attributes)
         function.add_to_graph(op.graph)
         op._set_func_attr("f", function.name)
-        # A tape that has recorded the call already will put the original back.
-        op._gradient_function = function._get_gradient_function()
+        op._gradient_function = gradient = function._get_gradient_function()
+        # Or a tape that has recorded the call would put the original back.
+        outside = {inner.ref(): outer for outer, inner in getattr(op.graph, "captures", ())}
+        # A tape does not see what a call captures.
+        inputs = [x if is_on_a_tape([x]) else outside.get(x.ref(), x) for x in op.inputs]
+        record_again(op.outputs, inputs, lambda *upstreams: gradient(op, *upstreams))
 
 
 def options_of(function: Any) -> dict[str, Any]:

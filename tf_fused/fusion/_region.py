@@ -44,8 +44,6 @@ class _Trace:
         self.open_graphs: list[tf.Graph] = []
         # For each graph, the first op of the call that is being rewritten.
         self.starts: dict[tf.Graph, int] = {}
-        # Why nothing in the function at hand can be changed.
-        self._obstacle = ""
 
     def on_new_op(self, op_type: str, inputs: Any, _: Any, outputs: Any, **more: Any) -> Any:
         if op_type not in _ops.PRODUCTS or more.get("graph") not in self.open_graphs:
@@ -85,8 +83,6 @@ class _Trace:
         softmax, start = candidate.chains[0].softmax, graph.num_operations()
         self.settled.add(product)
         try:
-            if self._obstacle:
-                raise Unfusable(self._obstacle)
             fused = rewrite(candidate.chains, self.sizes, returned, self._is_exposed)
         except Unfusable as error:
             self.entries.setdefault(softmax, Entry(softmax.name, False, str(error)))
@@ -108,12 +104,8 @@ class _Trace:
             is_new = product.type in _ops.PRODUCTS and product not in self.settled
             if is_new and product.outputs[0].consumers() and (chains := chains_ending_in(product)):
                 self.candidates[product] = _Candidate(chains)
-        outside = self._obstacle
-        if not body.keeps_its_gradient:
-            self._obstacle = "it is in a nested tf.function that has a custom gradient"
         with body.editing():
             changed = self.rewrite_ops(ops, body.graph.outputs)
-        self._obstacle = outside
         if changed:
             body.commit()
         return changed

@@ -47,6 +47,13 @@ class Size:
             return other
         return Size.of("broadcast", self._alternatives() | other._alternatives())
 
+    def includes(self, other: Size) -> bool:
+        """Whether it is `other`, or what `other` was broadcast to."""
+        return other._alternatives() <= self._alternatives()
+
+    def is_from_shapes(self) -> bool:
+        return all(kind != "entry" for (kind, *_), _ in self.powers)
+
     def sources(self) -> Iterator[tf.Tensor]:
         """The tensors that it is read from."""
         for (kind, *parts), _ in self.powers:
@@ -172,7 +179,10 @@ class Sizes:
             return list(map(Size.__mul__, self.of(op.inputs[0]), counts))
         if op.type == "Range" and [integers_of(x) for x in op.inputs[::2]] == [[0], [1]]:
             return self.entries(op.inputs[1])
-        if op.type in ("Mean", "Sum", "Max") and (axes := integers_of(op.inputs[1])):
+        if op.type == "Slice" and (wanted := self.entries(op.inputs[2])):
+            # -1 asks for the rest, and an entry that is unknown may be that.
+            return [x if x.factor >= 0 and x.is_from_shapes() else None for x in wanted]
+        if op.type in ("Mean", "Sum", "Max", "All", "Any") and (axes := integers_of(op.inputs[1])):
             given = self.of(op.inputs[0])
             kept = [None if {i, i - len(given)} & {*axes} else x for i, x in enumerate(given)]
             return kept if op.get_attr("keep_dims") else [x for x in kept if x]

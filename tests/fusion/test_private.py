@@ -1,0 +1,84 @@
+"""What `fuse` assumes of TensorFlow's private API. A failure here names what has changed."""
+
+import tensorflow as tf
+
+from tf_fused.fusion import _private
+
+ONE = tf.constant(1.0)
+
+
+def test_readers_can_be_redirected_and_ops_are_numbered_in_order():
+    @tf.function
+    def function(x):
+        old, new = x + 1, x + 2
+        result = -old
+        assert _private.position_of(old.op) < _private.position_of(new.op)
+        _private.redirect(old, new)
+        return result
+
+    assert function(ONE) == -3
+
+
+def test_a_tape_keeps_the_last_producer():
+    @tf.function
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            assert not _private.is_on_a_tape([x])
+            tape.watch(x)
+            assert _private.is_on_a_tape([x])
+            junction = tf.identity(2 * x)
+            result = 5 * junction
+            _private.record_again([junction], [3 * x], lambda upstream: [upstream])
+        return tape.gradient(result, x)
+
+    assert gradient(ONE) == 15
+
+
+def test_a_callback_replaces_an_ops_result_while_it_watches():
+    def negate(op_type, inputs, attributes, outputs, **more):
+        return [-outputs[0]] if op_type == "Square" and more["graph"] else None
+
+    @tf.function
+    def function(x):
+        with _private.watching_new_ops(negate):
+            watched = tf.square(x)
+        return [watched, tf.square(x)]
+
+    assert function(ONE) == [-1, 1]
+
+
+def test_editing_a_called_function_changes_that_call_and_its_gradient_alone():
+    called = tf.function(lambda x: tf.nn.silu(tf.square(x)))
+
+    @tf.function
+    def function(x):
+        edited, other = called(x), called(x)
+        (body,) = _private.Body.all_with(edited.op, ["Square"])
+        (square,) = (op for op in body.graph.get_operations() if op.type == "Square")
+        with body.editing():
+            _private.redirect(square.outputs[0], 100 * square.inputs[0])
+        body.commit()
+        return edited, tf.gradients(edited, x)[0], other
+
+    edited, gradient, other = function(ONE)
+    assert (edited, gradient) == (100, 100)
+    assert other == tf.nn.silu(ONE)
+
+
+def test_the_options_of_a_function_are_read():
+    options = {
+        "input_signature": (tf.TensorSpec([]),),
+        "autograph": False,
+        "jit_compile": True,
+        "reduce_retracing": True,
+    }
+    assert _private.options_of(tf.function(lambda x: x, **options)) == options
+
+
+def test_a_twin_has_traces_of_its_own():
+    use_twin = False
+    function = _private.FunctionWithTwin(lambda: tf.constant(use_twin), lambda: use_twin)
+    assert not function()
+    use_twin = True
+    assert function()
+    assert function.get_concrete_function()()
