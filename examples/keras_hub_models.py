@@ -53,7 +53,9 @@ def _bert() -> bool:
     expected = stock(inputs)
     verdicts = [
         _is_fused_throughout(fused, inputs),
-        step_comparison.print_match("predictions", expected, fused(inputs)),
+        step_comparison.print_match(
+            "predictions", expected, tf.function(fused, autograph=False)(inputs)
+        ),
     ]
     batch = preprocess(_TEXTS)
     step_comparison.Problem(stock, fused, batch, expected).print_times_and_memory()
@@ -89,7 +91,9 @@ def _gpt2() -> bool:
     inputs, next_tokens, _ = stock.preprocessor(_TEXTS, sequence_length=_LENGTH.value)
     verdicts = [
         _is_fused_throughout(fused.backbone, inputs),
-        step_comparison.print_match("predictions", stock(inputs), fused(inputs)),
+        step_comparison.print_match(
+            "predictions", stock(inputs), tf.function(fused, autograph=False)(inputs)
+        ),
     ]
     generations = []
     for model in stock, fused:

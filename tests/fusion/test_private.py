@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_fused.fusion import _private
+from tf_fused.fusion import _bodies, _private
 
 ONE = tf.constant(1.0)
 
@@ -53,7 +53,7 @@ def test_editing_a_called_function_changes_that_call_and_its_gradient_alone():
     @tf.function
     def function(x):
         edited, other = called(x), called(x)
-        (body,) = _private.Body.all_with(edited.op, ["Square"])
+        (body,) = _bodies.Body.all_with(edited.op, ["Square"])
         (square,) = (op for op in body.graph.get_operations() if op.type == "Square")
         with body.editing():
             _private.redirect(square.outputs[0], 100 * square.inputs[0])

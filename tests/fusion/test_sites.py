@@ -226,6 +226,10 @@ BANDS = {
     "subtracted": (lambda x, n: x - 1e4 * (1 - triangle(n)), []),
     "clipped and cut": (lambda x, n: tf.where(cut_band(n, 0), x, -1e9), [2, 0]),
     "cut lower down": (lambda x, n: tf.where(cut_band(n, 1), x, -1e9), [2, 0]),
+    "like the logits": (
+        lambda x, n: x - 1e9 * (1 - tf.linalg.band_part(tf.ones_like(x[0, 0]), -1, 0)),
+        [],
+    ),
     "equal to 0": (lambda x, n: tf.where(tf.equal(triangle(n), 0), -np.inf, x), []),
 }
 
@@ -237,6 +241,16 @@ def test_a_mask_of_positions_needs_no_tensor(hide, window, known):
     assert_unchanged(function, inputs, known=known)
     op = the_op(function, inputs, known)
     assert (op.get_attr("causal"), op.get_attr("window")) == (True, window)
+    assert all(x.shape.rank != 4 for x in op.inputs[3:])
+
+
+def test_a_corner_of_a_stored_triangle_needs_no_tensor():
+    stored = tf.constant(np.tri(40, dtype=np.float32)[None, None])
+    function = self_attention(lambda x, _: tf.where(stored[:, :, 2:11, :9] == 0, -np.inf, x))
+    inputs = [random(2, 9, 8)]
+    assert_unchanged(function, inputs)
+    op = the_op(function, inputs, known=True)
+    assert op.get_attr("causal")
     assert all(x.shape.rank != 4 for x in op.inputs[3:])
 
 

@@ -1,5 +1,7 @@
 """`fuse` and `fusion_report` on functions, control flow, SavedModels and hand-written layers."""
 
+import functools
+
 import checks
 import keras
 import numpy as np
@@ -100,6 +102,68 @@ def test_a_called_function_keeps_its_custom_gradients(activation, loaded, tmp_pa
     tf.saved_model.save(module, tmp_path)
     target = tf.saved_model.load(tmp_path) if loaded else module
     assert_runs_the_kernels(tf_fused.fuse(lambda x: target.f(x)), module.f)
+
+
+def closing_over(outer, x):
+    return tf.custom_gradient(lambda y: (2 * y, lambda upstream: upstream * outer))(x)
+
+
+def either(x, chosen):
+    return tf.cond(x[0, 0, 0] < 9, chosen, lambda: x)
+
+
+CALLED = {
+    "after a variable": lambda x, w: attend(x @ w),
+    "after a call": lambda x, w: attend(NESTED(x @ w)),
+    "a variable in a loop": lambda x, w: tf.map_fn(lambda y: y @ w, attend(x)),
+    "a variable in a branch": lambda x, w: either(x, lambda: x @ w) + attend(x),
+    "in a branch": lambda x, w: either(x, lambda: attend(x @ w)),
+    "silu in a loop": lambda x, w: tf.map_fn(lambda y: tf.nn.silu(attend(y @ w)), x),
+    "silu in a branch": lambda x, w: either(x, lambda: tf.nn.silu(attend(x @ w))),
+    "a closure in a loop": lambda x, w: (
+        lambda outer: tf.map_fn(lambda y: closing_over(outer, attend(y @ w)), x)
+    )(tf.cos(x[0])),
+}
+
+
+@pytest.mark.parametrize("name", CALLED)
+@pytest.mark.parametrize("loaded", [False, True], ids=["nested", "loaded"])
+def test_a_called_function_trains_as_its_original_still_does(name, loaded, tmp_path):
+    module = tf.Module()
+    module.weight = tf.Variable(random(4, 4) / 2)
+    body = functools.partial(CALLED[name], w=module.weight)
+    module.f = tf.function(lambda x: body(x), [tf.TensorSpec([None, None, 4])], autograph=False)
+    if loaded:
+        if "silu" in name or "closure" in name:
+            pytest.skip("TensorFlow cannot differentiate these once they are loaded")
+        tf.saved_model.save(module, tmp_path)
+        module = tf.saved_model.load(tmp_path)
+
+    def gradients(function):
+        with tf.GradientTape() as tape:
+            tape.watch(X)
+            result = function(X) ** 2
+        return tape.gradient(result, [X, module.weight])
+
+    assert all(entry.fused for entry in tf_fused.fusion_report(lambda x: module.f(x), X))
+    actual, ran = kernels_in(lambda: gradients(tf_fused.fuse(lambda x: module.f(x))))
+    assert ran == [True, True]
+    assert_same(actual, gradients(tf.function(lambda x: module.f(x))), 1e-4)
+
+
+def test_an_exported_keras_model_is_fused_and_can_be_saved_again(tmp_path):
+    x = keras.Input((20, 4))
+    y = keras.layers.GRU(4, return_sequences=True)(x)
+    model = keras.Model(x, keras.layers.MultiHeadAttention(2, 4)(y, y))
+    model.export(tmp_path / "stock", verbose=False)
+    loaded = tf.saved_model.load(tmp_path / "stock")
+    loaded.fused = tf_fused.fuse(lambda x: loaded.serve(x))
+    loaded.fused(X)
+    tf.saved_model.save(loaded, tmp_path / "fused")
+    again = tf.saved_model.load(tmp_path / "fused")
+    actual, ran = kernels_in(lambda: again.fused(X))
+    assert ran[0]
+    assert_same([actual], [model(X)])
 
 
 def test_a_custom_gradient_after_dropout_sees_the_fused_draws():

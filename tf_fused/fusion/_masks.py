@@ -53,7 +53,8 @@ def is_binary(tensor: tf.Tensor) -> bool:
     passes = (*_ops.COPIES, "Cast", "Reshape", "ExpandDims", "StridedSlice", "BroadcastTo", "Tile")
     if op.type in (*passes, "MatrixBandPart"):
         return is_binary(op.inputs[0])
-    return op.type == "Const" and bool(np.isin(tf.get_static_value(tensor), (0, 1)).all())
+    values = tf.get_static_value(tensor) if op.type in _CONSTANTS else None
+    return values is not None and bool(np.isin(values, (0, 1)).all())
 
 
 def hiding_number(tensor: tf.Tensor, depth: int = 8) -> float | None:
@@ -190,12 +191,12 @@ class Masks:
     def _matrix_band(self, tensor: tf.Tensor, negated: bool) -> Band | None:
         """If the last two axes hold ones between two diagonals, and zeros elsewhere."""
         op = tensor.op
-        if op.type == "Const":
+        if op.type in _CONSTANTS:
             return _constant_band(tensor, negated)
         if op.type == "MatrixBandPart" and not negated and uniform_value(op.inputs[0]) == 1:
             return self._diagonals(op)
-        if op.type == "Slice" and (start := integers_of(op.inputs[1])) and len(start) >= 2:
-            band, shift = self._matrix_band(op.inputs[0], negated), start[-2] - start[-1]
+        if start := _corner_of(op):
+            band, shift = self._matrix_band(op.inputs[0], negated), start[0] - start[1]
             return band and Band(band.least + shift, band.most + shift)
         return None
 
@@ -244,9 +245,23 @@ class Masks:
         return np.array([along == self._queries, along == self._keys, start], float)
 
 
+def _corner_of(op: tf.Operation) -> list[int] | None:
+    """Where a slice starts in the last two axes."""
+    if op.type == "Slice":
+        start = integers_of(op.inputs[1])
+        return start[-2:] if start and len(start) >= 2 else None
+    if op.type != "StridedSlice" or op.inputs[0].shape.rank is None:
+        return None
+    cuts = [cut for axis, cut in (_ops.slices_of(op) or [])[-2:] if axis != _ops.NEW_AXIS]
+    start = [x.start or 0 for x in cuts if isinstance(x, slice) and x.step == 1]
+    return start if len(start) == 2 and all(x >= 0 for x in start) else None
+
+
 def _constant_band(tensor: tf.Tensor, negated: bool) -> Band | None:
     shape = tensor.shape
     if shape[:-2].num_elements() != 1 or shape.rank < 2 or not is_binary(tensor):
+        return None
+    if tf.get_static_value(tensor) is None:
         return None
     seen = np.reshape(tf.get_static_value(tensor), shape[-2:]).astype(bool) != negated
     distance = np.arange(shape[-1]) - np.arange(shape[-2])[:, None]
@@ -257,6 +272,8 @@ def _constant_band(tensor: tf.Tensor, negated: bool) -> Band | None:
     return Band(least, most) if is_band else None
 
 
+# A large constant is captured.
+_CONSTANTS = ("Const", "Placeholder")
 # Which input is the smaller, and by how much at least.
 _COMPARISONS = {"LessEqual": (0, 0), "Less": (0, 1), "GreaterEqual": (1, 0), "Greater": (1, 1)}
 _EXACT_CASTS = [(x, tf.float32) for x in (tf.int32, tf.int64)] + [(tf.int32, tf.int64)]

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tf_fused.fusion import _ops, _private
+from tf_fused.fusion._bodies import Body
 from tf_fused.fusion._chain import Chain, chains_ending_in
 from tf_fused.fusion._ops import Unfusable
 from tf_fused.fusion._report import Entry, Report
@@ -73,7 +74,7 @@ class _Trace:
             elif op.type == _FUSED_OP:
                 self.entries[op] = Entry(op.name, True)
             else:
-                for body in _private.Body.all_with(op, ("Softmax", _FUSED_OP)):
+                for body in Body.all_with(op, ("Softmax", _FUSED_OP)):
                     self.settled.add(op)
                     changed |= self._rewrite_body(op, body)
         return changed
@@ -95,7 +96,7 @@ class _Trace:
         self.settled.update(graph.get_operations()[start:])
         return True
 
-    def _rewrite_body(self, op: tf.Operation, body: _private.Body) -> bool:
+    def _rewrite_body(self, op: tf.Operation, body: Body) -> bool:
         ops = body.graph.get_operations()
         # Sites that were seen while a copy's original was traced are about to be seen again.
         for known in [x for x in self.entries if x.graph is body.original]:

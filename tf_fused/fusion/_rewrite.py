@@ -53,13 +53,21 @@ def _require_private(chain: Chain, site: Site, returned: Sequence[tf.Tensor]) ->
     own = {*(x.op for x in chain.tensors), chain.second_product, *site.side_ops}
     for tensor in chain.tensors:
         for reader in tensor.consumers():
-            if reader not in own and reader.type not in _ops.SHAPE_READERS:
+            if reader not in own and not _reads_only_a_shape(reader, returned):
                 hint = "; take the gradient outside" if "gradient" in reader.name else ""
                 raise Unfusable(f"the scores or weights are also used by {reader.name}{hint}")
     if any(x is tensor for x in returned for tensor in chain.tensors):
         raise Returned("the scores or weights are returned")
     if site.noise and _is_inside_a_custom_gradient(chain):
         raise Unfusable("a custom gradient may compute its dropout again, with other draws")
+
+
+def _reads_only_a_shape(op: tf.Operation, returned: Sequence[tf.Tensor] = ()) -> bool:
+    """As `ones_like(logits[0])` does too."""
+    axes = _ops.source_axes(op) if op.type == "StridedSlice" else None
+    if axes is None or _ops.CUT_AXIS in axes or any(x is op.outputs[0] for x in returned):
+        return op.type in _ops.SHAPE_READERS
+    return all(x.type in _ops.SHAPE_READERS for x in op.outputs[0].consumers())
 
 
 def _is_inside_a_custom_gradient(chain: Chain) -> bool:
@@ -90,7 +98,9 @@ def _take_seed(noise: tf.Operation) -> tf.Tensor:
 def _spare_shape_readers(tensor: tf.Tensor, sizes: Sizes) -> None:
     """Or the stock ops would run just to give their shape."""
     for reader in tensor.consumers():
-        if reader.type in _ops.SHAPE_READERS:
+        if reader.type == "StridedSlice" and _reads_only_a_shape(reader):
+            _spare_shape_readers(reader.outputs[0], sizes)
+        elif reader.type in _ops.SHAPE_READERS:
             old, shape = reader.outputs[0], sizes.of(tensor)
             if reader.type.endswith("Like"):
                 new = tf.fill(values(shape), tf.cast(reader.type == "OnesLike", old.dtype))

@@ -1,0 +1,142 @@
+"""Edits the functions that ops call. Like `_private`, this rests on TensorFlow's private API."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import control_flow_util_v2, handle_data_util
+
+from tf_fused.fusion._private import has_own_gradient, is_on_a_tape, record_again
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+# For each kind of op, the attributes that name its functions, and where it caches their graphs.
+_ATTRIBUTES = {
+    **dict.fromkeys(_CALLS, (("f", ""),)),
+    **dict.fromkeys(
+        ("While", "StatelessWhile"), (("body", "_body_graph"), ("cond", "_cond_graph"))
+    ),
+    **dict.fromkeys(
+        ("If", "StatelessIf"), (("then_branch", "_true_graph"), ("else_branch", "_false_graph"))
+    ),
+}
+
+
+def _function(graph: tf.Graph, name: str) -> Any:
+    while not (function := graph._get_function(name)):
+        graph = graph.outer_graph
+    return function
+
+
+def _nodes_of(graph: tf.Graph, name: str) -> Iterator[Any]:
+    """Those of a function, and of all that it calls."""
+    for node in _function(graph, name).cached_definition.node_def:
+        yield node
+        for attribute, _ in _ATTRIBUTES.get(node.op, ()):
+            yield from _nodes_of(graph, node.attr[attribute].func.name)
+
+
+class Body:
+    """A function that an op calls, as a graph that may be edited."""
+
+    def __init__(self, op: tf.Operation, attribute: str, cache: str) -> None:
+        self._op, self._attribute, self._cache = op, attribute, cache
+        # Others may share a function whose graph the op does not hold.
+        self.graph: Any = getattr(op, cache, None) or _copy(op, attribute)
+        self.original = getattr(self.graph, "original", None)
+
+    @staticmethod
+    def all_with(op: tf.Operation, op_types: Sequence[str]) -> list[Body]:
+        """The functions of `op` that hold any such op."""
+        return [
+            Body(op, attribute, cache)
+            for attribute, cache in _ATTRIBUTES.get(op.type, ())
+            if any(x.op in op_types for x in _nodes_of(op.graph, op.get_attr(attribute).name))
+        ]
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        with record.stop_recording(), self.graph.as_default():
+            yield
+
+    def commit(self) -> None:
+        """Makes the op, and its gradient, use the graph as it now is."""
+        op, graph = self._op, self.graph
+        graph.name = f"{graph.name}_fused_{ops.uid()}"
+        if op.type not in _CALLS:
+            op._set_func_attr(self._attribute, control_flow_util_v2.create_new_tf_function(graph))
+            setattr(op, self._cache, graph)
+            return
+        original = _function(op.graph, op.get_attr("f").name)
+        attributes = {k: x for k, x in original.cached_definition.attr.items() if "Xla" in k}
+        graph.structured_outputs = list(graph.outputs)
+        function = concrete_function.ConcreteFunction.from_func_graph(graph, None, attributes)
+        function.add_to_graph(op.graph)
+        op._set_func_attr("f", function.name)
+        op._gradient_function = gradient = function._get_gradient_function()
+        outside = {inner.ref(): outer for outer, inner in getattr(op.graph, "captures", ())}
+        # A tape that has recorded the call would put the original back. It did not see the
+        # call's captures being made.
+        inputs = [x if is_on_a_tape([x]) else outside.get(x.ref(), x) for x in op.inputs]
+        record_again(op.outputs, inputs, lambda *upstreams: gradient(op, *upstreams))
+
+
+def _copy(op: tf.Operation, attribute: str) -> Any:
+    """A function's definition lacks what only its graph knows, which this puts back."""
+    function = _function(op.graph, op.get_attr(attribute).name)
+    inputs = op.inputs[op.type.endswith("If") :]
+    shapes = [x.shape for x in inputs]
+    if op.type.endswith("While"):
+        shapes = list(map(tf.TensorShape, op.get_attr("output_shapes")))
+    copy = control_flow_util_v2.get_func_graph(op, shapes, function.name)
+    copy.original = original = function._cached_graph
+    for child in function.children:
+        copy._add_function_recursive(child)
+    for given, own in zip(inputs, copy.inputs, strict=True):
+        handle_data_util.copy_handle_data(given, own)
+    namesakes = {x.name: x for x in original.get_operations()} if original else {}
+    for own in copy.get_operations():
+        namesake = namesakes.get(own.name)
+        if namesake and namesake.type == own.type and own.type != "Placeholder":
+            # A gradient may have given the original more results.
+            for known, result in zip(namesake.outputs, own.outputs, strict=False):
+                result.set_shape(known.shape)
+                handle_data_util.copy_handle_data(known, result)
+            if has_own_gradient(own):
+                _adopt_custom_gradient(own, namesake)
+        if own.type not in _CALLS:
+            # A gradient rewrites these functions, under names that the original's would take.
+            for names in _ATTRIBUTES.get(own.type, ()):
+                Body(own, *names).commit()
+    return copy
+
+
+def _adopt_custom_gradient(op: tf.Operation, original: tf.Operation) -> None:
+    """Such a gradient holds tensors of the graph that it was made or loaded in."""
+    name = op.get_attr("_gradient_op_type").decode()
+    if not (name.startswith("CustomGradient") and name in ops.gradient_registry.list()):
+        return
+
+    def gradient(_: tf.Operation, *upstreams: Any) -> Any:
+        own = ops.get_gradient_function(original)
+        traced = tf.function(lambda: own(op, *upstreams), autograph=False).get_concrete_function()
+        return traced._call_flat([], [_in_copies(x, op.graph) for x in traced.captured_inputs])
+
+    op._gradient_function = gradient
+
+
+def _in_copies(tensor: tf.Tensor, copy: Any) -> tf.Tensor:
+    """What stands for `tensor` in `copy`, or in a copy around it."""
+    while tf.is_symbolic_tensor(tensor) and hasattr(copy, "original"):
+        if tensor.graph is copy.original:
+            inputs = zip(tensor.graph.inputs, copy.inputs, strict=False)
+            copied = [own for given, own in inputs if given is tensor]
+            copied = copied or [copy.get_tensor_by_name(tensor.name)]
+            return getattr(copied[0], "replacement", copied[0])
+        copy = copy.outer_graph
+    return tensor
