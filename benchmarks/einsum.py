@@ -34,6 +34,7 @@ def _workload(job: Einsum) -> Workload:
         functools.partial(tf_fused.einsum, job.equation),
         functools.partial(tf.einsum, job.equation),
         separate_gradients=("a", "b"),
+        only_reads=job.name.startswith("thin_"),
     )
 
 

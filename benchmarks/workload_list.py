@@ -89,10 +89,16 @@ ALL: list[Job] = [
     AdditiveScores("bahdanau_mlperf", 1280, 1, 66, 1024),
     AdditiveScores("bahdanau_nvidia", 128, 10, 128, 1024),
     QkvProjection("qkv_bert_large", 24, 512, 1024, 16, 64),
+    QkvProjection("qkv_odd_lengths", 7, 197, 768, 12, 64),
     Einsum("einsum_dense", "btc,ck->btk", (4, 1024, 1024, 1024)),
     Einsum("einsum_product_key", "bchak,hank->bchan", (4, 256, 8, 2, 64, 512)),
     Einsum("einsum_small", "btc,ck->btk", (4, 8, 8, 8)),
     *(Einsum(f"sweep_{name}", entry[0], entry[1:]) for name, entry in _SWEEP.items()),
+    *(
+        Einsum(f"thin_{order}_{rows}", f"mk,{order}->mn", (rows, 4096, 4096))
+        for order in ("kn", "nk")
+        for rows in (1, 4, 8, 16)
+    ),
     *block_modes(BLOCK_PERCENT),
     *evoformer_sweep(EVOFORMER_BATCHES),
     evoformer("msa_rows", 128, 256, 8, 32),

@@ -101,3 +101,8 @@ def plan_pairs(equation: str, shapes: tuple[tuple[int | None, ...], ...]) -> tup
             group.append(len(terms) - 1)
         pending += group
     return tuple(steps)
+
+
+def only_copies(terms: Sequence[str], output: str) -> bool:
+    """Whether it is a transposition or a diagonal, with no arithmetic."""
+    return len(terms) == 1 and set(terms[0]) == set(output)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tf_fused import _core
 from tf_fused._conversion import to_text
-from tf_fused._equations import plan_pairs, spell_out
+from tf_fused._equations import only_copies, plan_pairs, spell_out
 
 
 class Explanation(str):
@@ -29,6 +29,7 @@ def explain(equation: str, *shapes: Sequence[int]) -> Explanation:
     to_text("equation", equation)
     known = [_checked(f"shapes[{i}]", shape) for i, shape in enumerate(shapes)]
     steps = plan_pairs(equation, tuple(known))
+    copies = only_copies(*spell_out(equation, known))
     known.append(())
     lines, routes, total = [], [], 0
     for step in steps:
@@ -38,8 +39,9 @@ def explain(equation: str, *shapes: Sequence[int]) -> Explanation:
         sizes = {letter: size for letter, size in pairs if size != 1}
         known.append(tuple(sizes.get(letter, 1) for letter in output))
         loops = _core.plan_einsum(step.equation, first, second)
-        routes.append(loops.pop("route"))
-        flops = 2 * math.prod(math.prod(group) for group in loops.values())
+        route = loops.pop("route")
+        routes.append("copy" if copies else route)
+        flops = 0 if copies else 2 * math.prod(math.prod(group) for group in loops.values())
         total += flops
         listed = ", ".join(f"{name} {'x'.join(map(str, g)) or 1}" for name, g in loops.items())
         lines += [

@@ -8,6 +8,7 @@
 
 #include "cc/tests/agreement.h"
 #include "cc/tests/capacities.h"
+#include "cc/tests/epilogues.h"
 #include "cc/tests/examples.h"
 
 namespace tf_fused::testing {
@@ -53,6 +54,7 @@ int main(int count, char** arguments) {
   int passed = 0, failed = 0;
   for (const Example& example : ExamplesAtCapacity()) ++(Passes(example, 0) ? passed : failed);
   CheckCapacities();
+  CheckEpilogues();
   for (int round = 0; round < rounds; ++round) {
     for (const Example& example : DrawExamples()) ++(Passes(example, round) ? passed : failed);
   }

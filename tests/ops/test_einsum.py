@@ -3,6 +3,7 @@
 import checks
 import hypothesis
 import hypothesis.strategies as st
+import ml_dtypes
 import numpy as np
 import op_table
 import pytest
@@ -91,6 +92,26 @@ def test_dot_tiles_across_their_edges(equation, dtype):
 
 
 @checks.every_type
+@pytest.mark.parametrize("equation", ["bik,bkj->bij", "kbi,kj->ibj", "ik,bkj->ibj"])
+def test_streaming_across_its_edges(equation, dtype):
+    for rows in (1, 2, 3, 5, 8):
+        sizes = {"b": 1 + rows % 2, "i": rows, "j": 255 + 227 * rows, "k": 236 + rows}
+        shapes = [[sizes[c] for c in term] for term in equation.split("->")[0].split(",")]
+        assert tf_fused.explain(equation, *shapes).routes == ("streaming",)
+        assert_exact(op_table.einsum(equation, *shapes), dtype)
+
+
+@checks.every_type
+@pytest.mark.parametrize("equation", ["ij->ji", "ij", "ii->i", "...i->i..."])
+def test_a_copy_keeps_every_bit(equation, dtype, backend):
+    numpy_type = dtype.as_numpy_dtype
+    tiny = ml_dtypes.finfo(numpy_type).smallest_subnormal
+    x = np.resize(np.array([tiny, -0.0, -tiny, 1, np.inf], numpy_type), (9, 9))
+    expected = np.einsum(equation, x.view(f"u{dtype.size}")).copy().view(numpy_type)
+    assert checks.same_bits([tf_fused.einsum(equation, tf.constant(x))], [expected])
+
+
+@checks.every_type
 @pytest.mark.parametrize("tokens", [13, 17, 30, 37, 64])
 def test_a_few_tokens_against_a_vocabulary(tokens, dtype):
     shapes = (tokens, 9 * tokens), (4 * tokens + 3, 9 * tokens)
@@ -137,10 +158,12 @@ def test_nan_and_infinity_stay_in_their_row_and_column():
         ("bi,bi->b", [(500, 300), (500, 300)], "dots"),
         ("ij,ji->", [(500, 300), (300, 500)], "dots"),
         ("ij,ij->j", [(5000, 4), (5000, 4)], "row updates"),
-        ("k,kj->j", [(300,), (300, 500)], "row updates"),
+        ("k,kj->j", [(300,), (300, 500)], "streaming"),
+        ("k,kj->j", [(300,), (300, 50)], "row updates"),
         ("i,j->ij", [(300,), (500,)], "row updates"),
         ("ij,ij->ij", [(500, 300), (500, 300)], "row updates"),
-        ("ij->ji", [(500, 300)], "row updates"),
+        ("ij,->ji", [(500, 300), ()], "row updates"),
+        ("ij->ji", [(500, 300)], "copy"),
         ("ikc,jkc->ijc", [(50, 50, 32), (50, 50, 32)], "batch lanes"),
         ("bij,bjk->bik", [(999, 3, 3), (999, 3, 3)], "batch lanes"),
     ],

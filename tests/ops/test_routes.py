@@ -32,6 +32,7 @@ ROW_OF = {
     "packed: result in place": "einsum_blocks",
     "batch lanes": "einsum_triangle",
     "dot tiles": "einsum_vocabulary",
+    "streaming": "einsum_few_rows",
     "dots": "einsum_long_dot",
     "dots: transposed": "einsum_trace_of_product",
     "row updates": "einsum_outer",

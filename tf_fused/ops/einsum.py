@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_fused import _arguments, reference
 from tf_fused._backend import runs_on_gpu, uses_native_kernels, vendor_library_wins
 from tf_fused._conversion import TensorLike
-from tf_fused._equations import plan_pairs
+from tf_fused._equations import only_copies, plan_pairs, spell_out
 from tf_fused._library import raw_ops
 from tf_fused._shapes import failing_like_a_kernel
 from tf_fused.ops import _higher_derivatives as higher
@@ -30,6 +30,9 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
     tensors = _arguments.einsum_operands(equation, operands)
     with failing_like_a_kernel():
         steps = plan_pairs(equation, tuple(tuple(tensor.shape) for tensor in tensors))
+    # Our kernels would multiply by one, which flushes denormals.
+    if len(tensors) == 1 and only_copies(*spell_out(equation, [tensors[0].shape])):
+        return reference.einsum(equation, *tensors, name=name)
     if vendor_library_wins(tensors[0].dtype) and (
         plain := as_dense_product(equation, tensors, batched=runs_on_gpu())
     ):

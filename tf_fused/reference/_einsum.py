@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
-from tf_fused._equations import spell_out
+from tf_fused._equations import only_copies, spell_out
 from tf_fused._shapes import (
     Size,
     as_shape,
@@ -26,7 +26,8 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
         tensors = _arguments.einsum_operands(equation, operands)
         with failing_like_a_kernel():
             terms, output = spell_out(equation, [tensor.shape for tensor in tensors])
-        pairs = [_diagonal(term, widened(x)) for term, x in zip(terms, tensors, strict=True)]
+        wide = tensors if only_copies(terms, output) else map(widened, tensors)
+        pairs = [_diagonal(term, x) for term, x in zip(terms, wide, strict=True)]
         sizes: dict[str, Size] = {}
         for term, tensor in pairs:
             for letter, size in zip(term, sizes_of(tensor), strict=True):

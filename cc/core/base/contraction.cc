@@ -76,6 +76,27 @@ int64_t Contraction::Reach(Operand operand) const {
   return reach;
 }
 
+std::pair<int64_t, int64_t> Contraction::PlaceOf(int64_t offset) const {
+  // The index along a loop, from what remains of the offset after all loops with longer strides.
+  const auto flat_index = [&](const Axes& own) {
+    int64_t index = 0;
+    for (const Axis& axis : own) {
+      int64_t rest = offset;
+      for (int64_t longer = kMaxSize;;) {
+        int64_t next = 0;
+        for (const Axes* axes : {&batch, &rows, &columns}) {
+          for (const Axis& x : *axes) next = x.stride[kC] < longer ? Max(next, x.stride[kC]) : next;
+        }
+        if (next <= axis.stride[kC]) break;
+        rest %= longer = next;
+      }
+      index = index * axis.size + rest / axis.stride[kC];
+    }
+    return index;
+  };
+  return {flat_index(rows), flat_index(columns)};
+}
+
 Contraction Contraction::Transposed() const {
   Contraction other = {batch, columns, rows, depth};
   for (Axes* axes : {&other.batch, &other.rows, &other.columns, &other.depth}) {

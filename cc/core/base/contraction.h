@@ -1,6 +1,8 @@
 // A product of two strided tensors: what einsum and QKV projection hand to the matrix engine.
 #pragma once
 
+#include <utility>
+
 #include "cc/core/base/arithmetic.h"
 #include "cc/core/base/containers.h"
 #include "cc/core/base/tensor.h"
@@ -46,21 +48,37 @@ struct Contraction {
   void Simplify();
   // One past the last element of a tensor that the loops reach, if none of them is empty.
   int64_t Reach(Operand operand) const;
+  // The row and the column at `offset` in c.
+  std::pair<int64_t, int64_t> PlaceOf(int64_t offset) const;
   // The same product with the roles of a and b exchanged.
   Contraction Transposed() const;
 };
 
+enum class Activation { kNone, kSigmoid };
+
+// c = activation(a * b + bias) * gate * mask + addend, where all but the product is optional. The
+// CUDA kernels have the bias and the addend only. Among the columns, a loop of stride 1 in c must
+// be the last for a bias; among the rows, for a mask.
 struct Product {
   Contraction loops;
   const void* a = nullptr;
   const void* b = nullptr;
   void* c = nullptr;
-  // Optional: added to every row, by flat column index.
+  // By flat column index.
   const void* bias = nullptr;
-  // Optional: added to the result. Laid out like c, and may be c.
+  Activation activation = Activation::kNone;
+  // Laid out like c, and may be c.
+  const void* gate = nullptr;
+  // By flat row index.
+  const void* mask = nullptr;
+  // Like the gate.
   const void* addend = nullptr;
-  // Optional, see Products::sums_columns: receives the sums of b over depth, by flat column index.
+  // See Products::sums_columns: receives the sums of b over depth, by flat column index.
   void* column_sums = nullptr;
+
+  bool has_epilogue() const {
+    return bias || gate || mask || addend || activation != Activation::kNone;
+  }
 };
 
 // How the products of one call to the engine are related.

@@ -14,6 +14,7 @@
   X(PackedResultInPlace, "packed: result in place")                         \
   X(BatchLanes, "batch lanes")                                              \
   X(DotTiles, "dot tiles")                                                  \
+  X(Streaming, "streaming")                                                 \
   X(Dots, "dots")                                                           \
   X(TransposedDots, "dots: transposed")                                     \
   X(RowUpdates, "row updates")                                              \

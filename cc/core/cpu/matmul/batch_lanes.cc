@@ -16,6 +16,8 @@ constexpr int kColumns = kRegisters == 32 ? 4 : 3;
 constexpr int64_t kBlockEdge = 256;
 // A strip of a this deep stays in L1 while the tiles beside each other use it.
 constexpr int64_t kStripWords = 64;
+// In vectors, while packing.
+constexpr int kAhead = 24;
 
 template <class Math>
 [[gnu::noinline]] void MultiplyTile(const typename Math::Word* a, const typename Math::Word* b,
@@ -50,7 +52,9 @@ struct Blocking {
     const int64_t height = loops.rows.extent(), width = loops.columns.extent();
     const double cycles = (height + 16.0) * (width + 16.0) * loops.depth.extent();
     workers = context.WorkersFor(cycles * lanes.count());
-    groups = {lanes.count(), static_cast<int64_t>(1 + 50'000 / cycles)};
+    // Two threads must not write halves of one cache line.
+    groups = {lanes.count(),
+              RoundUp(static_cast<int64_t>(1 + 50'000 / cycles), kCacheLine / kVectorBytes)};
     rows = Partition::Into(
         height, Max(CeilDiv(height, kBlockEdge), CeilDiv(workers, groups.count())), kRows);
     columns = Partition::AtMost(width, kBlockEdge, kColumns);
@@ -87,12 +91,12 @@ class Worker {
 
   void Run(int64_t task) {
     const Blocking<Math>& b = blocking_;
-    // Neighbouring lanes share cache lines, so they are neighbouring tasks.
     const Range group = b.groups[task % b.groups.count()];
     const int64_t block = task / b.groups.count();
     const Range rows = b.rows[block / b.columns.count()];
     const Range columns = b.columns[block % b.columns.count()];
     height_ = rows.size(), width_ = columns.size();
+    first_row_ = rows.begin, first_column_ = columns.begin;
     loops_.rows.FillOffsets(kA, rows, a_rows_);
     loops_.rows.FillOffsets(kC, rows, c_rows_);
     loops_.columns.FillOffsets(kB, columns, b_columns_);
@@ -112,20 +116,50 @@ class Worker {
             along_depth ? Along::kDepth : Along::kLines};
   }
 
-  // Packs the lines from `first` on as [word][line][lane]. Lines past `count` are zeros.
-  static void PackStrip(const Block& block, const int64_t* lines, int64_t first, int64_t count,
-                        int size, Word* to) {
-    for (int i = 0; i < size; ++i, to += kCount) {
-      Block line = block;
-      if (first + i < count) {
-        line.data = ElementAt(block.data, block.dtype, lines[first + i]);
-        PackPanels<Math>(line, {to, 0, size * kCount});
-        continue;
-      }
-      for (int64_t word = 0; word < WordsFor<Math>(block.depth.count); ++word) {
-        StoreBits(to + word * size * kCount, Vec<Word>{});
-      }
+  // Packs `count` lines in strips of kSize, each as [word][line][lane] and filled up with zeros.
+  template <int kSize>
+  static void PackStrips(const Block& block, const int64_t* lines, int64_t count, Word* to) {
+    const int64_t words = WordsFor<Math>(block.depth.count);
+    const auto place = [&](int64_t line, int64_t word) TF_FUSED_LAMBDA {
+      return to + ((line / kSize * words + word) * kSize + line % kSize) * kCount;
+    };
+    for (int64_t line = count; line % kSize; ++line) {
+      for (int64_t word = 0; word < words; ++word) StoreBits(place(line, word), Vec<Word>{});
     }
+    if constexpr (Math::kDepthPerWord == 1) {
+      if (block.lines.Adjacent(0, kCount)) return CopyVectors(block, lines, count, place);
+    }
+    for (int64_t line = 0; line < count; ++line) {
+      Block own = block;
+      own.data = ElementAt(block.data, block.dtype, lines[line]);
+      PackPanels<Math>(own, {place(line, 0), 0, kSize * kCount});
+    }
+  }
+
+  // Each vector has a cache line to itself, so they are read in the order of their addresses, and
+  // asked for well ahead.
+  template <class Place>
+  static void CopyVectors(const Block& block, const int64_t* lines, int64_t count,
+                          const Place& place) {
+    const Positions &depth = block.depth, across = {count, lines};
+    const bool lines_are_closer =
+        count > 1 && depth.count > 1 && lines[1] - lines[0] < depth.offset(1) - depth.offset(0);
+    const Positions outer = lines_are_closer ? depth : across,
+                    inner = lines_are_closer ? across : depth;
+    WithOperandType<Math>(block.dtype, [&](auto tag) {
+      const auto* data =
+          static_cast<const TF_FUSED_TYPE_OF(tag)*>(block.data) + block.lines.offset(0);
+      int64_t next_outer = kAhead / inner.count, next_inner = kAhead % inner.count;
+      for (int64_t i = 0; i < outer.count; ++i) {
+        for (int64_t j = 0; j < inner.count; ++j) {
+          if (next_outer < outer.count)
+            __builtin_prefetch(data + outer.offsets[next_outer] + inner.offsets[next_inner]);
+          if (++next_inner == inner.count) next_inner = 0, ++next_outer;
+          StoreBits(lines_are_closer ? place(j, i) : place(i, j),
+                    LoadAs<T>(data + outer.offsets[i] + inner.offsets[j], block.lines.count));
+        }
+      }
+    });
   }
 
   void RunStep(Range lanes, int64_t step) {
@@ -134,16 +168,21 @@ class Worker {
     const Block a = BlockOf(product_.a, kA, lanes, depth),
                 b = BlockOf(product_.b, kB, lanes, depth);
     const Positions c_lanes = lanes_[kC].Fill(loops_.batch, kC, lanes);
+    PackStrips<kRows>(a, a_rows_, height_, packed_a_);
     for (int64_t first = 0; first < width_; first += blocking_.column_limit) {
       const int64_t count = Min(blocking_.column_limit, width_ - first);
-      for (int64_t j = 0; j < count; j += kColumns) {
-        PackStrip(b, b_columns_, first + j, width_, kColumns, packed_b_ + j * words * kCount);
-      }
+      PackStrips<kColumns>(b, b_columns_ + first, count, packed_b_);
       for (int64_t row = 0; row < height_; row += kRows) {
         Word* strip = packed_a_ + row * words * kCount;
-        if (first == 0) PackStrip(a, a_rows_, row, height_, kRows, strip);
+        const auto destination = [&](int64_t i) {
+          return DestinationIn(product_, dtype_, c_rows_[row + i], {count, c_columns_ + first},
+                               c_lanes, {first_row_ + row + i, 0, 0},
+                               {first_column_ + first, 1, 0});
+        };
+        const int64_t finished = depth.end == blocking_.depth.total ? Min(kRows, height_ - row) : 0;
         const Matrix<T> sums = sums_.From(keeps_sums_ ? row : 0, first * kCount);
         for (int64_t word = 0; word < words; word += kStripWords) {
+          if (word / kStripWords < finished) PrefetchForWrite(destination(word / kStripWords));
           for (int64_t j = 0; j < count; j += kColumns) {
             MultiplyTile<Math>(strip + word * kRows * kCount,
                                packed_b_ + (j * words + word * kColumns) * kCount,
@@ -151,14 +190,8 @@ class Worker {
                                step == 0 && word == 0 ? Into::kOverwrite : Into::kAdd);
           }
         }
-        for (int64_t i = 0; i < Min(kRows, height_ - row) && depth.end == blocking_.depth.total;
-             ++i) {
-          WriteSums(Matrix<T>{sums.row(i), kCount},
-                    {ElementAt(product_.c, dtype_, c_rows_[row + i]),
-                     dtype_,
-                     {count, c_columns_ + first},
-                     c_lanes});
-        }
+        for (int64_t i = 0; i < finished; ++i)
+          WriteSums(Matrix<T>{sums.row(i), kCount}, destination(i));
       }
     }
   }
@@ -172,7 +205,7 @@ class Worker {
   Word *packed_a_, *packed_b_;
   bool keeps_sums_;
   Matrix<T> sums_;
-  int64_t height_ = 0, width_ = 0;
+  int64_t height_ = 0, width_ = 0, first_row_ = 0, first_column_ = 0;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 // A large operand that lies along the sum, times a narrow one. Vectors run along the sum, so the
 // large operand is read where it lies and no lane is idle, however narrow the other is.
 #include "cc/core/cpu/matmul/engine.h"
+#include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/pack.h"
-#include "cc/core/cpu/simd/streaming.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
@@ -19,8 +19,11 @@ class Worker {
   using T = typename Math::Sum;
   using Word = typename Math::Word;
 
-  Worker(const Product& product, DType dtype, Partition batches, Partition rows, Arena& arena)
+  // If `swapped`, the bias and the mask still go by what were the columns and the rows.
+  Worker(const Product& product, bool swapped, DType dtype, Partition batches, Partition rows,
+         Arena& arena)
       : product_(product),
+        swapped_(swapped),
         dtype_(dtype),
         batches_(batches),
         rows_(rows),
@@ -47,8 +50,7 @@ class Worker {
         const Range group = {first, Min(first + kGroup, rows.end)};
         Multiply(static_cast<const S*>(product_.a) + loops.batch.OffsetAt(kA, batch),
                  a_rows_.Refill(loops.rows, kA, group));
-        Write(static_cast<S*>(product_.c) + loops.batch.OffsetAt(kC, batch),
-              c_rows_.Refill(loops.rows, kC, group));
+        Write(batch, group);
       }
     }
   }
@@ -122,16 +124,17 @@ class Worker {
     }
   }
 
-  void Write(S* c, const Positions& rows) {
-    const Positions columns = c_columns_.Refill(product_.loops.columns, kC, {0, columns_});
-    for (int64_t j = 0; j < columns.count; ++j) {
-      for (int64_t i = 0; i < rows.count; i += kLanes<T>) {
-        StoreBitsAt(c + columns.offset(j), rows, i, Narrow<S>(Load(sums_.row(j) + i)));
-      }
-    }
+  void Write(int64_t batch, Range rows) {
+    const Contraction& loops = product_.loops;
+    const Course down = {0, 1, 0}, along = {rows.begin, 0, 1};
+    WriteSums(sums_, DestinationIn(product_, dtype_, loops.batch.OffsetAt(kC, batch),
+                                   c_columns_.Refill(loops.columns, kC, {0, columns_}),
+                                   c_rows_.Refill(loops.rows, kC, rows), swapped_ ? down : along,
+                                   swapped_ ? along : down));
   }
 
   const Product& product_;
+  bool swapped_;
   DType dtype_;
   Partition batches_, rows_;
   int64_t columns_, depth_;
@@ -145,8 +148,8 @@ class Worker {
 
 void MultiplyByDotTiles(const Product& given, DType dtype, Context& context) {
   const bool swaps = given.loops.rows.extent() < given.loops.columns.extent();
-  const Product product =
-      swaps ? Product{given.loops.Transposed(), given.b, given.a, given.c} : given;
+  Product product = given;
+  if (swaps) product.loops = given.loops.Transposed(), std::swap(product.a, product.b);
   const Contraction& loops = product.loops;
   const int64_t batch = loops.batch.extent(), height = loops.rows.extent();
   const double elements = static_cast<double>(batch) * height * loops.depth.extent();
@@ -157,7 +160,8 @@ void MultiplyByDotTiles(const Product& given, DType dtype, Context& context) {
   WithMath(dtype, [&](auto math) {
     WithOperandType<decltype(math)>(dtype, [&](auto tag) {
       context.ParallelForWithScratch(batches.count() * rows.count(), workers, [&](Arena& arena) {
-        return Worker<decltype(math), TF_FUSED_TYPE_OF(tag)>(product, dtype, batches, rows, arena);
+        return Worker<decltype(math), TF_FUSED_TYPE_OF(tag)>(product, swaps, dtype, batches, rows,
+                                                             arena);
       });
     });
   });

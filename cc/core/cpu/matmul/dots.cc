@@ -29,9 +29,9 @@ class Dots {
  public:
   using T = ComputeType<S>;
 
-  Dots(const Product& product, const Tensor& c, Context& context)
+  Dots(const Product& product, DType dtype, Context& context)
       : product_(product),
-        c_(c),
+        dtype_(dtype),
         results_(InReadingOrder(product.loops)),
         inner_(product.loops.depth.back()),
         outer_(WithoutLast(product.loops.depth)),
@@ -40,12 +40,12 @@ class Dots {
         stretches_(Stretches(inner_)),
         depth_(product.loops.depth.extent()),
         tasks_{results_.extent(), Clamp(kTaskSize / depth_, 12, 16 * kGroup)},
-        split_(product.loops, c, lines_.count() * stretches_.count(), tasks_.count(),
-               context.arena) {}
+        split_(product, dtype, lines_.count() * stretches_.count(), tasks_.count(), context.arena) {
+  }
 
   void Run(Context& context) const {
     if (transposes_) Report(Route::kTransposedDots);
-    const int workers = WorkersToWrite(context, WorkOf(product_.loops), c_.dtype);
+    const int workers = WorkersToWrite(context, WorkOf(product_.loops), dtype_);
     context.ParallelForWithScratch(
         tasks_.count() * split_.pieces.count(), workers, [&](Arena& arena) {
           return Task{[&, tiles = Tiles<T>(arena, transposes_)](int64_t task) mutable {
@@ -93,7 +93,7 @@ class Dots {
         const S* b_data = static_cast<const S*>(product_.b) + offsets.of[kB][i];
         Vec<T> lanes = {};
         if (transposes_) {
-          tiles.Fill(a_data, b_data, c_.dtype, outer_, lines, inner_, stretch);
+          tiles.Fill(a_data, b_data, dtype_, outer_, lines, inner_, stretch);
           for (int64_t line = 0; line < lines.size(); ++line) {
             Stretch<T> a, b;
             tiles.Aim(line, a, b);
@@ -108,15 +108,23 @@ class Dots {
         sums[i] += SumOfLanes(lanes);
       }
     }
-    split_.template WithTarget<S>(piece, [&](auto* target) {
-      std::remove_pointer_t<decltype(target)> rounded[kGroup];
-      for (int64_t i = 0; i < group.size(); i += kLanes<T>) Store(rounded + i, Load(sums + i));
-      for (int64_t i = 0; i < group.size(); ++i) target[offsets.of[kC][i]] = rounded[i];
-    });
+    T* const copy = split_.CopyFor(piece);
+    if (copy || product_.has_epilogue()) {
+      for (int64_t i = 0; i < group.size(); ++i) {
+        const int64_t offset = offsets.of[kC][i];
+        copy ? void(copy[offset] = sums[i]) : WriteRun(sums + i, product_, dtype_, offset, 1);
+      }
+      return;
+    }
+    S rounded[kGroup];
+    for (int64_t i = 0; i < group.size(); i += kLanes<T>) Store(rounded + i, Load(sums + i));
+    for (int64_t i = 0; i < group.size(); ++i) {
+      static_cast<S*>(product_.c)[offsets.of[kC][i]] = rounded[i];
+    }
   }
 
   const Product& product_;
-  const Tensor& c_;
+  DType dtype_;
   Axes results_;
   Axis inner_;
   Axes outer_;
@@ -129,10 +137,10 @@ class Dots {
 
 }  // namespace
 
-void MultiplyByDots(const Product& product, const Tensor& c, Context& context) {
+void MultiplyByDots(const Product& product, DType dtype, Context& context) {
   const Arena::Scope scope(context.arena);
-  WithStorageType(c.dtype,
-                  [&](auto tag) { Dots<TF_FUSED_TYPE_OF(tag)>(product, c, context).Run(context); });
+  WithStorageType(
+      dtype, [&](auto tag) { Dots<TF_FUSED_TYPE_OF(tag)>(product, dtype, context).Run(context); });
 }
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -1,4 +1,5 @@
-// Moves finished sums into a product's result: adds the bias, rounds, and lays out the heads.
+// Moves finished sums into a product's result. Every route ends here: this adds the bias, applies
+// the activation, the gate and the mask, accumulates, rounds, and lays out the heads.
 #pragma once
 
 #include "cc/core/cpu/matmul/microkernel.h"
@@ -7,18 +8,63 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
+// An operand of the epilogue that varies along one side of a block only. Each step is 0 or 1.
+struct Broadcast {
+  const void* data = nullptr;
+  int row_step = 0;
+  int column_step = 0;
+};
+
 // A block of a result. Element (i, j) is at data[rows.offset(i) + columns.offset(j)].
 struct Destination {
   void* data;
   DType dtype;
   Positions rows;
   Positions columns;
-  // Optional: one element for each column.
-  const void* bias = nullptr;
-  // Optional: addressed like `data`.
-  const void* addend = nullptr;
   bool stream = false;
+  // As in Product.
+  Broadcast bias = {}, mask = {};
+  Activation activation = Activation::kNone;
+  const void* gate = nullptr;
+  const void* addend = nullptr;
 };
+
+// Where a block lies among a product's rows, or among its columns: the index at its corner, and how
+// far that moves with each of the block's own rows and columns.
+struct Course {
+  int64_t first;
+  int row_step;
+  int column_step;
+};
+
+// The block whose positions count from `offset` in the product's result.
+inline Destination DestinationIn(const Product& product, DType dtype, int64_t offset,
+                                 Positions rows, Positions columns, Course row, Course column) {
+  const auto from = [dtype](auto* data, int64_t i) {
+    return data ? ElementAt(data, dtype, i) : nullptr;
+  };
+  return {from(product.c, offset),
+          dtype,
+          rows,
+          columns,
+          false,
+          {from(product.bias, column.first), column.row_step, column.column_step},
+          {from(product.mask, row.first), row.row_step, row.column_step},
+          product.activation,
+          from(product.gate, offset),
+          from(product.addend, offset)};
+}
+
+inline Destination Slice(Destination to, Range rows, Range columns) {
+  to.rows = to.rows.Slice(rows);
+  to.columns = to.columns.Slice(columns);
+  for (Broadcast* x : {&to.bias, &to.mask}) {
+    if (!x->data) continue;
+    x->data =
+        ElementAt(x->data, to.dtype, rows.begin * x->row_step + columns.begin * x->column_step);
+  }
+  return to;
+}
 
 // Called before the sums are computed, so that the lines arrive meanwhile.
 inline void PrefetchForWrite(const Destination& to) {
@@ -33,52 +79,12 @@ inline void PrefetchForWrite(const Destination& to) {
   }
 }
 
-template <class S, class T>
-void WriteSumsAs(Matrix<T> sums, const Destination to) {
-  using Bits = Stored<T, S>;
-  S* const data = static_cast<S*>(to.data);
-  const S* const addend = static_cast<const S*>(to.addend);
-  const S* const bias = static_cast<const S*>(to.bias);
-  const int64_t columns = to.columns.count;
-  // Each run of adjacent columns is written row by row, which completes cache lines at once.
-  for (int64_t j = 0, size; j < columns; j += size) {
-    size = to.columns.offsets ? Min(to.columns.runs[j], columns - j) : columns;
-    const bool scatters = size < kLanes<T> / 4;
-    if (scatters) size = Min(kLanes<T>, columns - j);
-    for (int64_t i = 0; i < to.rows.count; ++i) {
-      const int64_t row = to.rows.offset(i);
-      const int64_t start = row + to.columns.offset(j);
-      const T* from = sums.row(i) + j;
-      const auto sum_at = [&](int64_t k, int64_t count) TF_FUSED_LAMBDA {
-        return bias ? Load(from + k, count) + Load(bias + j + k, count) : Load(from + k, count);
-      };
-      const auto total_at = [&](int64_t k, int64_t count) TF_FUSED_LAMBDA {
-        return addend ? sum_at(k, count) + Load(addend + start + k, count) : sum_at(k, count);
-      };
-      if (scatters) {
-        Vec<T> sum = sum_at(0, size);
-        if (addend) sum += Widen<T, S>(LoadBitsAt<Bits>(addend + row, to.columns, j));
-        StoreBitsAt(data + row, to.columns, j, Narrow<S>(sum));
-      } else if (to.stream &&
-                 (reinterpret_cast<uintptr_t>(data + start) | size * sizeof(S)) % kCacheLine == 0) {
-        for (int64_t k = 0; k < size; k += kLanes<T>) {
-          StreamBits(data + start + k, Narrow<S>(total_at(k, kLanes<T>)));
-        }
-      } else {
-        ForEachVector<T>(size, [&](int64_t k, int64_t count) TF_FUSED_LAMBDA {
-          Store(data + start + k, total_at(k, count), count);
-        });
-      }
-    }
-  }
-}
-
+// `sums` has the accumulator's type, and is left undefined.
 template <class T>
-void WriteSums(Matrix<T> sums, const Destination& to) {
-  WithStorageType(to.dtype, [&](auto tag) {
-    using S = TF_FUSED_TYPE_OF(tag);
-    if constexpr (std::is_same_v<ComputeType<S>, T>) WriteSumsAs<S>(sums, to);
-  });
-}
+void WriteSums(Matrix<T> sums, const Destination& to);
+
+// The same for `count` adjacent elements of a product's result, within one of its loops.
+template <class T>
+void WriteRun(T* sums, const Product& product, DType dtype, int64_t offset, int64_t count);
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

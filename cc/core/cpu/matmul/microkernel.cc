@@ -11,6 +11,7 @@ struct TileOperands {
   int64_t words;
   Into into;
   Wanted& wanted;
+  Segments segments;
 };
 
 // Computes `tiles` tiles, one below the other, and moves `operands` past them.
@@ -26,9 +27,7 @@ template <class Math, int kRows, int kVectors>
     Vec<T> sums[kRows][kVectors] = {};
     // x86 addresses three rows from one pointer for free: at 0, 1 and 2 strides.
     const Word* a[CeilDiv(kRows, 3)];
-    TF_FUSED_UNROLL
-    for (int r = 0; r < kRows; r += 3) a[r / 3] = operands.a.data + r * row_stride;
-    const Word* b = operands.b.data;
+    const Word* b;
     // With nothing wanted, this asks again and again for a line that is already there.
     const bool wants = operands.wanted.next < operands.wanted.end;
     const uintptr_t ahead_step = wants ? kCacheLine : 0;
@@ -62,21 +61,27 @@ template <class Math, int kRows, int kVectors>
         asm("" : "+r"(pointer));
       }
     };
-    int64_t left = operands.words;
-    // With AVX2 a term is so short that the loop's own instructions would show.
-    if (kVectorBytes == 32 && a_step == 1) {
-      for (; left >= 4; left -= 4) {
-        TF_FUSED_UNROLL
-        for (int word = 0; word < 4; ++word) add_term(word);
-        prefetch();
-        prefetch();
-        advance(4);
+    for (int64_t segment = 0; segment < operands.segments.count; ++segment) {
+      const Segments::Start start = operands.segments.starts[segment];
+      TF_FUSED_UNROLL
+      for (int r = 0; r < kRows; r += 3) a[r / 3] = operands.a.data + start.a + r * row_stride;
+      b = operands.b.data + start.b;
+      int64_t left = operands.words;
+      // With AVX2 a term is so short that the loop's own instructions would show.
+      if (kVectorBytes == 32 && a_step == 1) {
+        for (; left >= 4; left -= 4) {
+          TF_FUSED_UNROLL
+          for (int word = 0; word < 4; ++word) add_term(word);
+          prefetch();
+          prefetch();
+          advance(4);
+        }
       }
-    }
-    for (; left > 0; --left) {
-      add_term(0);
-      prefetch();
-      advance(a_step);
+      for (; left > 0; --left) {
+        add_term(0);
+        prefetch();
+        advance(a_step);
+      }
     }
     if (wants) operands.wanted.next = ahead;
     StoreTile(sums, operands.c, operands.into);
@@ -118,20 +123,22 @@ TF_FUSED_INLINE void MultiplyPanelOfWidth(const TileOperands<Math>& operands, in
 }  // namespace
 
 template <class Math>
-void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
-                    Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
-                    Into into, Wanted* wanted) {
+void MultiplySegments(Left<typename Math::Word> a, Panels<typename Math::Word> b, Segments segments,
+                      Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
+                      Into into, Wanted* wanted) {
   Wanted nothing;
   for (; columns > 0; columns -= kPanelWidth<Math>) {
-    MultiplyPanelOfWidth<Math>({a, b, c, words, into, wanted ? *wanted : nothing}, rows, columns);
+    MultiplyPanelOfWidth<Math>({a, b, c, words, into, wanted ? *wanted : nothing, segments}, rows,
+                               columns);
     b.data += b.panel_stride;
     c.data += kPanelWidth<Math>;
   }
 }
 
-#define TF_FUSED_INSTANTIATE(Math)                                                            \
-  template void MultiplyPacked<Math>(Left<Math::Word>, Panels<Math::Word>, Matrix<Math::Sum>, \
-                                     int64_t, int64_t, int64_t, Into, Wanted*);
+#define TF_FUSED_INSTANTIATE(Math)                                                         \
+  template void MultiplySegments<Math>(Left<Math::Word>, Panels<Math::Word>, Segments,     \
+                                       Matrix<Math::Sum>, int64_t, int64_t, int64_t, Into, \
+                                       Wanted*);
 TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -144,6 +144,15 @@ struct Wanted {
   uintptr_t end = 0;
 };
 
+// Where the pieces of a sum lie, in words from the start of each operand.
+struct Segments {
+  struct Start {
+    int64_t a, b;
+  };
+  const Start* starts;
+  int64_t count;
+};
+
 enum class Into { kOverwrite, kAdd };
 
 template <class V, int kRows, int kVectors, class T>
@@ -161,19 +170,30 @@ TF_FUSED_INLINE void StoreTile(const V (&sums)[kRows][kVectors], const Matrix<T>
   into == Into::kAdd ? store(true) : store(false);
 }
 
-// c[rows, columns] = or += a * b. Each sum runs over the depth in order, starting from zero, so its
-// bits do not depend on where it falls in a tile.
+// c[rows, columns] = or += a * b. Each sum runs over the segments, of `words` each, in order and
+// from zero, so its bits do not depend on where it falls in a tile. It stays in a register
+// throughout.
 template <class Math>
-void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
-                    Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
-                    Into into, Wanted* wanted = nullptr);
+void MultiplySegments(Left<typename Math::Word> a, Panels<typename Math::Word> b, Segments segments,
+                      Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
+                      Into into, Wanted* wanted = nullptr);
 
-// The same for any depth. Long chains of additions lose accuracy, so this one cuts them.
+template <class Math>
+TF_FUSED_INLINE void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
+                                    Matrix<typename Math::Sum> c, int64_t rows, int64_t columns,
+                                    int64_t words, Into into, Wanted* wanted = nullptr) {
+  static constexpr Segments::Start kWhole = {0, 0};
+  MultiplySegments<Math>(a, b, {&kWhole, 1}, c, rows, columns, words, into, wanted);
+}
+
+// Long chains of additions lose accuracy.
+inline constexpr int64_t kChainWords = 512;
+
+// MultiplyPacked for any depth, which it cuts into such chains.
 template <class Math>
 TF_FUSED_INLINE void MultiplyInChains(Left<typename Math::Word> a, Panels<typename Math::Word> b,
                                       Matrix<typename Math::Sum> c, int64_t rows, int64_t columns,
                                       int64_t words, Into into, Wanted* wanted = nullptr) {
-  constexpr int64_t kChainWords = 512;
   for (; words > kChainWords; words -= kChainWords, into = Into::kAdd) {
     MultiplyPacked<Math>(a, b, c, rows, columns, kChainWords, into, wanted);
     a.data += kChainWords * a.depth_stride;

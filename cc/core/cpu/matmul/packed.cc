@@ -166,7 +166,7 @@ void MultiplyWith(const Products& products, DType dtype, Context& context) {
 
 }  // namespace
 
-void MultiplyJoined(const Products& products, DType dtype, Context& context) {
+void MultiplyByPacking(const Products& products, DType dtype, Context& context) {
   const bool writes =
       std::any_of(products.parts.begin(), products.parts.end(), [&](const Product& product) {
         const Contraction& loops = product.loops;

@@ -25,19 +25,16 @@ class TilesOfC {
   void Select(const Product& product, const ResultBlock& result, Range columns) {
     const DType dtype = blocking_.dtype;
     const Contraction& loops = product.loops;
-    const auto from_columns = [&](auto* vector) {
-      return vector ? ElementAt(vector, dtype, columns.begin) : nullptr;
-    };
-    block_ = {AtBatch(product.c, dtype, product, kC, result.batch),
-              dtype,
-              row_table_.Refill(loops.rows, kC, blocking_.RealRows(result.rows)),
-              column_table_.Refill(loops.columns, kC, columns),
-              from_columns(product.bias),
-              AtBatch(product.addend, dtype, product, kC, result.batch),
-              Streams(product)};
-    column_sums_ = from_columns(product.column_sums);
-    const bool takes_sums_as_they_are = SizeOf(dtype) == sizeof(T) && !block_.bias &&
-                                        !block_.addend && !block_.stream && !blocking_.keeps_sums &&
+    const Range rows = blocking_.RealRows(result.rows);
+    block_ = DestinationIn(product, dtype, loops.batch.OffsetAt(kC, result.batch),
+                           row_table_.Refill(loops.rows, kC, rows),
+                           column_table_.Refill(loops.columns, kC, columns), {rows.begin, 1, 0},
+                           {columns.begin, 0, 1});
+    block_.stream = Streams(product);
+    column_sums_ =
+        product.column_sums ? ElementAt(product.column_sums, dtype, columns.begin) : nullptr;
+    const bool takes_sums_as_they_are = SizeOf(dtype) == sizeof(T) && !product.has_epilogue() &&
+                                        !block_.stream && !blocking_.keeps_sums &&
                                         !blocking_.products.sums_columns;
     in_place_stride_ =
         takes_sums_as_they_are && loops.rows.size() == 1 ? loops.rows.InnerStride(kC) : 0;
@@ -75,15 +72,12 @@ class TilesOfC {
     const int64_t elements =
         blocking_.batches.total * blocking_.real_rows * blocking_.all_columns.size();
     return WorthStreaming(elements * size) && product.addend != product.c &&
-           columns.InnerStride(kC) == 1 && columns.back().size * size % kCacheLine == 0;
+           product.gate != product.c && columns.InnerStride(kC) == 1 &&
+           columns.back().size * size % kCacheLine == 0;
   }
 
   Destination DestinationOf(Tile tile) const {
-    Destination to = block_;
-    to.rows = to.rows.Slice({tile.rows.begin, Min(tile.rows.end, to.rows.count)});
-    to.columns = to.columns.Slice(tile.columns);
-    if (to.bias) to.bias = ElementAt(to.bias, to.dtype, tile.columns.begin);
-    return to;
+    return Slice(block_, {tile.rows.begin, Min(tile.rows.end, block_.rows.count)}, tile.columns);
   }
 
   const Blocking<Math>& blocking_;

@@ -16,10 +16,21 @@ bool SuitsDotTiles(const Contraction& loops) {
   const int64_t narrow = Min(rows, columns), depth = loops.depth.extent();
   if (loops.depth.size() != 1 || loops.depth.InnerStride(large) != 1) return false;
   // The narrow operand is packed whole, and must stay in L2.
-  if (narrow < 2 || Max(rows, columns) < 4 * narrow || depth > (1 << 16) / narrow) return false;
+  // A lone vector repays its packing only along rows of some kilobytes.
+  if (narrow == 1 && (depth < 512 || Max(rows, columns) < 64)) return false;
+  if (Max(rows, columns) < 4 * narrow || depth > (1 << 16) / narrow) return false;
   // Each result ends with a sum across lanes, which only a long sum repays. The packed route wastes
   // lanes on a narrow b, and has to transpose a large one.
   return depth >= Max(64, 8 * narrow) && narrow <= (large == kA ? 12 : 64);
+}
+
+// A few rows against a large operand that lies along the result, as in a decoder's layers.
+bool SuitsStreaming(const Contraction& loops) {
+  const int64_t rows = loops.rows.extent();
+  if (rows > kMostStreamedRows || loops.columns.empty() || loops.depth.extent() < 8 * rows)
+    return false;
+  const Axis& inner = loops.columns.back();
+  return inner.stride[kB] == 1 && inner.stride[kC] == 1 && inner.size >= 256;
 }
 
 bool IsEmpty(const Contraction& loops) {
@@ -82,6 +93,7 @@ Axes ResultLoops(const Contraction& loops, Axis* innermost) {
 Route ChooseRoute(const Contraction& loops) {
   if (IsEmpty(loops)) return Route::kPacked;
   if (SuitsDotTiles(loops)) return Route::kDotTiles;
+  if (SuitsStreaming(loops)) return Route::kStreaming;
   const int64_t dot = DotLength(loops), row = RowLength(loops);
   if (Max(dot, row) >= kMinVector) return dot > row ? Route::kDots : Route::kRowUpdates;
   if (SuitsBatchLanes(loops)) return Route::kBatchLanes;

@@ -13,18 +13,18 @@ namespace {
 // A task owns one stretch of some rows, and one piece of their sum.
 template <class T>
 struct Plan {
-  Plan(const Product& product, const Tensor& c, Arena& arena)
+  Plan(const Product& product, DType dtype, Arena& arena)
       : product(product),
-        c(c),
+        dtype(dtype),
         rows(ResultLoops(product.loops, &along)),
         depth(product.loops.depth.extent()),
         way(ChooseWay()),
-        stream(WorthStreaming(c)),
+        stream(WorthStreaming(product.loops.Reach(kC) * SizeOf(dtype))),
         stretches(Stretches(along)),
         together(RowsTogether()),
         row_tasks{rows.extent(), RoundUp(Max(1, kTaskSize / stretches.step / depth),
                                          transposes() ? kGroup : together)},
-        split(product.loops, c, depth, row_tasks.count() * stretches.count(), arena) {
+        split(product, dtype, depth, row_tasks.count() * stretches.count(), arena) {
     if (transposes()) rows.Order(along.stride[kA] > 1 ? kA : kB, kB);
   }
 
@@ -44,7 +44,7 @@ struct Plan {
   }
 
   const Product& product;
-  const Tensor& c;
+  DType dtype;
   Axis along;  // The loop within a row.
   Axes rows;
   int64_t depth;
@@ -106,7 +106,7 @@ class Worker {
 
   void WriteTransposedProducts(Range rows) {
     const Offsets offsets(plan_.rows, rows);
-    tiles_.Fill(plan_.product.a, plan_.product.b, plan_.c.dtype, plan_.rows, rows, plan_.along,
+    tiles_.Fill(plan_.product.a, plan_.product.b, plan_.dtype, plan_.rows, rows, plan_.along,
                 columns_);
     for (int64_t i = 0; i < rows.size(); ++i) {
       Stretch<T> a, b;
@@ -117,8 +117,17 @@ class Worker {
 
   template <class Row>
   TF_FUSED_INLINE void WriteProduct(int64_t offset, const Row& a, const Row& b) const {
-    WriteRow(plan_.c.template as<S>() + offset + columns_.begin, columns_.size(), plan_.stream,
-             [&](int64_t j, int64_t n) TF_FUSED_LAMBDA { return a.At(j, n) * b.At(j, n); });
+    const auto product = [&](int64_t j, int64_t n)
+                             TF_FUSED_LAMBDA { return a.At(j, n) * b.At(j, n); };
+    if (!plan_.product.has_epilogue()) return WritePlainly(offset, product);
+    WriteRow(sums_.data, columns_.size(), false, product);
+    WriteRun(sums_.data, plan_.product, plan_.dtype, offset + columns_.begin, columns_.size());
+  }
+
+  template <class Produce>
+  TF_FUSED_INLINE void WritePlainly(int64_t offset, const Produce& produce) const {
+    WriteRow(static_cast<S*>(plan_.product.c) + offset + columns_.begin, columns_.size(),
+             plan_.stream, produce);
   }
 
   void WriteSums(Range rows, int64_t piece) const {
@@ -126,13 +135,17 @@ class Worker {
     for (int64_t first = 0; first < rows.size(); first += plan_.together) {
       const Range together = {first, Min(first + plan_.together, rows.size())};
       Sum(offsets, together, plan_.split.pieces[piece]);
-      plan_.split.template WithTarget<S>(piece, [&](auto* target) {
-        for (int64_t i = together.begin; i < together.end; ++i) {
-          const T* sums = sums_.row(i - first);
-          WriteRow(target + offsets.of[kC][i] + columns_.begin, columns_.size(), plan_.stream,
-                   [&](int64_t j, int64_t n) { return Load(sums + j, n); });
+      for (int64_t i = together.begin; i < together.end; ++i) {
+        T* const sums = sums_.row(i - first);
+        const int64_t offset = offsets.of[kC][i], start = offset + columns_.begin;
+        if (T* const copy = plan_.split.CopyFor(piece)) {
+          std::copy_n(sums, columns_.size(), copy + start);
+        } else if (plan_.product.has_epilogue()) {
+          WriteRun(sums, plan_.product, plan_.dtype, start, columns_.size());
+        } else {
+          WritePlainly(offset, [&](int64_t j, int64_t n) { return Load(sums + j, n); });
         }
-      });
+      }
     }
   }
 
@@ -227,15 +240,15 @@ class Worker {
 
 }  // namespace
 
-void MultiplyByRowUpdates(const Product& product, const Tensor& c, Context& context) {
+void MultiplyByRowUpdates(const Product& product, DType dtype, Context& context) {
   const Arena::Scope scope(context.arena);
-  WithStorageType(c.dtype, [&](auto tag) {
+  WithStorageType(dtype, [&](auto tag) {
     using S = TF_FUSED_TYPE_OF(tag);
-    const Plan<ComputeType<S>> plan(product, c, context.arena);
+    const Plan<ComputeType<S>> plan(product, dtype, context.arena);
     Report(plan.way);
     context.ParallelForWithScratch(
         plan.stretches.count() * plan.row_tasks.count() * plan.split.pieces.count(),
-        WorkersToWrite(context, WorkOf(product.loops), c.dtype),
+        WorkersToWrite(context, WorkOf(product.loops), dtype),
         [&](Arena& arena) { return Worker<S>(plan, arena); });
     plan.split.Finish(context);
   });

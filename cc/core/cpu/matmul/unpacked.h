@@ -2,6 +2,7 @@
 // operands where they lie, and are bound by memory.
 #pragma once
 
+#include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/pack.h"
 #include "cc/core/cpu/matmul/route.h"
 #include "cc/core/cpu/simd/streaming.h"
@@ -93,31 +94,40 @@ class Tiles {
 template <class T>
 class SplitSum {
  public:
-  SplitSum(const Contraction& loops, const Tensor& c, int64_t depth, int64_t tasks, Arena& arena)
-      : c_(c) {
-    const int64_t size = c.shape.elements();
-    const bool dense = ResultLoops(loops).extent() == size;
-    const int64_t wanted = Min(Min(32 / tasks, (1 << 20) / size), WorkOf(loops) / kTaskSize);
+  SplitSum(const Product& product, DType dtype, int64_t depth, int64_t tasks, Arena& arena)
+      : product_(product), dtype_(dtype), size_(product.loops.Reach(kC)) {
+    const Contraction& loops = product.loops;
+    const bool dense = ResultLoops(loops).extent() == size_;
+    const int64_t wanted = Min(Min(32 / tasks, (1 << 20) / size_), WorkOf(loops) / kTaskSize);
     pieces = Partition::Into(depth, dense ? Min(wanted, loops.depth.extent() / 64) : 1);
-    copies_ = arena.Take<T>(pieces.count() > 1 ? pieces.count() : 0, size);
+    copies_ = arena.Take<T>(pieces.count() > 1 ? pieces.count() : 0, size_);
   }
 
-  // Calls use(pointer to the result that `piece` is to fill).
-  template <class S, class Use>
-  TF_FUSED_INLINE void WithTarget(int64_t piece, const Use& use) const {
-    pieces.count() > 1 ? use(copies_ + piece * c_.shape.elements()) : use(c_.as<S>());
-  }
+  // Where the sums of `piece` go, at their offsets in the result. Null if the sum is not cut.
+  T* CopyFor(int64_t piece) const { return pieces.count() > 1 ? copies_ + piece * size_ : nullptr; }
 
   void Finish(Context& context) const {
     if (pieces.count() <= 1) return;
     Report(Route::kUnpackedSplitSum);
-    SumCopies(copies_, pieces.count(), c_.shape.elements(), c_, context);
+    if (!product_.has_epilogue()) {
+      return SumCopies(copies_, pieces.count(), size_, {dtype_, {size_}, product_.c}, context);
+    }
+    SumCopies(copies_, pieces.count(), size_, {AccumulatorOf(dtype_), {size_}, copies_}, context);
+    Axis run;
+    ResultLoops(product_.loops, &run);
+    context.Once([&] {
+      for (int64_t i = 0; i < size_; i += run.size) {
+        WriteRun(copies_ + i, product_, dtype_, i, run.size);
+      }
+    });
   }
 
   Partition pieces;
 
  private:
-  const Tensor& c_;
+  const Product& product_;
+  DType dtype_;
+  int64_t size_;
   T* copies_;
 };
 

@@ -143,6 +143,12 @@ TF_FUSED_INLINE Vec<double> Tanh(Vec<double> x) {
   return exp_minus_one / (exp_minus_one + 2);
 }
 
+template <class V>
+TF_FUSED_INLINE V Sigmoid(V x) {
+  // Beyond this the result is 0 to within the smallest float32, and exp would overflow.
+  return 1 / (1 + Exp(Smaller(Splat(LaneOf<V>{87}), -x)));
+}
+
 // 1 - 1 / x for a normal, finite x.
 template <Precision kPrecision, class V>
 TF_FUSED_INLINE V OneMinusReciprocal(V x) {

@@ -62,15 +62,37 @@ class Worker {
   // A run is the lines that are written at a time: about this many elements of the blocked label.
   static constexpr int64_t kRunElements = 256;
   static constexpr int64_t kRunsPerPack = 4;
+  // Sums stay in registers along this much of a line, whose rows of the panel then stay in L1.
+  static constexpr int64_t kSegmentWords = 256, kMostSegments = 64;
 
   void AddLine(int64_t term, int64_t line, Matrix<T> sums) {
     const int64_t first_block = StartOf(kA, term) / (size_ * size_);
     const Range entries = p_.index.EntriesOf(line);
     Into into = term == 0 ? Into::kOverwrite : Into::kAdd;
-    for (int64_t i = entries.begin; i < entries.end; ++i, into = Into::kAdd) {
-      const auto [block, across] = p_.index[i];
-      MultiplyInChains<Math>(blocks_[first_block + block], PanelFrom(across), sums, size_,
-                             columns_.size(), words_, into);
+    const int64_t at_once =
+        blocks_.keeps_all() ? Clamp(kSegmentWords / words_, 1, kMostSegments) : 1;
+    for (int64_t first = entries.begin; first < entries.end; first += at_once, into = Into::kAdd) {
+      const Left<Word> left = blocks_[first_block + p_.index[first].block];
+      const int64_t count = Min(at_once, entries.end - first);
+      if (count == 1) {
+        MultiplyInChains<Math>(left, PanelFrom(p_.index[first].across), sums, size_,
+                               columns_.size(), words_, into);
+        continue;
+      }
+      Segments::Start starts[kMostSegments];
+      for (int64_t i = 0; i < count; ++i) {
+        const auto [block, across] = p_.index[first + i];
+        starts[i] = {blocks_[first_block + block].data - left.data,
+                     PanelFrom(across).data - panel_};
+      }
+      // Along rows, the blocks that come next follow these in memory.
+      Wanted next;
+      if (!p_.plan.transposed) {
+        next.next = reinterpret_cast<uintptr_t>(left.data + count * starts[1].a);
+        next.end = next.next + count * starts[1].a * sizeof(Word);
+      }
+      MultiplySegments<Math>(left, PanelFrom(0), {starts, count}, sums, size_, columns_.size(),
+                             words_, into, &next);
     }
     if (into == Into::kOverwrite) Zero(sums, size_);
   }

@@ -37,7 +37,9 @@ class KeptBlocks {
           table_(arena, blocks.size_),
           own_(arena.Take<Word>(blocks.widens_ ? blocks.block_words_ : 0)) {}
 
-    // Lasts until the next call.
+    // Whether all blocks can be used at once. Otherwise each lasts until the next is asked for.
+    bool keeps_all() const { return !blocks_.widens_ || blocks_.widened_; }
+
     Left<Word> operator[](int64_t block) {
       const KeptBlocks& b = blocks_;
       const Matrix<Word> matrix =
