@@ -162,12 +162,40 @@ Example DrawAdditiveScores() {
   return example;
 }
 
+// Fewer than some channels would leave a norm's gradient nothing but rounding.
+Example DrawTriangleMultiplication() {
+  const int64_t batch = Few(), residues = Edge() % 20, channels = 7 + Edge(), hidden = 7 + Edge();
+  Example example = {&kTriangleMultiplication,
+                     &kTriangleMultiplicationGrad,
+                     {{"pair", {{{batch, residues, residues, channels}}}},
+                      {"projections", {{{channels + 1, 4 * hidden + channels}}}},
+                      {"output_map", {{{hidden + 1, channels}}}}},
+                     {{"incoming", {Coin()}}}};
+  if (Coin()) example.inputs["mask"] = {{{batch, residues, residues}}};
+  return example;
+}
+
+Example DrawOuterProductMean() {
+  const Shape tokens = {Few(), Edge() % 20, Edge()};
+  const int64_t channels = 7 + Edge(), hidden = Edge() % 12;
+  Example example = {&kOuterProductMean,
+                     &kOuterProductMeanGrad,
+                     {{"msa", {{tokens.Append({channels})}}},
+                      {"projections", {{{channels + 1, 2 * hidden}}}},
+                      {"output_map", {{{hidden * hidden + 1, Edge() % 20}}}}}};
+  if (Coin()) example.inputs["mask"] = {{tokens}};
+  return example;
+}
+
 }  // namespace
 
 std::vector<Example> DrawExamples() {
-  return {DrawAttention(),      DrawQkvProjection(),  DrawEinsum(),
-          DrawEinsum(),         DrawBlockEinsum(),    DrawBlockMethod(),
-          DrawScaledIndexAdd(), DrawIndexSelectCat(), DrawAdditiveScores()};
+  return {DrawAttention(),       DrawQkvProjection(),
+          DrawEinsum(),          DrawEinsum(),
+          DrawBlockEinsum(),     DrawBlockMethod(),
+          DrawScaledIndexAdd(),  DrawIndexSelectCat(),
+          DrawAdditiveScores(),  DrawTriangleMultiplication(),
+          DrawOuterProductMean()};
 }
 
 }  // namespace tf_fused::testing

@@ -38,7 +38,7 @@ class CpuKernel final : public CoreKernel {
   cpu::Kernel kernel_ = nullptr;
 };
 
-[[maybe_unused]] const bool kRegistered = RegisterEveryOp<CpuKernel>(tensorflow::DEVICE_CPU);
+[[maybe_unused]] const bool kRegistered = RegisterOps<CpuKernel>(kAllOps, tensorflow::DEVICE_CPU);
 
 }  // namespace
 }  // namespace tf_fused::tf

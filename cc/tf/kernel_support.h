@@ -28,9 +28,10 @@ inline absl::Status CheckOutputType(const Node& node, int index, tensorflow::Dat
 inline constexpr tensorflow::DataType kGpuTypes[] = {tensorflow::DT_HALF, tensorflow::DT_BFLOAT16,
                                                      tensorflow::DT_FLOAT};
 
-// Registers Kernel(op, construction) for each core op: in `types`, or without them in every type.
+// Registers Kernel(op, construction) for each of `ops`: in `types`, or without them in every type.
 template <class Kernel>
-bool RegisterEveryOp(const char* device, absl::Span<const tensorflow::DataType> types = {}) {
+bool RegisterOps(Span<const Op* const> ops, const char* device,
+                 absl::Span<const tensorflow::DataType> types = {}) {
   class Factory final : public tensorflow::kernel_factory::OpKernelFactory {
    public:
     explicit Factory(const Op& op) : op_(op) {}
@@ -41,7 +42,7 @@ bool RegisterEveryOp(const char* device, absl::Span<const tensorflow::DataType> 
    private:
     const Op& op_;
   };
-  for (const Op* op : kAllOps) {
+  for (const Op* op : ops) {
     tensorflow::KernelDefBuilder definition(OpName(*op).c_str());
     if (!types.empty()) definition.TypeConstraint("T", types);
     tensorflow::kernel_factory::OpKernelRegistrar(

@@ -134,7 +134,7 @@ class XlaCpuKernel final : public XlaKernel {
 
 // Not through REGISTER_XLA_OP: TensorFlow reads that list once, and so would miss this library if
 // any function had run before it was loaded.
-[[maybe_unused]] const bool kRegistered = RegisterEveryOp<XlaCpuKernel>("XLA_CPU_JIT");
+[[maybe_unused]] const bool kRegistered = RegisterOps<XlaCpuKernel>(kAllOps, "XLA_CPU_JIT");
 
 #if TF_FUSED_WITH_CUDA
 class XlaGpuKernel final : public XlaKernel {
@@ -149,7 +149,7 @@ class XlaGpuKernel final : public XlaKernel {
 };
 
 [[maybe_unused]] const bool kRegisteredOnGpu =
-    RegisterEveryOp<XlaGpuKernel>("XLA_GPU_JIT", kGpuTypes);
+    RegisterOps<XlaGpuKernel>(kGpuOps, "XLA_GPU_JIT", kGpuTypes);
 #endif
 
 }  // namespace

@@ -9,12 +9,15 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import alphafold
 import numpy as np
 import op_rows
 import oracles
 import tensorflow as tf
 
 import tf_fused
+from tf_fused._conversion import accumulator_of
+from tf_fused.ops import _protein
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,6 +191,63 @@ index_select_cat = _cases_of(op_rows.index_select_cat)
 additive_scores = _cases_of(op_rows.additive_scores)
 
 
+def _protein_case(op, name, shapes, masked, transcription, **options):
+    """These have no CUDA kernel and so no row. Their oracle is the transcription in float64."""
+    mask = op_rows.random_mask(shapes[0][:-1], 0.7 if masked else 1)
+
+    def fused(x, *maps):
+        maps = (tf.cast(matrix, accumulator_of(x.dtype)) for matrix in maps)
+        named = dict(zip((name, "projections", "output_map"), (x, *maps), strict=True))
+        return op(**named, mask=[tf.constant(mask)] * masked, **options)
+
+    def stock(x, projections, output_map):
+        def no_norm(channels):
+            return [tf.ones([channels], x.dtype), tf.zeros([channels], x.dtype)]
+
+        return transcription(x, mask, no_norm, projections, output_map)
+
+    def oracle(*arrays):
+        inputs = list(map(tf.constant, arrays))
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(inputs)
+            result = stock(*inputs)
+        return [result.numpy()], lambda upstream: [
+            tf.convert_to_tensor(x).numpy()
+            for x in tape.gradient(result, inputs, tf.constant(upstream))
+        ]
+
+    return Case(shapes, fused, oracle, stock, (1, *(rows**-0.5 for rows, _ in shapes[1:])))
+
+
+def _linears(matrix, widths):
+    return [x for part in tf.split(matrix, widths, 1) for x in (part[:-1], part[-1])]
+
+
+def triangle_multiplication(pair, hidden, direction="outgoing", masked=True):
+    channels = pair[-1]
+
+    def transcription(x, mask, no_norm, projections, output_map):
+        *sides, kernel, bias = _linears(projections, [hidden] * 4 + [channels])
+        output = *no_norm(hidden), *_linears(output_map, 1), kernel, bias
+        return alphafold.triangle_multiplication(
+            x, mask, [*no_norm(channels), *sides, *output], direction
+        )
+
+    shapes = [pair, (channels + 1, 4 * hidden + channels), (hidden + 1, channels)]
+    op, incoming = _protein.triangle_multiplication, direction == "incoming"
+    return _protein_case(op, "pair", shapes, masked, transcription, incoming=incoming)
+
+
+def outer_product_mean(msa, hidden, width, masked=True):
+    def transcription(x, mask, no_norm, projections, output_map):
+        output = tf.reshape(output_map[:-1], [hidden, hidden, width]), output_map[-1]
+        weights = [*no_norm(msa[-1]), *_linears(projections, [hidden] * 2), *output]
+        return alphafold.outer_product_mean(x, mask, weights)
+
+    shapes = [msa, (msa[-1] + 1, 2 * hidden), (hidden**2 + 1, width)]
+    return _protein_case(_protein.outer_product_mean, "msa", shapes, masked, transcription)
+
+
 def random_layout(*arguments, **options):
     return tf_fused.BlockLayout(*op_rows.random_layout(*arguments, **options))
 
@@ -198,6 +258,27 @@ SMALL, LARGE, HARD, EMPTY = (
     {name: as_case(row) for name, row in rows.items()}
     for rows in (op_rows.SMALL, op_rows.LARGE, op_rows.HARD, op_rows.EMPTY)
 )
+SMALL |= {
+    "triangle_outgoing": triangle_multiplication((2, 3, 3, 4), 5),
+    "triangle_incoming": triangle_multiplication((4, 4, 5), 3, "incoming", masked=False),
+    "outer_product_mean": outer_product_mean((2, 6, 3, 4), 2, 5),
+}
+LARGE |= {
+    # Several chunks, and sizes that fill no vector.
+    "triangle_chunks": triangle_multiplication((67, 67, 131), 19, "incoming"),
+    "triangle_wide": triangle_multiplication((2, 13, 13, 24), 70),
+    "outer_product_squares": outer_product_mean((2, 9, 67, 17), 5, 19),
+    "outer_product_chunks": outer_product_mean((130, 31, 150), 36, 3, masked=False),
+    # These take the epilogue through the engine's thin routes.
+    "triangle_one_pair": triangle_multiplication((1, 1, 70), 33),
+    "triangle_narrow": triangle_multiplication((9, 9, 70), 3),
+    "outer_product_one_channel": outer_product_mean((5, 9, 70), 1, 1),
+}
+EMPTY |= {
+    "triangle_no_residues": triangle_multiplication((2, 0, 0, 4), 3),
+    "outer_product_no_sequences": outer_product_mean((0, 3, 4), 2, 5),
+    "outer_product_no_residues": outer_product_mean((3, 0, 4), 2, 5),
+}
 ALL = {**SMALL, **LARGE, **HARD, **EMPTY}
 
 # One case of each native op, for checks that are slow.
@@ -215,5 +296,7 @@ ONE_OF_EACH = {
         "scaled_index_add",
         "index_select_cat",
         "additive_scores",
+        "triangle_outgoing",
+        "outer_product_mean",
     )
 }

@@ -14,7 +14,9 @@ from tf_fused.layers.block_sparse_dense import BlockSparseDense
 from tf_fused.layers.evoformer_attention import EvoformerAttention
 from tf_fused.layers.grouped_query_attention import GroupedQueryAttention
 from tf_fused.layers.multi_head_attention import MultiHeadAttention
+from tf_fused.layers.outer_product_mean import OuterProductMean
 from tf_fused.layers.stochastic_depth import StochasticDepth
+from tf_fused.layers.triangle_multiplication import TriangleMultiplication
 
 # Keras exports its GroupedQueryAttention under this name.
 GroupQueryAttention = GroupedQueryAttention
@@ -27,5 +29,7 @@ __all__ = [
     "GroupQueryAttention",
     "GroupedQueryAttention",
     "MultiHeadAttention",
+    "OuterProductMean",
     "StochasticDepth",
+    "TriangleMultiplication",
 ]

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask
 
 from tf_fused import _conversion as convert
+from tf_fused.layers._protein import checked_mask
 from tf_fused.layers._tensors import to_biases
 from tf_fused.ops.attention import attention
 from tf_fused.ops.einsum import einsum
@@ -84,7 +85,7 @@ class EvoformerAttention(keras.layers.Layer):
         order = [*(i for i in range(rank - 1) if i != axis), axis]
         mask = get_keras_mask(x) if mask is None else mask
         if mask is not None:
-            mask = tf.transpose(_checked_mask(mask, x), order)[..., None, None, :]
+            mask = tf.transpose(checked_mask(mask, x, "x"), order)[..., None, None, :]
         x = cast(x) if axis == rank - 2 else tf.transpose(cast(x), [*order, rank - 1])
 
         kernels = [cast(self.query_kernel), cast(self.key_kernel), cast(self.value_kernel)]
@@ -128,15 +129,3 @@ class EvoformerAttention(keras.layers.Layer):
                 f"{rank}"
             )
         return axis
-
-
-def _checked_mask(mask: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    mask, positions = tf.cast(mask, tf.bool), x.shape[:-1]
-    if mask.shape.rank != positions.rank or any(
-        own not in (None, 1, full) and full is not None
-        for own, full in zip(mask.shape, positions, strict=True)
-    ):
-        raise ValueError(
-            f"mask has shape {mask.shape}, but must have that of x without channels, {positions}"
-        )
-    return mask

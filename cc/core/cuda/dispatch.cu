@@ -6,13 +6,14 @@ namespace tf_fused::cuda {
 namespace {
 
 #define TF_FUSED_KERNEL(name) Run##name,
-constexpr Status (*kKernels[])(const Call&, Context&) = {TF_FUSED_FOR_EACH_OP(TF_FUSED_KERNEL)};
+constexpr Status (*kKernels[])(const Call&, Context&) = {TF_FUSED_FOR_EACH_GPU_OP(TF_FUSED_KERNEL)};
 
 Status Run(const Op& op, const Call& call, Context& context) {
   TF_FUSED_REQUIRE(call.input(0).dtype != DType::kFloat64, op.inputs[0].name,
                    " has type float64, but on a GPU must be float16, bfloat16 or float32");
-  const auto kernel = kKernels[std::find(std::begin(kAllOps), std::end(kAllOps), &op) - kAllOps];
-  TF_FUSED_TRY(kernel(call, context));
+  const auto* found = std::find(std::begin(kGpuOps), std::end(kGpuOps), &op);
+  TF_FUSED_REQUIRE(found != std::end(kGpuOps), op.name, " has no CUDA kernel");
+  TF_FUSED_TRY(kKernels[found - kGpuOps](call, context));
   TF_FUSED_REQUIRE(!context.launch_error, "a CUDA launch failed: ", context.launch_error);
   return {};
 }

@@ -3,26 +3,33 @@
 
 #include "cc/core/base/op.h"
 
-// Applies X to the name of every op. Adapters and kernel tables are made from this list.
-#define TF_FUSED_FOR_EACH_OP(X) \
-  X(Attention)                  \
-  X(AttentionGrad)              \
-  X(QkvProjection)              \
-  X(QkvProjectionGrad)          \
-  X(Einsum)                     \
-  X(EinsumGrad)                 \
-  X(BlockEinsum)                \
-  X(BlockEinsumGrad)            \
-  X(BlockPack)                  \
-  X(BlockUnpack)                \
-  X(BlockSoftmax)               \
-  X(BlockSoftmaxGrad)           \
-  X(ScaledIndexAdd)             \
-  X(ScaledIndexAddGrad)         \
-  X(IndexSelectCat)             \
-  X(IndexSelectCatGrad)         \
-  X(AdditiveScores)             \
+// These apply X to the name of each op. Adapters and kernel tables are made from them.
+#define TF_FUSED_FOR_EACH_GPU_OP(X) \
+  X(Attention)                      \
+  X(AttentionGrad)                  \
+  X(QkvProjection)                  \
+  X(QkvProjectionGrad)              \
+  X(Einsum)                         \
+  X(EinsumGrad)                     \
+  X(BlockEinsum)                    \
+  X(BlockEinsumGrad)                \
+  X(BlockPack)                      \
+  X(BlockUnpack)                    \
+  X(BlockSoftmax)                   \
+  X(BlockSoftmaxGrad)               \
+  X(ScaledIndexAdd)                 \
+  X(ScaledIndexAddGrad)             \
+  X(IndexSelectCat)                 \
+  X(IndexSelectCatGrad)             \
+  X(AdditiveScores)                 \
   X(AdditiveScoresGrad)
+
+#define TF_FUSED_FOR_EACH_OP(X) \
+  TF_FUSED_FOR_EACH_GPU_OP(X)   \
+  X(TriangleMultiplication)     \
+  X(TriangleMultiplicationGrad) \
+  X(OuterProductMean)           \
+  X(OuterProductMeanGrad)
 
 namespace tf_fused {
 
@@ -32,6 +39,7 @@ TF_FUSED_FOR_EACH_OP(TF_FUSED_DECLARE_OP)
 
 #define TF_FUSED_ADDRESS_OF_OP(name) &k##name,
 inline constexpr const Op* kAllOps[] = {TF_FUSED_FOR_EACH_OP(TF_FUSED_ADDRESS_OF_OP)};
+inline constexpr const Op* kGpuOps[] = {TF_FUSED_FOR_EACH_GPU_OP(TF_FUSED_ADDRESS_OF_OP)};
 #undef TF_FUSED_ADDRESS_OF_OP
 
 }  // namespace tf_fused

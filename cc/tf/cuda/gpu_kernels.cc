@@ -25,7 +25,7 @@ class GpuKernel final : public CoreKernel {
 };
 
 [[maybe_unused]] const bool kRegistered =
-    RegisterEveryOp<GpuKernel>(tensorflow::DEVICE_GPU, kGpuTypes);
+    RegisterOps<GpuKernel>(kGpuOps, tensorflow::DEVICE_GPU, kGpuTypes);
 
 }  // namespace
 }  // namespace tf_fused::tf

@@ -1,0 +1,74 @@
+"""What the layers for protein models share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common.masking import get_keras_mask
+
+from tf_fused._conversion import accumulator_of
+from tf_fused._shapes import expand, sizes_of
+
+
+def checked_mask(mask: tf.Tensor, x: tf.Tensor, name: str) -> tf.Tensor:
+    """As bool. Its sizes may be 1."""
+    mask, positions = tf.cast(mask, tf.bool), x.shape[:-1]
+    if mask.shape.rank != positions.rank or any(
+        own not in (None, 1, full) and full is not None
+        for own, full in zip(mask.shape, positions, strict=True)
+    ):
+        raise ValueError(
+            f"mask has shape {mask.shape}, but must have that of {name} without channels, "
+            f"{positions}"
+        )
+    return mask
+
+
+class NormedProjections(keras.layers.Layer):
+    """A layer whose op takes affine maps: matrices that end in a row of biases."""
+
+    def _channels_of(self, name: str, shape: Sequence[int | None], layout: str) -> int:
+        if len(shape) < 3 or shape[-1] is None:
+            raise ValueError(f"{name} has shape {tuple(shape)}, but must be {layout} with C known")
+        self.input_spec = keras.InputSpec(min_ndim=3, axes={-1: shape[-1]})
+        return shape[-1]
+
+    def _add_norm(self, name: str, channels: int) -> list[keras.Variable]:
+        starts = {"scale": "ones", "offset": "zeros"}
+        return [self._add(f"{name}_{x}", (channels,), start) for x, start in starts.items()]
+
+    def _add_linear(self, name: str, shape: tuple[int, ...], role: str) -> list[keras.Variable]:
+        """As AlphaFold starts a "linear" layer, a "gate" or a "final" one."""
+        kernel = "lecun_normal" if role == "linear" else "zeros"
+        bias = "ones" if role == "gate" else "zeros"
+        return [
+            self._add(f"{name}_kernel", shape, kernel),
+            self._add(f"{name}_bias", shape[-1:], bias),
+        ]
+
+    def _add(self, name: str, shape: tuple[int, ...], initializer: str) -> keras.Variable:
+        # The ops compute in float32 in any case.
+        return self.add_weight(shape, initializer, autocast=False, name=name)
+
+    def _affine_map(self, linears: Sequence[Sequence[Any]], norm: Sequence[Any] = ()) -> tf.Tensor:
+        """Of these layers side by side, after the scale and offset of `norm`."""
+
+        def read(weight: Any) -> tf.Tensor:
+            return tf.cast(weight, accumulator_of(tf.as_dtype(self.compute_dtype)))
+
+        kernel, bias = (tf.concat(list(map(read, x)), -1) for x in zip(*linears, strict=True))
+        kernel = tf.reshape(kernel, [-1, kernel.shape[-1]])
+        if norm:
+            scale, offset = (read(x)[:, None] for x in norm)
+            kernel, bias = scale * kernel, bias + tf.reduce_sum(offset * kernel, 0)
+        return tf.concat([kernel, bias[None]], 0)
+
+    @staticmethod
+    def _mask_of(x: tf.Tensor, mask: tf.Tensor | None, name: str) -> list[tf.Tensor]:
+        mask = get_keras_mask(x) if mask is None else mask
+        if mask is None:
+            return []
+        return [expand("mask", checked_mask(mask, x, name), sizes_of(x)[:-1])]
