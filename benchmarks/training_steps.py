@@ -16,6 +16,7 @@ import evoformer_block
 import hub_models
 import keras
 import measure
+import protein_layers
 import report
 import step_comparison
 import tensorflow as tf
@@ -41,7 +42,7 @@ _NO_SLOWER = 1 / 1.03
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    make: Callable[[], Problem | hub_models.Generation]
+    make: Callable[[], Problem | hub_models.Generation | protein_layers.ForwardAndBackward]
     # The least ratio to the faster baseline. _NO_SLOWER is to the one with the same compiler.
     target: float | None = None
     # The most memory, as a share of the faster baseline's.
@@ -79,7 +80,13 @@ _TABLE = {
     "swin_tiny": Workload(lambda: hub_models.swin_tiny(8), 1.1, 2 / 3),
     "bert_base": Workload(lambda: hub_models.bert_base(2, 512), 1.2, 2 / 3),
     "generate": Workload(lambda: hub_models.Generation("Llama3", 1536, 128), 2.0),
-    "evoformer_block": Workload(lambda: evoformer_block.make_problem(128, 256), 1.5, 0.5),
+    "evoformer_block": Workload(lambda: evoformer_block.make_problem(128, 256), 1.8, 1 / 3),
+    **{
+        name: Workload(
+            functools.partial(protein_layers.ForwardAndBackward, name, 128, 256), 1.5, 1 / 2, 2
+        )
+        for name in protein_layers.LAYERS
+    },
     "layer_768": Workload(lambda: _layer(4, 768), 1.3, turns=2),
     "layer_2048": Workload(lambda: _layer(1, 2048), 1.3),
     "short_8": Workload(lambda: _layer(64, 8), _NO_SLOWER, turns=7),
