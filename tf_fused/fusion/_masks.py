@@ -268,8 +268,10 @@ def _constant_band(tensor: tf.Tensor, negated: bool) -> Band | None:
     if not seen.any():
         return None
     least, most = int(distance[seen].min()), int(distance[seen].max())
-    is_band = np.array_equal(seen, (least <= distance) & (distance <= most))
-    return Band(least, most) if is_band else None
+    if not np.array_equal(seen, (least <= distance) & (distance <= most)):
+        return None
+    # A side that reaches the corner hides nothing.
+    return Band(-math.inf if seen[-1, 0] else least, math.inf if seen[0, -1] else most)
 
 
 # A large constant is captured.
