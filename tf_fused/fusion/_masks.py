@@ -53,7 +53,7 @@ def is_binary(tensor: tf.Tensor) -> bool:
     passes = (*_ops.COPIES, "Cast", "Reshape", "ExpandDims", "StridedSlice", "BroadcastTo", "Tile")
     if op.type in (*passes, "MatrixBandPart"):
         return is_binary(op.inputs[0])
-    values = tf.get_static_value(tensor) if op.type in _CONSTANTS else None
+    values = _ops.constant_of(tensor)
     return values is not None and bool(np.isin(values, (0, 1)).all())
 
 
@@ -191,8 +191,8 @@ class Masks:
     def _matrix_band(self, tensor: tf.Tensor, negated: bool) -> Band | None:
         """If the last two axes hold ones between two diagonals, and zeros elsewhere."""
         op = tensor.op
-        if op.type in _CONSTANTS:
-            return _constant_band(tensor, negated)
+        if (values := _ops.constant_of(tensor)) is not None:
+            return _constant_band(values, negated)
         if op.type == "MatrixBandPart" and not negated and uniform_value(op.inputs[0]) == 1:
             return self._diagonals(op)
         if start := _corner_of(op):
@@ -257,13 +257,11 @@ def _corner_of(op: tf.Operation) -> list[int] | None:
     return start if len(start) == 2 and all(x >= 0 for x in start) else None
 
 
-def _constant_band(tensor: tf.Tensor, negated: bool) -> Band | None:
-    shape = tensor.shape
-    if shape[:-2].num_elements() != 1 or shape.rank < 2 or not is_binary(tensor):
+def _constant_band(values: np.ndarray, negated: bool) -> Band | None:
+    shape = values.shape
+    if math.prod(shape[:-2]) != 1 or len(shape) < 2 or not np.isin(values, (0, 1)).all():
         return None
-    if tf.get_static_value(tensor) is None:
-        return None
-    seen = np.reshape(tf.get_static_value(tensor), shape[-2:]).astype(bool) != negated
+    seen = np.reshape(values, shape[-2:]).astype(bool) != negated
     distance = np.arange(shape[-1]) - np.arange(shape[-2])[:, None]
     if not seen.any():
         return None
@@ -274,8 +272,6 @@ def _constant_band(tensor: tf.Tensor, negated: bool) -> Band | None:
     return Band(-math.inf if seen[-1, 0] else least, math.inf if seen[0, -1] else most)
 
 
-# A large constant is captured.
-_CONSTANTS = ("Const", "Placeholder")
 # Which input is the smaller, and by how much at least.
 _COMPARISONS = {"LessEqual": (0, 0), "Less": (0, 1), "GreaterEqual": (1, 0), "Greater": (1, 1)}
 _EXACT_CASTS = [(x, tf.float32) for x in (tf.int32, tf.int64)] + [(tf.int32, tf.int64)]

@@ -62,6 +62,16 @@ _ORDERING: dict[str, Callable[..., Any]] = {
 }
 
 
+def constant_of(tensor: tf.Tensor) -> np.ndarray | None:
+    """The values of a constant. A graph holds a small one, and captures a large one."""
+    if not (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool):
+        return None
+    if not tf.is_symbolic_tensor(tensor) or tensor.op.type == "Const":
+        return np.asarray(tf.get_static_value(tensor))
+    captures = getattr(tensor.graph, "captures", ()) if tensor.op.type == "Placeholder" else ()
+    return next((constant_of(outer) for outer, inner in captures if inner is tensor), None)
+
+
 def uniform_value(tensor: tf.Tensor) -> float | None:
     """The number that fills `tensor`, if the graph says so."""
     op = tensor.op
