@@ -1,5 +1,6 @@
 #include "cc/core/cuda/dispatch.h"
 
+#include "cc/core/cuda/card.h"
 #include "cc/core/cuda/kernels.h"
 
 namespace tf_fused::cuda {
@@ -14,8 +15,7 @@ Status Run(const Op& op, const Call& call, Context& context) {
   const auto* found = std::find(std::begin(kGpuOps), std::end(kGpuOps), &op);
   TF_FUSED_REQUIRE(found != std::end(kGpuOps), op.name, " has no CUDA kernel");
   TF_FUSED_TRY(kKernels[found - kGpuOps](call, context));
-  TF_FUSED_REQUIRE(!context.launch_error, "a CUDA launch failed: ", context.launch_error);
-  return {};
+  return context.launch_error ? LaunchFailure(context.launch_error) : Status();
 }
 
 }  // namespace
@@ -28,6 +28,7 @@ Status ScratchBytes(const Op& op, const Call& call, int64_t& bytes) {
 }
 
 Status Enqueue(const Op& op, const Call& call, void* stream, void* scratch) {
+  TF_FUSED_TRY(CheckCard());
   Context context(stream, scratch);
   return Run(op, call, context);
 }

@@ -19,6 +19,8 @@ inline constexpr int64_t kMaxGridBlocks = (int64_t{1} << 31) - 1;
 
 TF_FUSED_DEVICE int ThreadIndex() { return threadIdx.x; }
 TF_FUSED_DEVICE void SyncBlock() { __syncthreads(); }
+// A barrier that also tells whether any thread's `condition` holds.
+TF_FUSED_DEVICE bool SyncBlockAndAny(bool condition) { return __syncthreads_or(condition); }
 
 // Every lane of the warp must call these together, and likewise the matrix operations below.
 TF_FUSED_DEVICE uint32_t ShuffleBits(uint32_t bits, int lane) {
@@ -107,7 +109,8 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
 }
 
 template <class Kernel>
-cudaError_t LaunchGrid(Kernel kernel, int64_t first_block, int64_t blocks, void* stream) {
+cudaError_t LaunchGrid(Kernel kernel, int64_t first_block, int64_t blocks, int shared_bytes,
+                       void* stream) {
   constexpr int kSharedBytes = sizeof(typename Kernel::Shared);
   if constexpr (kSharedBytes > 48 << 10) {
     // On every launch, because the setting belongs to the current device.
@@ -117,7 +120,7 @@ cudaError_t LaunchGrid(Kernel kernel, int64_t first_block, int64_t blocks, void*
   }
   void* arguments[] = {&kernel, &first_block};
   return cudaLaunchKernel(RunBlock<Kernel>, static_cast<unsigned>(blocks), Kernel::kThreads,
-                          arguments, kSharedBytes, static_cast<cudaStream_t>(stream));
+                          arguments, shared_bytes, static_cast<cudaStream_t>(stream));
 }
 
 }  // namespace tf_fused::cuda

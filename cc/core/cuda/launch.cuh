@@ -20,14 +20,16 @@ inline constexpr int64_t kEnoughBlocks = 512;
 
 struct NoSharedMemory {};
 
+// A kernel that leaves the end of its shared memory unused may ask for less.
 template <class Kernel>
-void Launch(const Kernel& kernel, int64_t blocks, Context& context) {
+void Launch(const Kernel& kernel, int64_t blocks, Context& context,
+            int shared_bytes = sizeof(typename Kernel::Shared)) {
   static_assert(sizeof(typename Kernel::Shared) <= kMaxSharedBytes);
   static_assert(sizeof(Kernel) + sizeof(int64_t) <= 4096, "the limit on a kernel's arguments");
   if (context.counts_only) return;
   for (int64_t first = 0; first < blocks && !context.launch_error; first += kMaxGridBlocks) {
-    const cudaError_t error =
-        LaunchGrid(kernel, first, Min(kMaxGridBlocks, blocks - first), context.stream);
+    const cudaError_t error = LaunchGrid(kernel, first, Min(kMaxGridBlocks, blocks - first),
+                                         shared_bytes, context.stream);
     if (error != cudaSuccess) context.launch_error = cudaGetErrorString(error);
   }
 }

@@ -121,6 +121,17 @@ uint32_t ToBFloat16(float x) { return std::isnan(x) ? 0x7FFF : DropLowBits(BitsO
 
 }  // namespace
 
+bool SyncBlockAndAny(bool condition) {
+  static bool any = false;
+  any |= condition;
+  Barrier();
+  const bool result = any;
+  Barrier();
+  any = false;
+  Barrier();
+  return result;
+}
+
 uint32_t ShuffleBits(uint32_t bits, int lane) {
   if (lane < 0 || lane >= kLanes) Fail("a shuffle names no lane");
   Exchange own = {bits, lane};
@@ -183,22 +194,23 @@ float CoarseTanh(float x) {
   return std::isnan(x) ? x : FloatFromBits(DropLowBits(BitsOf(tanhf(x)), 13) << 13);
 }
 
-cudaError_t RunGrid(int64_t blocks, int threads, size_t shared_bytes,
+cudaError_t RunGrid(int64_t blocks, int threads, size_t shared_bytes, void* stream,
                     const std::function<void(int64_t, void*)>& body) {
   if (blocks < 1 || blocks > kMaxGridBlocks) return cudaErrorInvalidConfiguration;
   const char* order = std::getenv("TF_FUSED_EMULATOR_ORDER");
   const bool reversed = order && order == std::string_view("reverse");
-  std::vector<char> shared(shared_bytes);
-  shared_memory = {shared.data(), shared.size()};
-  pending_copies.resize(threads);
-  for (int64_t i = 0; i < blocks; ++i) {
-    std::memset(shared.data(), kPoison, shared.size());
-    RunThreads(threads, reversed, [&] {
-      body(reversed ? blocks - 1 - i : i, shared.data());
-      if (!pending_copies[current_thread].empty()) Fail("a thread ended with copies in flight");
-    });
-  }
-  return cudaSuccess;
+  return RunOnStream(stream, [&] {
+    std::vector<char> shared(shared_bytes);
+    shared_memory = {shared.data(), shared.size()};
+    pending_copies.resize(threads);
+    for (int64_t i = 0; i < blocks; ++i) {
+      std::memset(shared.data(), kPoison, shared.size());
+      RunThreads(threads, reversed, [&] {
+        body(reversed ? blocks - 1 - i : i, shared.data());
+        if (!pending_copies[current_thread].empty()) Fail("a thread ended with copies in flight");
+      });
+    }
+  });
 }
 
 }  // namespace tf_fused::cuda

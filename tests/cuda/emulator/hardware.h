@@ -20,6 +20,7 @@ inline constexpr int64_t kMaxGridBlocks = 100;
 
 inline int ThreadIndex() { return emulator::current_thread; }
 inline void SyncBlock() { emulator::Barrier(); }
+bool SyncBlockAndAny(bool condition);
 
 uint32_t ShuffleBits(uint32_t bits, int lane);
 uint32_t OrAcrossWarp(uint32_t bits);
@@ -48,13 +49,14 @@ float CoarseTanh(float x);
 
 // Shared memory starts out as NaN in every block. Blocks, warps and lanes run in reverse if the
 // environment has TF_FUSED_EMULATOR_ORDER=reverse.
-cudaError_t RunGrid(int64_t blocks, int threads, size_t shared_bytes,
+cudaError_t RunGrid(int64_t blocks, int threads, size_t shared_bytes, void* stream,
                     const std::function<void(int64_t block, void* shared)>& body);
 
 template <class Kernel>
-cudaError_t LaunchGrid(const Kernel& kernel, int64_t first_block, int64_t blocks, void*) {
+cudaError_t LaunchGrid(const Kernel& kernel, int64_t first_block, int64_t blocks, int shared_bytes,
+                       void* stream) {
   using Shared = typename Kernel::Shared;
-  return RunGrid(blocks, Kernel::kThreads, sizeof(Shared), [&](int64_t block, void* shared) {
+  return RunGrid(blocks, Kernel::kThreads, shared_bytes, stream, [&](int64_t block, void* shared) {
     kernel.Run(first_block + block, *static_cast<Shared*>(shared));
   });
 }

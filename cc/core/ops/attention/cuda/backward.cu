@@ -1,4 +1,4 @@
-// Attention's backward pass: one number for each row, and then a kernel for each wanted gradient.
+// Attention's backward pass: one number for each row, and then the kernels of the wanted gradients.
 #include "cc/core/ops/attention/cuda/backward.cuh"
 
 #include "cc/core/cuda/kernels.h"
@@ -6,25 +6,6 @@
 
 namespace tf_fused::cuda {
 namespace {
-
-template <class T>
-void LaunchRowDots(const T* a, const T* b, const float* less, int64_t rows, int size, float* dots,
-                   Context& context) {
-  const int lanes = LanesFor(CeilDiv(size, kVectorSize<T>));
-  LaunchThreads(RoundUp(rows * lanes, kWarpSize), context, [=] __device__(int64_t thread) {
-    const int64_t row = thread / lanes;
-    const int lane = Lane() % lanes;
-    float dot = 0;
-    for (int at = lane * kVectorSize<T>; at < size && row < rows; at += lanes * kVectorSize<T>) {
-      const auto x = Vector<T>::Load(a + row * size + at, size - at);
-      const auto y = Vector<T>::Load(b + row * size + at, size - at);
-      TF_FUSED_UNROLL
-      for (int k = 0; k < kVectorSize<T>; ++k) dot = fmaf(x[k], y[k], dot);
-    }
-    dot = SumAcross(lanes, dot);
-    if (lane == 0 && row < rows) dots[row] = less ? dot - less[row] : dot;
-  });
-}
 
 // A sink is a logit whose dweight is zero. A warp sums the rows of one slice.
 void LaunchSinkGradient(const BackwardInputs& in, const Tensor& dsinks, Context& context) {
@@ -48,6 +29,19 @@ void LaunchSinkGradient(const BackwardInputs& in, const Tensor& dsinks, Context&
   sum.Finish(context);
 }
 
+// The first trained bias of all pairs rides along. A cap's slope would be in its gradient.
+MainGradients MainGradientsOf(const Call& call, const BackwardInputs& in) {
+  using namespace attention;
+  MainGradients main = {call.wanted_output(kDQuery), call.wanted_output(kDKey),
+                        call.wanted_output(kDValue)};
+  for (int i = 0; i < in.bias_count && !main.dbias && !in.soft_cap; ++i) {
+    if (!in.biases[i].query_stride || !in.biases[i].key_stride) continue;
+    main.dbias = call.wanted_output(kDBiases, i);
+    main.bias = i;
+  }
+  return main;
+}
+
 }  // namespace
 
 BackwardInputs::BackwardInputs(const Call& call, const attention::Problem& problem,
@@ -56,15 +50,10 @@ BackwardInputs::BackwardInputs(const Call& call, const attention::Problem& probl
       dtype(call.input(attention::kQuery).dtype),
       upstream(HeadTensor::Of(&call.input(attention::kUpstream))),
       statistics(call.input(attention::kSavedStatistics).as<float>()) {
-  float* dots = context.arena.Take<float>(slices, queries);
-  WithStorageType(dtype, [&](auto element) {
-    using T = decltype(element);
-    LaunchRowDots(call.input(attention::kSavedOutput).as<T>(),
-                  call.input(attention::kUpstream).as<T>(),
-                  DataOf<float>(call.optional_input(attention::kDLogSumExp)), slices * queries,
-                  upstream.size, dots, context);
-  });
-  mean_dweights = dots;
+  float* means = context.arena.Take<float>(slices, queries);
+  LaunchMeans(*this, call.input(attention::kSavedOutput),
+              DataOf<float>(call.optional_input(attention::kDLogSumExp)), means, context);
+  mean_dweights = means;
 }
 
 Status RunAttentionGrad(const Call& call, Context& context) {
@@ -79,14 +68,12 @@ Status RunAttentionGrad(const Call& call, Context& context) {
   if (problem.keys == 0) return {};
   if (const Tensor* dtable = call.wanted_output(kDRelativeBias))
     LaunchTableGradient(inputs, *dtable, context);
-  if (const Tensor* dquery = call.wanted_output(kDQuery)) {
-    LaunchQueryGradient(inputs, *dquery, context);
-  }
-  if (call.wanted_output(kDKey) || call.wanted_output(kDValue)) {
-    LaunchKeyGradients(inputs, call.wanted_output(kDKey), call.wanted_output(kDValue), context);
+  const MainGradients main = MainGradientsOf(call, inputs);
+  if (main.dquery || main.dkey || main.dvalue || main.dbias) {
+    LaunchMainGradients(inputs, main, context);
   }
   for (int i = 0; i < inputs.bias_count; ++i) {
-    if (const Tensor* dbias = call.wanted_output(kDBiases, i)) {
+    if (const Tensor* dbias = call.wanted_output(kDBiases, i); dbias && dbias != main.dbias) {
       LaunchBiasGradient(inputs, inputs.biases[i], *dbias, context);
     }
   }

@@ -1,8 +1,8 @@
-// What attention's three gradient kernels share. Each recomputes the tiles that it needs, so that
-// every element of every gradient has one owner.
+// What attention's gradient kernels share: one tile's weights and their gradients, recomputed.
 #pragma once
 
-#include "cc/core/ops/attention/cuda/slice.cuh"
+#include "cc/core/cuda/exponential.cuh"
+#include "cc/core/ops/attention/cuda/logits.cuh"
 
 namespace tf_fused::cuda {
 
@@ -10,14 +10,15 @@ namespace tf_fused::cuda {
 inline constexpr int kBackwardTileBytes = 8 << 10;
 
 struct BackwardInputs : AttentionInputs {
+  // Launches the kernel that finds `mean_dweights`.
   BackwardInputs(const Call& call, const attention::Problem& problem, Context& context);
 
   DType dtype;
   HeadTensor upstream;
-  // Both by token. The second is each row's sum(weights * dweights), which is output . upstream,
-  // less the gradient of its log-sum-exp.
+  // Both by token. The second is each row's sum(weights * dweights), less the gradient of its
+  // log-sum-exp. Null stands for zeros.
   const float* statistics;
-  const float* mean_dweights;
+  const float* mean_dweights = nullptr;
 };
 
 // A tile of queries beside its upstream gradients, or of keys beside their values.
@@ -33,47 +34,57 @@ TF_FUSED_DEVICE void LoadQuerySide(HeadPair<Tiling>& to, const BackwardInputs& i
 
 template <class Tiling>
 TF_FUSED_DEVICE void LoadKeySide(HeadPair<Tiling>& to, const BackwardInputs& in,
-                                 const Slice<Tiling>& slice, int64_t tile, uint64_t wanted) {
-  Tiling::Load(to[0], slice.KeyRows(in.key, tile), wanted);
-  Tiling::Load(to[1], slice.KeyRows(in.value, tile), wanted);
+                                 const Slice<Tiling>& slice, int64_t tile) {
+  Tiling::Load(to[0], slice.KeyRows(in.key, tile));
+  Tiling::Load(to[1], slice.KeyRows(in.value, tile));
 }
 
 // Whose gradient `dlogits` is: they differ by the soft cap.
 enum class Of { kBiases, kProducts };
 
-// This warp's rows of one tile.
+// This warp's rows of one tile, in two products.
 template <class Tiling, Of kOf = Of::kProducts>
 struct TileGradient {
-  TF_FUSED_DEVICE TileGradient(const BackwardInputs& in, const Slice<Tiling>& slice,
+  TF_FUSED_DEVICE TileGradient(const BackwardInputs& in, const BiasedSlice<Tiling>& slice,
                                HeadPair<Tiling>& query_side, HeadPair<Tiling>& key_side,
-                               int64_t query_tile, int64_t key_tile) {
-    const auto token = [&](int i) {
-      return slice.Token(Min(slice.OwnQuery(query_tile, i), in.queries - 1));
+                               const char* biases, int64_t query_tile, int64_t key_tile,
+                               Cover cover) {
+    float mean[2], shift[2], inverse_total[2];
+    TF_FUSED_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int64_t token = slice.Token(slice.ClampedQuery(query_tile, i));
+      mean[i] = in.mean_dweights ? in.mean_dweights[token] : 0;
+      shift[i] = in.statistics[2 * token];
+      inverse_total[i] = InverseOrZero(in.statistics[2 * token + 1]);
+    }
+    typename Slice<Tiling>::Elements dropped;
+    if (in.dropout_threshold) dropped = slice.Dropped(query_tile, key_tile);
+    const auto drop = [&](typename Tiling::Logits& tile) {
+      if (!in.dropout_threshold) return;
+      tile.ForEach(
+          [&](int i, int j) { tile.own[i][j] *= dropped.Has(i, j) ? 0 : in.dropout_factor; });
     };
-    uint32_t dropped = 0;
-    const auto bit = [](int i, int j) { return 1u << (16 * i + j); };
-    slice.ForEachDropped(query_tile, key_tile, [&](int i, int j) { dropped |= bit(i, j); });
-    const auto factor = [&](int i, int j) { return dropped & bit(i, j) ? 0 : in.dropout_factor; };
 
     // First all but the weight, so that the cap's slope needs no registers of its own.
     MultiplyAdd<Tiling::kHeadSize>(dlogits, query_side[1].From(16 * Warp(), 0), key_side[1]);
-    const float mean[] = {in.mean_dweights[token(0)], in.mean_dweights[token(1)]};
-    dlogits.ForEach(
-        [&](int i, int j) { dlogits.own[i][j] = fmaf(dlogits.own[i][j], factor(i, j), -mean[i]); });
-    weights = slice.ComputeLogits(query_side[0], key_side[0], query_tile, key_tile,
-                                  [&](int i, int j, float slope) {
-                                    if (kOf == Of::kProducts) dlogits.own[i][j] *= slope;
-                                  });
-
-    const float shift[] = {in.statistics[2 * token(0)], in.statistics[2 * token(1)]};
-    const float inverse_total[] = {InverseOrZero(in.statistics[2 * token(0) + 1]),
-                                   InverseOrZero(in.statistics[2 * token(1) + 1])};
-    weights.ForEach([&](int i, int j) {
-      const float weight = ShiftedExp(weights.own[i][j], shift[i]) * inverse_total[i];
-      // A hidden value may be NaN.
-      dlogits.own[i][j] = weight == 0 ? 0 : weight * dlogits.own[i][j];
-      weights.own[i][j] = weight * factor(i, j);
+    drop(dlogits);
+    dlogits.ForEach([&](int i, int j) { dlogits.own[i][j] -= mean[i]; });
+    weights = slice.ScaledProducts(query_side[0], key_side[0]);
+    slice.ApplyTerms(weights, biases, query_tile, key_tile, [&](int i, int j, float slope) {
+      if (kOf == Of::kProducts) dlogits.own[i][j] *= slope;
     });
+    weights.ForEach([&](int i, int j) {
+      weights.own[i][j] = ShiftedExp(weights.own[i][j], shift[i]) * inverse_total[i];
+      dlogits.own[i][j] *= weights.own[i][j];
+    });
+    drop(weights);
+
+    // Last, since what is hidden may be NaN. Queries past the end are hidden too.
+    if (cover == Cover::kPartial || (query_tile + 1) * Tiling::kTile > in.queries) {
+      const auto hidden = slice.Hidden(query_tile, key_tile);
+      hidden.Fill(weights, 0);
+      hidden.Fill(dlogits, 0);
+    }
   }
 
   // After dropout.
@@ -81,10 +92,20 @@ struct TileGradient {
   typename Tiling::Logits dlogits;
 };
 
-void LaunchQueryGradient(const BackwardInputs& inputs, const Tensor& dquery, Context& context);
-// Either gradient may be null.
-void LaunchKeyGradients(const BackwardInputs& inputs, const Tensor* dkey, const Tensor* dvalue,
-                        Context& context);
+// Writes each token's sum(weights * dweights), less its `dlogsumexp` if there is one.
+void LaunchMeans(const BackwardInputs& inputs, const Tensor& output, const float* dlogsumexp,
+                 float* means, Context& context);
+
+// Any may be null.
+struct MainGradients {
+  const Tensor *dquery, *dkey, *dvalue;
+  // Of the bias with this index, which broadcasts along neither queries nor keys, without a cap.
+  const Tensor* dbias;
+  int bias;
+};
+void LaunchMainGradients(const BackwardInputs& inputs, const MainGradients& gradients,
+                         Context& context);
+
 void LaunchBiasGradient(const BackwardInputs& inputs, const LogitTerm& bias, const Tensor& dbias,
                         Context& context);
 void LaunchTableGradient(const BackwardInputs& inputs, const Tensor& dtable, Context& context);

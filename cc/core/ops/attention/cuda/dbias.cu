@@ -1,6 +1,7 @@
-// dbias = dlogits, summed over whatever the bias broadcasts along. A block owns a tile of the bias,
-// and the tiles of logits that share it stream by in a fixed order. For the relative bias it owns
-// one diagonal of a slice's tiles instead, and a second kernel gathers the table from those.
+// dbias = dlogits, summed over whatever the bias broadcasts along, for a bias that gradients.cu
+// does not take. A block owns a tile of the bias, and the tiles of logits that share it stream by
+// in a fixed order. For the relative bias it owns one diagonal of a slice's tiles instead, and a
+// second kernel gathers the table from those.
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/cuda/split_sum.cuh"
 #include "cc/core/ops/attention/cuda/backward.cuh"
@@ -34,7 +35,7 @@ struct AttentionBiasGradient {
     SharedTiles<float, kTile, kTile> sums;
   };
   struct Step : TileStep {
-    Slice<Tiling> slice;
+    BiasedSlice<Tiling> slice;
     int64_t query_tile, key_tile;
   };
 
@@ -49,12 +50,13 @@ struct AttentionBiasGradient {
         [&](const Step& step, int stage) {
           Stage& to = shared.stages[stage];
           LoadQuerySide(to.query_side, in, step.slice, step.query_tile);
-          LoadKeySide(to.key_side, in, step.slice, step.key_tile, step.seen_keys);
+          LoadKeySide(to.key_side, in, step.slice, step.key_tile);
         },
         [&](const Step& step, int stage) {
           Stage& loaded = shared.stages[stage];
           const TileGradient<Tiling, Of::kBiases> gradient(
-              in, step.slice, loaded.query_side, loaded.key_side, step.query_tile, step.key_tile);
+              in, step.slice, loaded.query_side, loaded.key_side, nullptr, step.query_tile,
+              step.key_tile, step.cover);
           sums.ForEach([&](int i, int j) { sums.own[i][j] += gradient.dlogits.own[i][j]; });
         });
     sums.Store(shared.sums[0].From(16 * Warp(), 0));
@@ -65,14 +67,16 @@ struct AttentionBiasGradient {
   TF_FUSED_DEVICE Step Find(TilePosition own, int64_t index, int64_t end) const {
     for (;; ++index) {
       const TilePosition other = sharing_tiles[Min(index, end - 1)];
-      const Slice<Tiling> slice(in, in.axes.Combine(own.slice, other.slice, bias.own_axes));
+      const BiasedSlice<Tiling> slice(in, in.axes.Combine(own.slice, other.slice, bias.own_axes));
       // Along each axis, one of the two positions is 0. The first diagonal has only the last query
       // tile.
       const int64_t query_tile = own.query + other.query;
       const int64_t key_tile =
           own.key + (diagonals ? other.query + 1 - sharing_tiles.query : other.key);
-      const uint64_t seen = index < end && key_tile >= 0 ? slice.SeenKeys(query_tile, key_tile) : 0;
-      if (seen || index >= end) return {{index, seen}, slice, query_tile, key_tile};
+      const Range tiles = slice.KeyTiles(query_tile);
+      const bool counts = index < end && tiles.begin <= key_tile && key_tile < tiles.end;
+      const TileStep step = {index, counts ? slice.CoverOf(query_tile, key_tile) : Cover::kHidden};
+      if (step || index >= end) return {step, slice, query_tile, key_tile};
     }
   }
 

@@ -1,5 +1,9 @@
-// An attention call as its kernels take it.
-#include "cc/core/ops/attention/cuda/slice.cuh"
+#include "cc/core/ops/attention/cuda/inputs.cuh"
+
+#include <algorithm>
+
+#include "cc/core/cuda/card.h"
+#include "cc/core/cuda/warp.cuh"
 
 namespace tf_fused::cuda {
 namespace {
@@ -66,7 +70,7 @@ LogitTerm PackMask(const attention::Problem& problem, Context& context) {
 Status CheckHeadSizes(const attention::Problem& problem) {
   TF_FUSED_REQUIRE(Max(problem.key_size, problem.value_size) <= attention::kMaxGpuHeadSize,
                    "key and value have head sizes ", problem.key_size, " and ", problem.value_size,
-                   ", but on a GPU the limit is ", attention::kMaxGpuHeadSize);
+                   ", but on a GPU the limit is ", attention::kMaxGpuHeadSize, kWayOut);
   return {};
 }
 
@@ -92,6 +96,7 @@ AttentionInputs::AttentionInputs(const Call& call, const attention::Problem& pro
       query_ids(DescribeRows(problem.query_ids, problem)),
       key_ids(DescribeRows(problem.key_ids, problem)),
       relative_bias(DescribeRows(problem.relative_bias, problem)),
+      table_size(problem.table_size),
       id_bounds(problem.key_ids.tensor && keys > 0 ? BoundIds(*problem.key_ids.tensor, context)
                                                    : nullptr),
       sinks(AnyArray::Of(problem.sinks.tensor)),
@@ -100,6 +105,33 @@ AttentionInputs::AttentionInputs(const Call& call, const attention::Problem& pro
   for (; axes.count < sizes.rank(); ++axes.count)
     axes.sizes[axes.count] = sizes.dim(-1 - axes.count);
   for (int i = 0; i < bias_count; ++i) biases[i] = Describe(problem.biases[i], problem);
+}
+
+void AttentionInputs::FoldGroups() {
+  const auto fold = [&](LogitTerm& term) {
+    if (!(term.own_axes & 1)) return;
+    term.query_stride = term.slice_stride;
+    term.slice_stride *= group;
+  };
+  fold(mask);
+  fold(relative_bias);
+  std::for_each(biases, biases + bias_count, fold);
+  query = query.Folded(group);
+  slices /= group;
+  axes.sizes[0] = heads /= group;
+  queries = group;
+  group = 1;
+  is_folded = true;
+}
+
+void AttentionInputs::StageBiases(int tile, int room) {
+  for (int i = 0; i < bias_count; ++i) {
+    LogitTerm& bias = biases[i];
+    const int bytes = (bias.query_stride ? tile : 1) * StagedPitch(tile, bias.array.dtype);
+    if (!bias.key_stride || 2 * (stage_bytes + bytes) > room) continue;
+    bias.staged_at = stage_bytes;
+    stage_bytes += bytes;
+  }
 }
 
 }  // namespace tf_fused::cuda

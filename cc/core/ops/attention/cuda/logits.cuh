@@ -1,0 +1,151 @@
+// A slice's logits. All kernels compute them with the code here, and so to the same bits.
+#pragma once
+
+#include "cc/core/ops/attention/cuda/slice.cuh"
+
+namespace tf_fused::cuda {
+
+template <class Tiling>
+class BiasedSlice : public Slice<Tiling> {
+  using Base = Slice<Tiling>;
+  using Base::in_;
+  using Base::kTile;
+  using typename Base::Logits;
+  using typename Base::T;
+
+ public:
+  TF_FUSED_DEVICE BiasedSlice(const AttentionInputs& inputs, int64_t index) : Base(inputs, index) {
+    static_assert(attention::kMaxBiases <= kWarpSize);
+    bias_start_ = Lane() < inputs.bias_count ? this->StartIn(inputs.biases[Lane()]) : 0;
+  }
+
+  // Starts loading one tile of each bias that has a place in `stage`.
+  TF_FUSED_DEVICE void LoadBiases(char* stage, int64_t query_tile, int64_t key_tile) const {
+    TF_FUSED_UNROLL_BY(1)
+    for (int b = 0; b < in_->bias_count; ++b) {
+      const LogitTerm& bias = in_->biases[b];
+      if (bias.staged_at == LogitTerm::kNotStaged) continue;
+      // Every type moves as one or two units.
+      using Unit = Float16;
+      const int is_wide = bias.array.dtype == DType::kFloat32;
+      const int64_t first = BiasTile(b, query_tile, key_tile);
+      const int rows = bias.query_stride ? Min(kTile, in_->queries - query_tile * kTile) : 1;
+      const int units = Min(kTile, in_->keys - key_tile * kTile) << is_wide;
+      constexpr unsigned kPerRow = kTile / kVectorSize<Unit>;
+      TF_FUSED_UNROLL_BY(1)
+      for (unsigned i = ThreadIndex(); i < rows * kPerRow << is_wide; i += Tiling::kThreads) {
+        const int row = i / kPerRow >> is_wide;
+        const int column = (i - (row * kPerRow << is_wide)) * kVectorSize<Unit>;
+        char* to = stage + bias.staged_at + row * StagedPitch(kTile, bias.array.dtype);
+        const Unit* from = bias.array.As<Unit>() + ((first + row * bias.query_stride) << is_wide);
+        StartCopy(reinterpret_cast<Unit*>(to) + column, from + column, units - column);
+      }
+    }
+  }
+
+  // This warp's rows of scale * query @ key^T.
+  TF_FUSED_DEVICE Logits ScaledProducts(Tile<T> query, Tile<T> key) const {
+    Logits logits;
+    MultiplyAdd<Tiling::kHeadSize>(logits, query.From(16 * Warp(), 0), key);
+    logits.ForEach([&](int i, int j) { logits.own[i][j] *= in_->scale; });
+    return logits;
+  }
+
+  // Makes those cap(...) + biases. If there is a cap, it calls use_slope(i, j, its derivative).
+  template <class UseSlope>
+  TF_FUSED_DEVICE void ApplyTerms(Logits& logits, const char* stage, int64_t query_tile,
+                                  int64_t key_tile, const UseSlope& use_slope) const {
+    if (in_->soft_cap > 0) {
+      const float inverse = 1 / in_->soft_cap;
+      logits.ForEach([&](int i, int j) {
+        const float tanh = tanhf(logits.own[i][j] * inverse);
+        logits.own[i][j] = tanh * in_->soft_cap;
+        use_slope(i, j, fmaf(-tanh, tanh, 1));
+      });
+    }
+    TF_FUSED_UNROLL_BY(1)
+    for (int b = 0; b < in_->bias_count; ++b) {
+      if (kIsHalf<T> && in_->biases[b].array.dtype == DType::kFloat32) {
+        AddBias<float>(logits, b, stage, query_tile, key_tile);
+      } else {
+        AddBias<T>(logits, b, stage, query_tile, key_tile);
+      }
+    }
+    if (const AnyArray table = in_->relative_bias.array; table.data) {
+      if (kIsHalf<T> && table.dtype == DType::kFloat32) {
+        AddRelativeBias(logits, table.As<float>(), query_tile, key_tile);
+      } else {
+        AddRelativeBias(logits, table.As<T>(), query_tile, key_tile);
+      }
+    }
+  }
+
+  // Where a tile starts in bias b.
+  TF_FUSED_DEVICE int64_t BiasTile(int b, int64_t query_tile, int64_t key_tile) const {
+    const LogitTerm& bias = in_->biases[b];
+    return Shuffle(bias_start_, b) +
+           kTile * (query_tile * bias.query_stride + key_tile * bias.key_stride);
+  }
+  using Base::EntryOf;
+
+ private:
+  template <class Bias>
+  TF_FUSED_DEVICE void AddRelativeBias(Logits& logits, const Bias* tables, int64_t query_tile,
+                                       int64_t key_tile) const {
+    const LogitTerm& term = in_->relative_bias;
+    const attention::Distances distances(in_->table_size, in_->QueryOffset(this->batch_));
+    tables += this->StartIn(term);
+    TF_FUSED_UNROLL
+    for (int i = 0; i < Logits::kOwnRows; ++i) {
+      // Counted from the row's first entry, positions fit in 32 bits, which saves registers.
+      const int64_t query = this->ClampedQuery(query_tile, i), key = key_tile * kTile;
+      const int64_t position = this->PositionOf(query), first = distances.Entry(position, key);
+      const int shift = Clamp(distances.Unclipped(position, key) - first, -kTile, 0);
+      const int last = Min(in_->table_size - 1 - first, kTile);
+      const Bias* table = tables + query * term.query_stride + first;
+      int j = 0;
+      TF_FUSED_UNROLL
+      for (float& logit : logits.own[i]) {
+        logit += Widen(table[std::clamp(shift + Logits::Column(j++), 0, last)]);
+      }
+    }
+  }
+
+  // Positions past an edge read the last one inside. They are hidden afterwards.
+  template <class Bias>
+  TF_FUSED_DEVICE void AddBias(Logits& logits, int b, const char* stage, int64_t query_tile,
+                               int64_t key_tile) const {
+    const LogitTerm& bias = in_->biases[b];
+    const Bias* tile;
+    int64_t pitch = bias.query_stride;
+    if (bias.staged_at == LogitTerm::kNotStaged) {
+      tile = bias.array.As<Bias>() + BiasTile(b, query_tile, key_tile);
+    } else {
+      tile = reinterpret_cast<const Bias*>(stage + bias.staged_at);
+      if (pitch) pitch = StagedPitch(kTile, bias.array.dtype) / sizeof(Bias);
+    }
+    const auto row = [&](int i) {
+      return tile + (this->ClampedQuery(query_tile, i) - query_tile * kTile) * pitch;
+    };
+    const Bias* rows[] = {row(0), row(1)};
+    const int last = static_cast<int>(Min(in_->keys - key_tile * kTile, kTile) - 1) *
+                     static_cast<int>(bias.key_stride);
+    if (last == kTile - 1 && Pair<Bias>::IsAligned(rows[0]) && Pair<Bias>::IsAligned(rows[1])) {
+      Logits::template ForEach<2>([&](int i, int j) {
+        const auto pair = Pair<Bias>::LoadAligned(rows[i] + Logits::Column(j));
+        logits.own[i][j] += pair[0];
+        logits.own[i][j + 1] += pair[1];
+      });
+    } else {
+      Logits::ForEach([&](int i, int j) {
+        const int column = Logits::Column(j);
+        logits.own[i][j] += Widen(rows[i][column < last ? column : last]);
+      });
+    }
+  }
+
+  // Lane b has where this slice starts in bias b.
+  int64_t bias_start_;
+};
+
+}  // namespace tf_fused::cuda
