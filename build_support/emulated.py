@@ -11,10 +11,12 @@ from build_support import native
 
 FOLDER = native.ROOT / "build/emulated"
 _EMULATOR = "tests/cuda/emulator"
-_SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all"]
+_RUNTIME = native.ROOT / _EMULATOR / "runtime.cc"
+_EMULATOR_FLAGS = ["-O3", "-fcf-protection=none"]
+SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all"]
 _KERNEL_FLAGS = [
     *("-xc++", "-O1", "-g1", "-fno-strict-aliasing"),
-    *_SANITIZERS,
+    *SANITIZERS,
     # A kernel's locals stand for registers. Guarding them would keep them all in memory.
     *("--param=asan-stack=0", "-fno-sanitize-address-use-after-scope"),
 ]
@@ -34,6 +36,17 @@ class Mutation:
 def build(mutation: Mutation | None = None) -> Path:
     """Returns the folder that holds the Python module."""
     build = native.Build(FOLDER)
+    objects = kernel_objects(build, mutation) + build.compile([_RUNTIME], _EMULATOR_FLAGS)
+    runtime = f"-I{native.ROOT / _EMULATOR}"
+    objects += build.compile(native.sources("cc/python/cuda"), [*native.python_flags(), runtime])
+    name = Path(mutation.name if mutation else "", native.CUDA_MODULE)
+    module = build.link(str(name), objects + build.descriptions(), ["-shared", *SANITIZERS])
+    build.run()
+    return module.parent
+
+
+def kernel_objects(build: native.Build, mutation: Mutation | None = None) -> list[Path]:
+    """The kernels and the emulator, but for its runtime."""
     stand_in = {"hardware.cuh": f'#include "{_EMULATOR}/hardware.h"\n'}
     flags = [_overlay("emulator", stand_in), *_KERNEL_FLAGS]
     kernels = native.cuda_sources()
@@ -48,13 +61,8 @@ def build(mutation: Mutation | None = None) -> Path:
         objects += build.compile([source], [_overlay(mutation.name, faulty), *flags], mutation.name)
         kernels.remove(source)
     objects += build.compile(kernels, flags)
-    objects += build.compile(native.sources(_EMULATOR), ["-O3", "-fcf-protection=none"])
-    runtime = f"-I{native.ROOT / _EMULATOR}"
-    objects += build.compile(native.sources("cc/python/cuda"), [*native.python_flags(), runtime])
-    name = Path(mutation.name if mutation else "", native.CUDA_MODULE)
-    module = build.link(str(name), objects + build.descriptions(), ["-shared", *_SANITIZERS])
-    build.run()
-    return module.parent
+    emulator = [file for file in native.sources(_EMULATOR) if file != _RUNTIME]
+    return objects + build.compile(emulator, _EMULATOR_FLAGS)
 
 
 def environment() -> dict[str, str]:

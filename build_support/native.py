@@ -114,23 +114,31 @@ class Build:
         self._steps: dict[Path, steps.Step] = {}
 
     def op_library(self, tensorflow: TensorFlow, toolkit: cuda.Toolkit | None = None) -> Path:
+        objects = self.op_objects(tensorflow, with_cuda=toolkit is not None)
+        if toolkit:
+            return self.link_ops(objects + self.cuda_kernels(toolkit), toolkit.link_flags)
+        return self.link_ops(objects, [])
+
+    def op_objects(self, tensorflow: TensorFlow, with_cuda: bool) -> list[Path]:
+        """All of the op library but the CUDA kernels."""
         flags = [
             "-O2",
             *(f"-isystem{tensorflow.root / folder}" for folder in _FLAGS["TENSORFLOW_HEADERS"]),
             *(f"-D{define}" for define in _FLAGS["TENSORFLOW_DEFINES"]),
             # A new TensorFlow in the same place must cause a rebuild.
             f"-DTF_FUSED_BUILT_FOR={tensorflow.distribution}-{tensorflow.version}",
-            f"-DTF_FUSED_WITH_CUDA={int(toolkit is not None)}",
+            f"-DTF_FUSED_WITH_CUDA={int(with_cuda)}",
         ]
         objects = [*self.compile(sources("cc/tf", "*.cc"), flags), *self._cpu_core()]
-        if toolkit:
-            objects += [*self.compile(sources("cc/tf/cuda"), flags), *self.cuda_kernels(toolkit)]
+        return objects + self.compile(sources("cc/tf/cuda") if with_cuda else [], flags)
+
+    def link_ops(self, objects: list[Path], flags: Sequence[str]) -> Path:
         # The linker takes half a minute to read a real library, only to record its name. An empty
         # one of that name does the same, and the symbols are found when TensorFlow loads us.
         for name in _FLAGS["TENSORFLOW_LIBRARIES"]:
             self.link(name, [], ["-shared", f"-Wl,-soname,{name}", "-xc", "/dev/null"])
-            objects.append(Path(name))
-        return self.link("ops.so", objects, ["-shared", *(toolkit.link_flags if toolkit else ())])
+            objects = [*objects, Path(name)]
+        return self.link("ops.so", objects, ["-shared", *flags])
 
     def python_module(self) -> Path:
         objects = self.compile(sources("cc/python", "*.cc"), python_flags())
