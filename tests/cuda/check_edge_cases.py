@@ -91,6 +91,61 @@ def test_a_hidden_key_may_hold_anything(hiding, dtype):
         assert_array_equal(actual, expected)
 
 
+def clean_and_spoiled(length, dtype, operand, position, poison, **options):
+    """Each is the output, dquery, dkey and dvalue. Operand 3 is the upstream gradient."""
+    case = op_rows.attention((length, 2, 20), (length, 1, 20), **options)
+    tensors = [*comparison.random_inputs(case), comparison.normal((length, 2, 20), 9)]
+    clean = cases.evaluate(case, dtype, tensors[:3], tensors[3:])
+    tensors[operand][position, :, 3] = poison
+    return clean, cases.evaluate(case, dtype, tensors[:3], tensors[3:])
+
+
+@every_type
+@pytest.mark.parametrize("operand", range(4))
+@pytest.mark.parametrize(
+    ("hiding", "untouched"),
+    [
+        ({"mask": np.arange(80) // 20 == np.arange(80)[:, None] // 20}, np.arange(80) // 20 != 1),
+        ({"segment_ids": np.arange(80) // 20}, np.arange(80) // 20 != 1),
+        ({"window": (5, 2), "soft_cap": 2.0}, abs(np.arange(80) - 25) > 7),
+    ],
+    ids=["mask", "ids", "window"],
+)
+def test_a_nan_stays_among_the_tokens_that_see_it(hiding, untouched, operand, dtype):
+    clean, spoiled = clean_and_spoiled(80, dtype, operand, 25, np.nan, **hiding)
+    for expected, actual in zip(clean, spoiled, strict=True):
+        assert_array_equal(actual[untouched], expected[untouched])
+    assert np.isnan(spoiled[2][25]).any()
+
+
+@every_type
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_value_reaches_only_later_queries_and_its_own_feature(poison, dtype):
+    clean, spoiled = clean_and_spoiled(80, dtype, 2, 25, poison, causal=True)
+    for expected, actual in zip(clean[:2], spoiled[:2], strict=True):
+        assert_array_equal(actual[:25], expected[:25])
+    assert_array_equal(spoiled[0][25:, :, 3], poison)
+    assert_array_equal(spoiled[0][..., 4:], clean[0][..., 4:])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("queries", "keys"), [(70, 200), (1, 600)])
+def test_huge_values_do_not_overflow_their_sum(queries, keys, dtype):
+    query, key, value = (
+        Array.of(np.full((length, 1, 32), x), dtype)
+        for length, x in ((queries, 0), (keys, 0), (keys, 1e37))
+    )
+    output, _ = device.run("Attention", {"query": query, "key": key, "value": value})
+    assert_allclose(output.values(), comparison.rounded(1e37, dtype), rtol=1e-6)
+
+
+def test_heads_of_size_0_return_at_once():
+    """Their logits would take hours to walk."""
+    empty = Array("float16", (2**20, 1, 0))
+    output, _ = device.run("Attention", {"query": empty, "key": empty, "value": empty})
+    assert output.shape == empty.shape
+
+
 def test_a_shared_bias_sums_its_gradient_in_float32():
     cases.assert_matches_oracle(op_rows.attention((1024, 4, 1, 8), biases=[(4, 4)]), "bfloat16")
 

@@ -1,7 +1,8 @@
-"""What nvcc reports of the kernels. It needs no GPU."""
+"""What nvcc makes of the kernels. It needs no GPU."""
 
 import re
 
+import machine_code
 import pytest
 
 from build_support import cuda, native
@@ -10,24 +11,42 @@ ENTRY = re.compile(
     r"Compiling entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill",
     re.S,
 )
+# Two products of 16 queries, 64 keys and 64 channels, in pieces of 16 x 8 x 16.
+MMAS_IN_A_TILE = 64
+
+every_architecture = pytest.mark.parametrize("architecture", cuda.ARCHITECTURES)
 
 
 @pytest.fixture(scope="module")
-def kernels():
-    """The mangled name, the architecture and the bytes of local memory of each."""
+def objects():
     build = native.Build(native.ROOT / "build/native")
-    objects = build.cuda_kernels(cuda.find_toolkit(native.find_compiler(), required=True))
+    paths = build.cuda_kernels(cuda.find_toolkit(native.find_compiler(), required=True))
     build.run()
-    report = "".join((build.folder / path).with_suffix(".log").read_text() for path in objects)
-    return [
-        (name, arch, int(stack) + int(spill)) for name, arch, stack, spill in ENTRY.findall(report)
-    ]
+    return [build.folder / path for path in paths]
 
 
-@pytest.mark.parametrize("architecture", cuda.ARCHITECTURES)
-@pytest.mark.parametrize("head_size", [32, 64])
-def test_attention_does_not_spill(kernels, architecture, head_size):
+@every_architecture
+@pytest.mark.parametrize("head_size", [32, 64, 128])
+def test_attention_does_not_spill(objects, architecture, head_size):
+    report = "".join(path.with_suffix(".log").read_text() for path in objects)
     tiling = re.compile(rf"AttentionTiling.*Li{head_size}E")
-    local = [size for name, arch, size in kernels if arch == architecture and tiling.search(name)]
-    # Four kernels in three types.
-    assert local == [0] * 12
+    local_bytes = [
+        int(stack) + int(spill)
+        for name, arch, stack, spill in ENTRY.findall(report)
+        if arch == architecture and tiling.search(name)
+    ]
+    # Three kernels in three types, and that of the means in two.
+    assert local_bytes == [0] * 11
+
+
+@every_architecture
+def test_the_forward_main_loop_has_at_most_8_instructions_for_each_mma(objects, architecture):
+    (path,) = (x for x in objects if "attention/cuda/forward." in x.as_posix())
+    counts = {}
+    for name, code in machine_code.kernels_in(path, architecture).items():
+        if found := re.search(r"AttentionTiling.*(BFloat16|Half).*Li64E", name, re.I):
+            # The shortest is the loop over whole tiles, without biases or dropout.
+            loops = (x for x in machine_code.loops_of(code) if x.count("HMMA") == MMAS_IN_A_TILE)
+            counts[found[1]] = min(map(len, loops)) / MMAS_IN_A_TILE
+    print(counts)
+    assert len(counts) == 2 and max(counts.values()) <= 8

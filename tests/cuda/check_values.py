@@ -27,16 +27,11 @@ def for_the_core(row):
     return row
 
 
-def fails_on_a_gpu(name):
-    """The CUDA kernels take the softmax's means from the rounded output; see docs/cuda.md."""
-    return name.startswith("attention") and name.endswith(("_shifted", "_peaked"))
-
-
 # Python makes an einsum of more operands out of those of two.
 TABLE = {
     name: for_the_core(row)
     for name, row in op_rows.ALL.items()
-    if (row.kind != "einsum" or len(row.shapes) <= 2) and not fails_on_a_gpu(name)
+    if row.kind != "einsum" or len(row.shapes) <= 2
 }
 
 # Attention as models call it, at lengths that the emulator can run.
@@ -84,6 +79,27 @@ TILE_EDGES = {
         )
         for size in (8, 64, 160)
     },
+    **{
+        f"attention_bare_tiles_of_{size}": attention(
+            (1, 70, 1, size), (1, 270, 1, size), window=(190, 0), query_offset=200
+        )
+        for size in (32, 64, 128, 256)
+    },
+    "attention_split_and_folded_keys": attention(
+        (2, 1, 6, 32),
+        (2, 800, 2, 32),
+        biases=[(6, 1, 800), (2, 1, 1, 800)],
+        mask=random_mask((2, 6, 1, 800)),
+        relative_bias=(6, 41),
+        sinks=True,
+        return_logsumexp=True,
+        **EVERY_OPTION | {"query_offset": [700, 30]},
+    ),
+    "attention_split_bare_keys": attention((1, 1, 2, 32), (1, 600, 1, 32)),
+    # From 16 tiles of queries on, several launches take turns at dquery.
+    "attention_queries_in_classes": attention(
+        (1, 1030, 2, 5), (1, 140, 1, 5), biases=[(1030, 140)], causal=True, query_offset=-400
+    ),
     "attention_hidden_queries": attention((2, 130, 2, 8), mask=random_mask((2, 2, 130, 1), 0.5)),
     "attention_hidden_tiles": attention(
         (1, 200, 1, 8),

@@ -17,7 +17,13 @@ namespace tf_fused::cuda {
 
 inline constexpr int64_t kMaxGridBlocks = (int64_t{1} << 31) - 1;
 
-TF_FUSED_DEVICE int ThreadIndex() { return threadIdx.x; }
+// Volatile, or the compiler would hold every address that follows from it in a register.
+TF_FUSED_DEVICE int ThreadIndex() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(0 <= index && index < 1024);
+  return index;
+}
 TF_FUSED_DEVICE void SyncBlock() { __syncthreads(); }
 // A barrier that also tells whether any thread's `condition` holds.
 TF_FUSED_DEVICE bool SyncBlockAndAny(bool condition) { return __syncthreads_or(condition); }

@@ -104,13 +104,13 @@ struct AttentionForward {
         [&](TileStep step, int stage) {
           auto& loaded = shared.key_and_value[stage];
           const bool is_partial = step.cover == Cover::kPartial;
-          if (is_partial) IsolateValues(softmax, slice, tile, step.index, loaded[1]);
           auto weights = slice.ScaledProducts(shared.query[0], loaded[0]);
           slice.ApplyTerms(weights, shared.Biases(in, stage), tile, step.index,
                            [](int, int, float) {});
           if (is_partial) slice.Hidden(tile, step.index).Fill(weights, -INFINITY);
           softmax.Absorb(weights);
           if (in.dropout_threshold) slice.Dropped(tile, step.index).Fill(weights, 0);
+          if (is_partial) IsolateValues(softmax, slice, tile, step.index, loaded[1]);
           MultiplyAdd(softmax.sums, weights, loaded[1].Transposed());
         });
   }

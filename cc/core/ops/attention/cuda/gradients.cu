@@ -47,6 +47,15 @@ struct Schedule {
   int launch = 0;
 };
 
+// One tile of one key head.
+struct Job {
+  TF_FUSED_DEVICE int64_t QueryTile(int64_t step) const { return step * classes + own_class; }
+
+  int column, run, dquery_copy, classes, own_class;
+  int64_t first_slice, key_tile;
+  Range steps;
+};
+
 template <class Tiling>
 struct AttentionGradients {
   using T = typename Tiling::T;
@@ -63,64 +72,69 @@ struct AttentionGradients {
     HeadPair<Tiling> query_side[2];
     // Warps compute these by queries and use them by keys.
     SharedTiles<T, kTile, kTile, 2> dlogits_and_weights;
+    // The sums leave no registers for it.
+    Job job;
   };
   using Shared = WithBiasStages<Tiles>;
 
-  struct Job {
-    int column, part, run;
-    int64_t key_tile;
-  };
   struct KeySums {
     WarpTile<16, kColumns> dkey, dvalue;
   };
 
   TF_FUSED_DEVICE void Run(int64_t block, Shared& shared) const {
-    Job job = {static_cast<int>(block % kColumnParts) * kColumns};
-    block /= kColumnParts;
-    job.part = block % plan.key_parts;
-    job.run = block / plan.key_parts / plan.own_heads;
-    const int64_t own = block / plan.key_parts % plan.own_heads;
-    for (int64_t other = plan.runs[job.run].begin; other < plan.runs[job.run].end; ++other) {
-      const int64_t key_head = plan.key_axes.Combine(own, other, plan.own_axes);
-      for (job.key_tile = job.part; job.key_tile < plan.key_tiles; job.key_tile += plan.key_parts) {
-        RunKeyTile(job, key_head * in.group, shared);
-      }
+    for (int64_t turn = 0;; ++turn) {
+      if (!SyncBlockAndAny(ThreadIndex() == 0 && FindJob(block, turn, shared.job))) return;
+      if (plan.classes == 1 || shared.job.steps.size() > 0) RunJob(shared.job, shared);
+      SyncBlock();
     }
   }
 
-  TF_FUSED_DEVICE void RunKeyTile(const Job& job, int64_t first_slice, Shared& shared) const {
-    const Slice<Tiling> first(in, first_slice);
-    const int own_class = (job.part + plan.launch) % plan.classes;
-    const auto query_tile = [&](int64_t step) { return step * plan.classes + own_class; };
+  // False once the block has had all its turns.
+  TF_FUSED_DEVICE bool FindJob(int64_t block, int64_t turn, Job& job) const {
+    job.column = block % kColumnParts * kColumns;
+    const int part = block / kColumnParts % plan.key_parts;
+    const int64_t owner = block / kColumnParts / plan.key_parts;
+    job.run = owner / plan.own_heads;
+    const int64_t own_tiles = CeilDiv(plan.key_tiles - part, plan.key_parts);
+    const int64_t other = plan.runs[job.run].begin + turn / own_tiles;
+    if (other >= plan.runs[job.run].end) return false;
+    job.first_slice =
+        plan.key_axes.Combine(owner % plan.own_heads, other, plan.own_axes) * in.group;
+    job.key_tile = part + turn % own_tiles * plan.key_parts;
+    job.dquery_copy = part / plan.classes;
+    job.classes = plan.classes;
+    job.own_class = (part + plan.launch) % plan.classes;
     const auto step_from = [&](int64_t tile) {
-      return CeilDiv(Max(tile - own_class, 0), plan.classes);
+      return CeilDiv(Max(tile - job.own_class, 0), plan.classes);
     };
-    const Range tiles = first.QueryTiles(job.key_tile);
-    const Range steps = {step_from(tiles.begin), step_from(tiles.end)};
-    if (plan.classes > 1 && steps.size() <= 0) return;
-    LoadKeySide(shared.key_side, in, first, job.key_tile);
+    const Range tiles = Slice<Tiling>(in, job.first_slice).QueryTiles(job.key_tile);
+    job.steps = {step_from(tiles.begin), step_from(tiles.end)};
+    return true;
+  }
 
+  TF_FUSED_DEVICE void RunJob(const Job& job, Shared& shared) const {
+    LoadKeySide(shared.key_side, in, Slice<Tiling>(in, job.first_slice), job.key_tile);
     KeySums sums;
-    for (int64_t index = first_slice; index < first_slice + in.group; ++index) {
+    for (int64_t index = job.first_slice; index < job.first_slice + in.group; ++index) {
       const BiasedSlice<Tiling> slice(in, index);
       Pipeline(
-          steps.begin,
+          job.steps.begin,
           [&](int64_t from) {
-            for (; from < steps.end; ++from) {
-              const TileStep step = {from, slice.CoverOf(query_tile(from), job.key_tile)};
+            for (; from < job.steps.end; ++from) {
+              const TileStep step = {from, slice.CoverOf(job.QueryTile(from), job.key_tile)};
               if (step) return step;
             }
             return TileStep();
           },
           [&](TileStep step, int stage) {
-            LoadQuerySide(shared.query_side[stage], in, slice, query_tile(step.index));
-            slice.LoadBiases(shared.Biases(in, stage), query_tile(step.index), job.key_tile);
+            LoadQuerySide(shared.query_side[stage], in, slice, job.QueryTile(step.index));
+            slice.LoadBiases(shared.Biases(in, stage), job.QueryTile(step.index), job.key_tile);
           },
           [&](TileStep step, int stage) {
-            RunTile(job, slice, query_tile(step.index), step.cover, stage, shared, sums);
+            RunTile(job, slice, job.QueryTile(step.index), step.cover, stage, shared, sums);
           });
     }
-    const Slice<Tiling> slice(in, first_slice);
+    const Slice<Tiling> slice(in, job.first_slice);
     if (plan.classes == 1) {
       Tiling::Store(slice.KeyRows(dkey, job.key_tile), sums.dkey, in.scale, job.column);
       Tiling::Store(slice.KeyRows(dvalue, job.key_tile), sums.dvalue, 1, job.column);
@@ -160,7 +174,7 @@ struct AttentionGradients {
       MultiplyAdd<kTile>(product, dlogits.From(16 * Warp(), 0),
                          shared.key_side[0].From(0, column).Transposed());
       auto rows = slice.template QueryRows<float>(dquery, query_tile);
-      rows.data += job.part / plan.classes * dquery_copy_size;
+      rows.data += job.dquery_copy * dquery_copy_size;
       Tiling::AddTo(rows, product, column);
     }
 

@@ -4,6 +4,7 @@
 
 #include "cc/core/cuda/card.h"
 #include "cc/core/cuda/warp.cuh"
+#include "cc/core/ops/attention/dropout.h"
 
 namespace tf_fused::cuda {
 namespace {

@@ -19,34 +19,33 @@ class RunningSoftmax {
 
   // Turns logits into weights relative to the largest logit so far, and rescales the sums to match.
   TF_FUSED_DEVICE void Absorb(Logits& logits) {
+    float peak[] = {largest[0], largest[1]}, shift[2], added[2] = {}, per_unit[2], rescale[2];
+    logits.ForEach([&](int i, int j) { peak[i] = fmaxf(peak[i], logits.own[i][j]); });
     TF_FUSED_UNROLL
     for (int i = 0; i < 2; ++i) {
-      float peak = largest[i];
-      TF_FUSED_UNROLL
-      for (float logit : logits.own[i]) peak = fmaxf(peak, logit);
-      peak = MaxAcross(Logits::kLanesPerRow, peak);
-      const float shift = ShiftFor(peak), decay = ShiftedExp(largest[i], shift);
-      float added = 0;
-      TF_FUSED_UNROLL
-      for (float& logit : logits.own[i]) added += logit = ShiftedExp(logit, shift);
-      const float old_unit = UnitFor(total[i]);
-      largest[i] = peak;
-      total[i] = fmaf(total[i], decay, SumAcross(Logits::kLanesPerRow, added));
-      const float per_unit = InverseOfUnit(UnitFor(total[i]));
-      TF_FUSED_UNROLL
-      for (float& weight : logits.own[i]) weight *= per_unit;
-      TF_FUSED_UNROLL
-      for (float& sum : sums.own[i]) sum *= decay * (old_unit * per_unit);
+      peak[i] = MaxAcross(Logits::kLanesPerRow, peak[i]);
+      shift[i] = ShiftFor(peak[i]);
     }
+    logits.ForEach([&](int i, int j) {
+      added[i] += logits.own[i][j] = ShiftedExp(logits.own[i][j], shift[i]);
+    });
+    TF_FUSED_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const float decay = ShiftedExp(largest[i], shift[i]), old_unit = UnitFor(total[i]);
+      largest[i] = peak[i];
+      total[i] = fmaf(total[i], decay, SumAcross(Logits::kLanesPerRow, added[i]));
+      per_unit[i] = InverseOfUnit(UnitFor(total[i]));
+      rescale[i] = decay * (old_unit * per_unit[i]);
+    }
+    logits.ForEach([&](int i, int j) { logits.own[i][j] *= per_unit[i]; });
+    sums.ForEach([&](int i, int j) { sums.own[i][j] *= rescale[i]; });
   }
 
   TF_FUSED_DEVICE void Normalize() {
-    TF_FUSED_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const float inverse = UnitFor(total[i]) * InverseOrZero(total[i]);
-      TF_FUSED_UNROLL
-      for (float& sum : sums.own[i]) sum = total[i] == 0 ? 0 : sum * inverse;
-    }
+    const auto inverse_of = [](float total) { return UnitFor(total) * InverseOrZero(total); };
+    const float inverse[] = {inverse_of(total[0]), inverse_of(total[1])};
+    sums.ForEach(
+        [&](int i, int j) { sums.own[i][j] = total[i] == 0 ? 0 : sums.own[i][j] * inverse[i]; });
   }
 
   float largest[2];
