@@ -36,7 +36,7 @@ class BuildNative(build_ext):
         record = json.dumps(
             {
                 "tensorflow": tensorflow.version,
-                "cuda": cuda.ARCHITECTURES if toolkit else [],
+                "cuda": toolkit.architectures if toolkit else [],
                 "cuda_version": toolkit.version if toolkit else None,
             }
         )

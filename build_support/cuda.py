@@ -13,10 +13,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from build_support import tensorflow_installation
+
 ARCHITECTURES = ("sm_80", "sm_90")
 
 _SWITCH = "TF_FUSED_CUDA"
 _OLDEST_MAJOR = 12
+_OLDEST_CAPABILITY = (8, 0)
 # TensorFlow's wheels are built with this one, so a driver that runs them runs it too.
 _PREFERRED_MAJOR = 12
 # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
@@ -33,13 +36,14 @@ class Toolkit:
     version: tuple[int, int]
     include_flags: Sequence[str]
     link_flags: Sequence[str]
+    architectures: Sequence[str] = ARCHITECTURES
 
     def command(
         self, host: Sequence[str], host_flags: Sequence[str], strict: bool, only: str | None = None
     ) -> list[str]:
         """`only` names one architecture to build for, in place of all."""
-        # Later cards compile the PTX when they load it.
-        code = [only] if only else [*ARCHITECTURES, "compute_80"]
+        # Other cards compile the PTX when they load it.
+        code = [only] if only else [*self.architectures, "compute_80"]
         return [
             self.nvcc,
             f"-ccbin={host[-1]}",
@@ -64,6 +68,10 @@ def find_toolkit(host: Sequence[str], required: bool = False) -> Toolkit | None:
         raise SystemExit(f"{_SWITCH} is {switch!r}, but must be 1, 0 or unset.")
     if switch == "0":
         return None
+    cards = [] if switch == "1" else visible_capabilities()
+    if switch == "" and (why := _why_not_wanted(cards)):
+        print(f"{why}, so tf_fused is built for the CPU alone. {_SWITCH}=1 overrides that.")
+        return None
     toolkits, reasons = [], []
     for nvcc in _candidates():
         try:
@@ -71,7 +79,8 @@ def find_toolkit(host: Sequence[str], required: bool = False) -> Toolkit | None:
         except (_UnusableError, OSError) as error:
             reasons.append(f"{nvcc} cannot be used: {error}")
     if toolkits:
-        return min(toolkits, key=lambda toolkit: toolkit.version[0] != _PREFERRED_MAJOR)
+        toolkit = min(toolkits, key=lambda toolkit: toolkit.version[0] != _PREFERRED_MAJOR)
+        return _for_cards(toolkit, cards)
     why = "\n".join(reasons) or "No nvcc was found on the PATH or in /usr/local/cuda*."
     if switch == "1":
         raise SystemExit(
@@ -82,19 +91,51 @@ def find_toolkit(host: Sequence[str], required: bool = False) -> Toolkit | None:
     return None
 
 
-def visible_architecture() -> str | None:
-    """That of the first visible card, such as "sm_90". None if there is no usable one."""
+def visible_capabilities() -> list[tuple[int, int]] | None:
+    """The compute capability of each visible card. None if there is no driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    card, major, minor = (ctypes.c_int() for _ in range(3))
-    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(card), 0):
-        return None
-    for value, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
-        if driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, card):
-            return None
-    return f"sm_{major.value}{minor.value}"
+    count, card, major, minor = (ctypes.c_int() for _ in range(4))
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    capabilities = []
+    for number in range(count.value):
+        failures = [driver.cuDeviceGet(ctypes.byref(card), number)] + [
+            driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, card)
+            for value, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True)
+        ]
+        if not any(failures):
+            capabilities.append((major.value, minor.value))
+    return capabilities
+
+
+def visible_architecture() -> str | None:
+    """That of the first visible card, such as "sm_90". None if there is no usable one."""
+    return next(map(_architecture, visible_capabilities() or ()), None)
+
+
+def _architecture(capability: tuple[int, int]) -> str:
+    return "sm_{}{}".format(*capability)
+
+
+def _why_not_wanted(cards: list[tuple[int, int]] | None) -> str | None:
+    if cards is None and not tensorflow_installation.has_cuda_packages():
+        return "This machine has neither NVIDIA's driver nor TensorFlow's CUDA packages"
+    if cards and max(cards) < _OLDEST_CAPABILITY:
+        return "The CUDA kernels need a later card than any that is visible"
+    return None
+
+
+def _for_cards(toolkit: Toolkit, cards: list[tuple[int, int]] | None) -> Toolkit:
+    """A card that is newer than the toolkit gets no code of its own."""
+    if not cards:
+        return toolkit
+    known = subprocess.check_output([toolkit.nvcc, "--list-gpu-code"], text=True).split()
+    fit = (_architecture(card) for card in sorted(set(cards)) if card >= _OLDEST_CAPABILITY)
+    own = [name for name in fit if name in known]
+    return dataclasses.replace(toolkit, architectures=own or ARCHITECTURES[:1])
 
 
 def _candidates() -> list[str]:

@@ -23,6 +23,11 @@ for name in ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu") if 
     except importlib.metadata.PackageNotFoundError:
         pass
 """
+# PyTorch's wheels bring the same runtime, but not ptxas.
+_CUDA_PROBE = """
+from importlib.metadata import version
+version("nvidia-cuda-runtime-cu12"), version("nvidia-cuda-nvcc-cu12")
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +56,21 @@ def _probe(environment: dict[str, str]) -> TensorFlow | None:
     return TensorFlow(distribution, version, Path(origin).parent)
 
 
-def find() -> TensorFlow | None:
-    """The user's TensorFlow, or else the one in the build environment."""
+def _users_environment() -> dict[str, str]:
     # pip hides the user's packages from a build with these two variables.
     hiding = ("PYTHONPATH", "PYTHONNOUSERSITE")
-    unhidden = {name: value for name, value in os.environ.items() if name not in hiding}
-    found = _probe(unhidden) or _probe(dict(os.environ))
+    return {name: value for name, value in os.environ.items() if name not in hiding}
+
+
+def has_cuda_packages() -> bool:
+    """Whether the user has what `tensorflow[and-cuda]` installs."""
+    command = [sys.executable, "-c", _CUDA_PROBE]
+    return not subprocess.run(command, env=_users_environment(), capture_output=True).returncode
+
+
+def find() -> TensorFlow | None:
+    """The user's TensorFlow, or else the one in the build environment."""
+    found = _probe(_users_environment()) or _probe(dict(os.environ))
     if found and found.minor not in SUPPORTED_MINORS:
         raise SystemExit(
             f"tf_fused supports TensorFlow {SUPPORTED_MINORS[0]} to {SUPPORTED_MINORS[-1]}, but "

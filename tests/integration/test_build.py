@@ -33,7 +33,7 @@ def environment_with(tmp_path):
     def make(distribution, version):
         checks.output_of("-m", "venv", "--without-pip", tmp_path)
         packages = next(tmp_path.glob("lib/python*/site-packages"))
-        (packages / "tensorflow").mkdir()
+        (packages / "tensorflow").mkdir(exist_ok=True)
         (packages / "tensorflow/__init__.py").touch()
         info = packages / f"{distribution.replace('-', '_')}-{version}.dist-info"
         info.mkdir()
@@ -60,16 +60,50 @@ def test_an_unsupported_tensorflow_is_refused(environment_with):
 FIND_TOOLKIT = "cuda.find_toolkit(['g++'])"
 
 
+def on_machine(expression, cards=(), has_packages=False):
+    """`cards` holds compute capabilities, or is None without a driver."""
+    return (
+        f"setattr(cuda, 'visible_capabilities', lambda: {cards}) or "
+        f"setattr(t, 'has_cuda_packages', lambda: {has_packages}) or {expression}"
+    )
+
+
 def toolkit_with(folder, release, compiles=True):
     """An nvcc that only says what it is."""
     nvcc = folder / "bin/nvcc"
     nvcc.parent.mkdir(parents=True)
     nvcc.write_text(
-        f"#!/bin/sh\necho 'release {release}'\necho 'unsupported GNU version' >&2\n"
-        f"exit {int(not compiles)}\n"
+        f"#!/bin/sh\necho 'release {release} sm_75 sm_80 sm_86 sm_90'\n"
+        f"echo 'unsupported GNU version' >&2\nexit {int(not compiles)}\n"
     )
     nvcc.chmod(0o755)
     return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("cards", "has_packages", "switch", "answer"),
+    [
+        (None, False, "", "neither NVIDIA's driver nor TensorFlow's CUDA packages"),
+        ([(7, 5)], True, "", "need a later card than any that is visible"),
+        (None, True, "", "architectures=('sm_80', 'sm_90')"),
+        ([], False, "", "architectures=('sm_80', 'sm_90')"),
+        ([(8, 6), (7, 5), (8, 6)], False, "", "architectures=['sm_86']"),
+        ([(12, 0)], False, "", "architectures=('sm_80',)"),
+        ([(8, 6)], False, "1", "architectures=('sm_80', 'sm_90')"),
+        (None, False, "1", "architectures=('sm_80', 'sm_90')"),
+    ],
+)
+def test_cuda_is_built_only_where_it_is_wanted(cards, has_packages, switch, answer, tmp_path):
+    expression = on_machine(FIND_TOOLKIT, cards, has_packages)
+    home = toolkit_with(tmp_path, "12.5")
+    assert answer in ask_backend(expression, CUDA_HOME=home, TF_FUSED_CUDA=switch)
+
+
+def test_tensorflows_cuda_packages_are_found(environment_with):
+    python = environment_with("nvidia-cuda-runtime-cu12", "12.5")
+    assert ask_backend("t.has_cuda_packages()", python) == "False"
+    environment_with("nvidia-cuda-nvcc-cu12", "12.5")
+    assert ask_backend("t.has_cuda_packages()", python) == "True"
 
 
 @pytest.mark.parametrize(
@@ -82,7 +116,7 @@ def toolkit_with(folder, release, compiles=True):
 )
 def test_without_a_usable_nvcc_the_build_is_for_the_cpu_unless_forced(nvcc, reason, tmp_path):
     home = toolkit_with(tmp_path, *nvcc) if nvcc else str(tmp_path)
-    automatic = ask_backend(FIND_TOOLKIT, CUDA_HOME=home, TF_FUSED_CUDA="")
+    automatic = ask_backend(on_machine(FIND_TOOLKIT), CUDA_HOME=home, TF_FUSED_CUDA="")
     assert reason in automatic and automatic.endswith("for the CPU alone.\nNone")
     forced = ask_backend(FIND_TOOLKIT, CUDA_HOME=home, TF_FUSED_CUDA="1")
     assert reason in forced and "name its folder in CUDA_HOME" in forced
@@ -90,7 +124,6 @@ def test_without_a_usable_nvcc_the_build_is_for_the_cpu_unless_forced(nvcc, reas
 
 def test_the_cuda_switch(tmp_path):
     home = toolkit_with(tmp_path, "13.0")
-    assert "version=(13, 0)" in ask_backend(FIND_TOOLKIT, CUDA_HOME=home, TF_FUSED_CUDA="")
     assert ask_backend(FIND_TOOLKIT, CUDA_HOME=home, TF_FUSED_CUDA="0") == "None"
     assert "must be 1, 0 or unset" in ask_backend(FIND_TOOLKIT, TF_FUSED_CUDA="yes")
 
@@ -100,7 +133,7 @@ def test_cuda_12_is_preferred(tmp_path):
         toolkit_with(tmp_path / release, release) + "/bin/nvcc" for release in ("13.0", "12.9")
     ]
     expression = f"setattr(cuda, '_candidates', lambda: {found}) or {FIND_TOOLKIT}.version"
-    assert ask_backend(expression, TF_FUSED_CUDA="") == "(12, 9)"
+    assert ask_backend(expression, TF_FUSED_CUDA="1") == "(12, 9)"
 
 
 def test_steps_run_in_order_without_ninja(tmp_path):
@@ -152,6 +185,7 @@ def gpu_machine(tmp_path):
         shutil.copytree(checks.ROOT / folder, tmp_path / folder)
     driver = """
 int cuInit(int flags) { return 0; }
+int cuDeviceGetCount(int* count) { *count = 1; return 0; }
 int cuDeviceGet(int* card, int number) { return *card = 0; }
 int cuDeviceGetAttribute(int* value, int which, int card) { *value = which - 67; return 0; }
 """
