@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fused
+from tf_fused._first_use import TOLERANCES
 
 _Shapes = list[tuple[int, ...]]
 
@@ -71,8 +72,6 @@ _CHECKS: dict[str, tuple[Callable[..., Any], _Shapes]] = {
         [(2, 5, 40), (2, 9, 40), (40,), (40,)],
     ),
 }
-# Of the largest value in each tensor: a few roundings of the type.
-_TOLERANCES = {tf.float32: 1e-5, tf.bfloat16: 4e-2, tf.float16: 5e-3, tf.float64: 1e-13}
 
 
 def _result_and_gradients(call: Callable[..., Any], ops: Any, inputs: list[tf.Tensor]) -> list[Any]:
@@ -111,15 +110,15 @@ def main() -> int:
         print(f"\n{device.name}: largest relative error of results and gradients")
         print(
             " " * 20
-            + "".join(f"{dtype.name:>14}" for dtype in _TOLERANCES)
+            + "".join(f"{dtype.name:>14}" for dtype in TOLERANCES)
             + "float32, XLA".rjust(14)
         )
         for name, (call, shapes) in _CHECKS.items():
             cells = []
-            for dtype, xla in [*((dtype, False) for dtype in _TOLERANCES), (tf.float32, True)]:
+            for dtype, xla in [*((dtype, False) for dtype in TOLERANCES), (tf.float32, True)]:
                 with tf.device(device.name):
                     error = _error(call, shapes, dtype, xla)
-                passed = error <= _TOLERANCES[dtype]
+                passed = error <= TOLERANCES[dtype]
                 failures += not passed
                 cells.append(f"{error:.0e} {'ok' if passed else 'WRONG'}".rjust(14))
             print(name.ljust(20) + "".join(cells))

@@ -60,7 +60,7 @@ def einsum_operands(equation: str, operands: Sequence[TensorLike]) -> list[tf.Te
     convert.to_text("equation", equation)
     if not operands:
         raise ValueError("einsum got no operands, but needs at least one")
-    return convert.to_floats({f"operands[{i}]": x for i, x in enumerate(operands)})
+    return convert.to_numbers({f"operands[{i}]": x for i, x in enumerate(operands)})
 
 
 def scaled_index_add(

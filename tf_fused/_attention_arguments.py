@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_fused import _conversion as convert
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike
+from tf_fused._recomputation import guarded, seed_for_both_passes
 
 UNBOUNDED = -1
 
@@ -39,7 +40,10 @@ def attention(
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate is {rate}, but must be in [0, 1)")
     if seed is None and rate > 0:
-        seed = tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
+        seed = seed_for_both_passes(
+            lambda: tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
+        )
+    query, key, value, *biases = guarded(seed, [query, key, value, *_biases(biases, query.dtype)])
     if tf.is_tensor(query_offset) and tf.as_dtype(query_offset.dtype).is_integer:
         query_offset = tf.cast(query_offset, tf.int64)
     no_offset = isinstance(query_offset, int) and query_offset == 0
@@ -49,7 +53,7 @@ def attention(
         "query": query,
         "key": key,
         "value": value,
-        "biases": _biases(biases, query.dtype),
+        "biases": biases,
         "mask": [] if mask is None else [convert.to_typed("mask", mask, (tf.bool,))],
         "query_offset": [] if no_offset else [convert.to_index("query_offset", query_offset)],
         "seed": [] if seed is None else [convert.to_index("seed", seed)],

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_fused._backend import uses_native_kernels
 from tf_fused._block_pattern import BlockPattern
 from tf_fused._conversion import TensorLike
+from tf_fused._private import unconverted
 from tf_fused.ops import block_layout as native
 from tf_fused.reference import _block_layout as reference
 
@@ -24,18 +25,21 @@ class BlockLayout(BlockPattern):
       block_size: Any positive int. 16, 32 and 64 are the fastest.
     """
 
+    @unconverted
     def pack(self, dense: TensorLike, *, name: str | None = None) -> tf.Tensor:
         """`[..., R * bs, C * bs]` to `[..., num_blocks, bs, bs]`."""
         return _implementation(dense).pack(self, dense, name)
 
+    @unconverted
     def unpack(self, blocks: TensorLike, *, name: str | None = None) -> tf.Tensor:
         """The inverse of `pack`, with zeros outside the kept blocks."""
         return _implementation(blocks).unpack(self, blocks, name)
 
+    @unconverted
     def softmax(self, blocks: TensorLike, *, name: str | None = None) -> tf.Tensor:
         """Softmax along each row, over the kept blocks. A row of only `-inf` gives zeros."""
         return _implementation(blocks).softmax(self, blocks, name)
 
 
 def _implementation(operand: TensorLike) -> Any:
-    return native if uses_native_kernels(operand) else reference
+    return native if uses_native_kernels("BlockLayout", operand) else reference

@@ -83,6 +83,30 @@ def to_floats(values: Mapping[str, TensorLike]) -> list[tf.Tensor]:
     ]
 
 
+def to_numbers(values: Mapping[str, TensorLike]) -> list[tf.Tensor]:
+    """`to_floats`, but tensors may be integer or complex, and so may complex arrays."""
+    values = {name: x if is_plain_data(x) else to_tensor(name, x) for name, x in values.items()}
+    leaders = [name for name, x in values.items() if isinstance(x, tf.Tensor)] or [
+        name for name, x in values.items() if isinstance(x, np.ndarray) and x.dtype.kind == "c"
+    ]
+    dtype = tf.as_dtype(values[leaders[0]].dtype) if leaders else tf.float32
+    if not (dtype.is_integer or dtype.is_complex):
+        return to_floats(values)
+    # An array of floats beside integers would lose its fractions.
+    kinds = "iufc" if dtype.is_complex else "iu"
+    tensors = []
+    for name, x in values.items():
+        if isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in kinds:
+            x = tf.constant(x.astype(dtype.as_numpy_dtype))
+        tensors.append(to_tensor(name, x, None if hasattr(x, "dtype") else dtype))
+        if tensors[-1].dtype != dtype:
+            raise TypeError(
+                f"{name} has type {tensors[-1].dtype.name}, but must have the type of "
+                f"{leaders[0]}, {dtype.name}"
+            )
+    return tensors
+
+
 def to_index(name: str, value: TensorLike) -> tf.Tensor:
     if is_plain_data(value) and not any(map(tf.is_tensor, tf.nest.flatten(value))):
         try:

@@ -1,6 +1,8 @@
 """Which code runs."""
 
+import dataclasses
 import inspect
+import re
 import threading
 
 import checks
@@ -11,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import tf_fused
-from tf_fused import _backend, _gpu, _library
+from tf_fused import _backend, _first_use, _gpu, _library
 
 
 @pytest.fixture
@@ -152,13 +154,18 @@ def test_auto_keeps_what_amx_would_not_help(case, with_amx):
     assert "TfFused" in op_types(case, tf.bfloat16)
 
 
+def pretend_cards(monkeypatch, *capabilities):
+    monkeypatch.setattr(_gpu, "_visible_cards", lambda: [("a card", x) for x in capabilities])
+
+
 @pytest.fixture
 def with_gpu(without_gpu, monkeypatch):
     """Enough of one to trace for."""
     pretend_build(monkeypatch, ["sm_80", "sm_90"], [13, 0])
     monkeypatch.setattr(_backend, "_default_device_type", lambda: "GPU")
     monkeypatch.setattr(_gpu, "_driver_version", lambda: (13, 0))
-    monkeypatch.setattr(_gpu, "_visible_capabilities", lambda: [(9, 0), (8, 0)])
+    monkeypatch.setattr(_first_use, "_faults", {})
+    pretend_cards(monkeypatch, (9, 0), (8, 0))
     _backend._warn_once.cache_clear()
 
 
@@ -170,10 +177,10 @@ def test_auto_uses_the_gpu_kernels_but_not_in_float64(case, with_gpu):
 
 
 def test_arrays_count_as_float64_only_without_a_tensor_beside_them(with_gpu):
-    assert _backend.uses_native_kernels(np.ones(2), [tf.ones(2), None])
-    assert _backend.uses_native_kernels([1.0, 2.0], np.ones(2, int))
+    assert _backend.uses_native_kernels("einsum", np.ones(2), [tf.ones(2), None])
+    assert _backend.uses_native_kernels("einsum", [1.0, 2.0], np.ones(2, int))
     with pytest.warns(UserWarning, match="float64"):
-        assert not _backend.uses_native_kernels(np.ones(2, int), np.ones(2))
+        assert not _backend.uses_native_kernels("einsum", np.ones(2, int), np.ones(2))
 
 
 def test_heads_that_are_too_wide_for_a_gpu(with_gpu):
@@ -189,7 +196,7 @@ def test_heads_that_are_too_wide_for_a_gpu(with_gpu):
     ("query", "answer", "message"),
     [
         ("_driver_version", (12, 9), "built with CUDA 13.0, and the driver runs only CUDA 12.9"),
-        ("_visible_capabilities", [(9, 0), (7, 5)], "compute capabilities below 8.0"),
+        ("_visible_cards", [("H100", (9, 0)), ("T4", (7, 5))], "below 8.0, and T4 has 7.5"),
     ],
 )
 def test_auto_passes_over_a_gpu_that_cannot_run_the_kernels(
@@ -205,7 +212,7 @@ def test_auto_passes_over_a_gpu_that_cannot_run_the_kernels(
 def test_only_a_card_that_compiles_ptx_needs_the_toolkits_minor_version(with_gpu, monkeypatch):
     pretend_build(monkeypatch, ["sm_80", "sm_90"], [13, 1])
     assert uses_kernels()
-    monkeypatch.setattr(_gpu, "_visible_capabilities", lambda: [(12, 0)])
+    pretend_cards(monkeypatch, (12, 0))
     with pytest.warns(UserWarning, match=r"the driver runs only CUDA 13\.0"):
         assert not uses_kernels()
 
@@ -215,10 +222,10 @@ def test_only_a_card_that_compiles_ptx_needs_the_toolkits_minor_version(with_gpu
 def test_the_gradient_of_a_cpu_op_avoids_an_unfit_gpu(
     case, capability, device, with_gpu, monkeypatch
 ):
-    monkeypatch.setattr(_gpu, "_visible_capabilities", lambda: [capability])
+    pretend_cards(monkeypatch, capability)
 
     def on_cpu(*inputs):
-        with tf.device("CPU"):
+        with tf.device("CPU"), tf_fused.backend("native"):
             return case.fused(*inputs)
 
     step = tf.function(lambda xs: checks.run(on_cpu, xs, None), autograph=False)
@@ -235,15 +242,52 @@ def test_the_gradient_of_a_cpu_op_avoids_an_unfit_gpu(
         op_table.qkv_projection((2, 20, 40), (4, 8)),
     ],
 )
-def test_auto_leaves_a_dense_product_on_a_gpu_to_tensorflow(case, with_gpu, monkeypatch):
-    assert "TfFused" not in op_types(case, tf.float16)
+def test_auto_leaves_a_dense_product_on_a_gpu_to_tensorflow(case, with_gpu):
+    assert "TfFused" not in op_types(case, tf.float16) + op_types(case, tf.float32)
     checks.assert_matches_oracle(case, tf.float16)
-    for uses_tf32 in (False, True):
-        query = "tensor_float_32_execution_enabled"
-        monkeypatch.setattr(tf.config.experimental, query, lambda answer=uses_tf32: answer)
-        assert ("TfFused" in op_types(case, tf.float32)) == uses_tf32
     with tf.device("CPU"):
         assert "TfFused" in op_types(case, tf.float16)
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype", "is_fused"),
+    [
+        (2047, tf.float32, False),
+        (2048, tf.float32, True),
+        (None, tf.float32, True),
+        (16, tf.bfloat16, True),
+    ],
+)
+def test_auto_leaves_float32_logits_under_256_mb_to_tensorflow(length, dtype, is_fused, with_gpu):
+    case = op_table.attention((2, 4, 8, 64))
+    case = dataclasses.replace(case, shapes=[(2, length, 8, 64)] * 3)
+    assert ("TfFused" in op_types(case, dtype)) == is_fused
+
+
+@pytest.fixture
+def with_trials_on_the_cpu(with_gpu, monkeypatch):
+    monkeypatch.setattr(_first_use, "_devices", lambda: ["CPU:0"])
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32], ids=repr)
+@pytest.mark.parametrize("family", _first_use._TRIALS)
+def test_right_kernels_pass_the_check_on_first_use(family, dtype, with_trials_on_the_cpu):
+    assert _first_use.fault_of(family, dtype) is None
+
+
+def test_a_kernel_that_is_slightly_wrong_is_tried_once_and_never_used(
+    with_trials_on_the_cpu, monkeypatch
+):
+    trial, calls = _first_use._TRIALS["einsum"], []
+    wrong = dataclasses.replace(
+        trial, native=lambda *x: calls.append(x) or trial.native(*x) * 1.001
+    )
+    monkeypatch.setitem(_first_use._TRIALS, "einsum", wrong)
+    with pytest.warns(UserWarning, match="float32 kernels of einsum failed a check") as caught:
+        assert not uses_kernels() and not uses_kernels()
+    assert len(calls) == len(caught) == 1
+    with tf_fused.backend("native"):
+        assert uses_kernels()
 
 
 @pytest.mark.parametrize("name", tf_fused.reference.__all__)
@@ -275,6 +319,7 @@ def test_every_op_has_gpu_kernels_if_and_only_if_the_build_says_so(device_type):
     types = [[dtype.as_datatype_enum for dtype in (tf.float16, tf.bfloat16, tf.float32)]]
     ops = types_on("CPU")
     assert set(ops) == {name for name in dir(_library.raw_ops) if name.startswith("TfFused")}
+    ops = [name for name in ops if not re.search("Triangle|OuterProduct", name)]
     assert types_on(device_type) == dict.fromkeys(
         ops if tf_fused.build_info()["cuda"] else (), types
     )

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import checks
+import keras
 import numpy as np
 import op_table
 import pytest
@@ -104,3 +105,21 @@ def test_the_documented_cpp_host(tmp_path):
     (tmp_path / "model").symlink_to(stored_model.RECORDED[0])
     done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "loaded\n"), done.stderr
+
+
+def test_a_fused_model_converts_to_tflite_under_the_reference():
+    x = keras.Input((6, 8), batch_size=2)
+    y = keras.layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True)
+    y = tf_fused.layers.GroupQueryAttention(4, 2, 1)(y, y)
+    y = keras.ops.softmax(y @ keras.ops.transpose(y, [0, 2, 1])) @ y
+    model, batch = tf_fused.fuse(keras.Model(x, y)), checks.random_tensor((2, 6, 8), tf.float32, 0)
+    assert len(tf_fused.fusion_report(model, batch)) == 3
+    expected = model.predict(batch, verbose=0)
+    with tf_fused.backend("reference"):
+        content = tf.lite.TFLiteConverter.from_keras_model(model).convert()
+    interpreter = tf.lite.Interpreter(model_content=content)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], batch)
+    interpreter.invoke()
+    actual = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+    np.testing.assert_allclose(actual, expected, atol=1e-5)

@@ -110,6 +110,24 @@ def test_autograph_has_nothing_to_complain_about(case, backend, monkeypatch):
     assert len(results) == len(upstreams)
 
 
+@pytest.mark.parametrize("module", [tf_fused, tf_fused.reference], ids=["ops", "reference"])
+def test_nor_about_an_op_that_is_passed_as_an_argument(module, monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+    x, rows = tf.ones([2, 1, 2]), tf.ones([2, 2])
+    calls = [
+        (module.einsum, "ij,jk", rows, rows),
+        (module.attention, x, x, x),
+        (module.additive_scores, rows, rows, rows[0]),
+        (module.scaled_index_add, rows, [1, 0], rows),
+        (module.index_select_cat, [rows], [[1]]),
+        (module.qkv_projection, rows, [tf.ones([2, 1, 2])] * 3),
+        (tf_fused.BlockLayout([[True]], 2).pack, rows),
+    ]
+    for op, *arguments in calls:
+        step = tf.function(lambda op, arguments: op(*arguments))
+        assert checks.same_bits(*map(tf.nest.flatten, (step(op, arguments), op(*arguments))))
+
+
 def test_an_input_that_nothing_else_holds_is_updated_in_place():
     case = op_table.LARGE["scaled_index_add_narrow"]
 

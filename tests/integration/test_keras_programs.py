@@ -78,6 +78,11 @@ def test_keras_hubs_models_are_fused_throughout_and_unchanged(tmp_path):
     assert output.count("predictions: match") == 2
     assert "greedy generations: match" in output
     assert "losses: match" in output
+    first = checks.ROOT / "examples/fuse_pretrained.py"
+    output = checks.output_of(first, "--batch=1", "--length=128", cwd=tmp_path, **environment)
+    assert output.count(" yes") == 6 and "outputs: match" in output
+    before, after = map(int, re.findall(r"(?:before|after) +\d+ ms +(\d+) MB", output))
+    assert after <= before
 
 
 @pytest.mark.slow

@@ -352,3 +352,10 @@ def test_bahdanau_attention_follows_a_later_change_of_policy():
 def test_a_mask_that_broadcasts_is_passed_on_in_full():
     y = EvoformerAttention(2, 4)(random(3, 5, 8), mask=tf.constant([[1.0], [0.0], [1.0]]))
     assert y._keras_mask.numpy().tolist() == [[True] * 5, [False] * 5, [True] * 5]
+
+
+@pytest.mark.parametrize("query_shape", [(2, 5), (2, 3, 5)])
+def test_bahdanau_knows_its_output_shapes(query_shape):
+    layer = tf_fused.layers.BahdanauAttention(4)
+    shapes = layer.compute_output_shape(query_shape, (2, 7, 6))
+    assert shapes == tuple(tuple(x.shape) for x in layer(tf.ones(query_shape), tf.ones((2, 7, 6))))

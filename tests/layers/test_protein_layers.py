@@ -80,7 +80,7 @@ def test_it_is_one_op_that_takes_unknown_sizes(kind):
 def test_on_a_gpu_it_is_made_of_einsums(kind, monkeypatch):
     layer, (x, mask) = built(kind), inputs_for(kind)
     expected = layer(x, mask)
-    monkeypatch.setattr(tf_fused.ops._protein, "runs_on_gpu", lambda: True)
+    monkeypatch.setattr(tf_fused.ops._protein, "runs_on_cpu", lambda: False)
     assert set(layer_checks.fused_ops(layer, x, mask)) == {"Einsum"}
     assert_close(layer(x, mask), expected)
 

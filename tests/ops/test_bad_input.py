@@ -82,7 +82,7 @@ BAD_SHAPES = [
     (product("ij,jk->iz"), [(2, 3), (3, 5)], "output label 'z' is in no operand"),
     (product("ij,jk->ii"), [(2, 3), (3, 5)], "output label 'i' is repeated"),
     (product("ii,j"), [(2, 3), (3,)], "label 'i' is repeated in operand 0 of shape [2, 3]"),
-    (product("iii->i"), [(2, 1, 4)], "label 'i' is repeated in operand 0"),
+    (product("iii->"), [(2, 1, 4)], "label 'i' is repeated in operand 0"),
     (product("i1,j"), [(2, 3), (3,)], "'1' at position 1 must be a letter"),
     (product("ié,j"), [(2, 3), (3,)], "the character at position 1 must be an ASCII letter"),
     (product("i..,j"), [(2, 3), (3,)], "'.' at position 1"),

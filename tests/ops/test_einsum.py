@@ -203,3 +203,30 @@ def test_remembered_plans_are_not_mixed_up():
         for size in range(2, 9):
             for equation in ("ij,jk->ik", "ij,kj->ik"):
                 assert_exact(op_table.einsum(equation, (size, size), (size, size)), tf.float32)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.complex64, np.complex128])
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [("ij,jk", [(2, 3), (3, 4)]), ("...ii,i,k->...k", [(2, 3, 3), (1,), (2,)]), ("ij->", [(2, 3)])],
+)
+def test_integer_and_complex_tensors_go_to_stock_ops(equation, shapes, dtype):
+    random = np.random.default_rng(0)
+    factor = 1 + 2j if np.dtype(dtype).kind == "c" else 1
+    arrays = [(factor * random.integers(-3, 4, shape)).astype(dtype) for shape in shapes]
+    tensors = list(map(tf.constant, arrays))
+    with tf_fused.backend("auto"):
+        for call in (tf_fused.einsum, tf.function(tf_fused.einsum)):
+            result = call(equation, *tensors)
+            assert result.dtype == dtype
+            np.testing.assert_array_equal(result, np.einsum(equation, *arrays))
+    with pytest.raises(TypeError, match="while the backend is 'native'"):
+        tf_fused.einsum(equation, *tensors)
+
+
+def test_integer_arrays_are_floats_unless_a_tensor_says_otherwise():
+    with tf_fused.backend("auto"):
+        assert tf_fused.einsum("i,i", np.arange(3), [1, 2, 3]).dtype == tf.float32
+        assert tf_fused.einsum("i,i", tf.constant([2**53 + 1], tf.int64), [1]) == 2**53 + 1
+        with pytest.raises(TypeError, match=r"operands\[1\] has type float64"):
+            tf_fused.einsum("i,i", tf.range(2), np.array([0.5, 0.5]))

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused._backend import uses_native_kernels
+from tf_fused._backend import stock_attention_wins, uses_native_kernels
 from tf_fused._conversion import accumulator_of
 from tf_fused._gpu import MAX_GPU_HEAD_SIZE
 from tf_fused.fusion._axes import Axis, View
@@ -98,7 +98,10 @@ class Emitter:
         site = self._site
         if site.value.tensor.dtype not in (tf.float16, tf.bfloat16, tf.float32, tf.float64):
             raise Unfusable(f"the values have type {site.value.tensor.dtype.name}")
-        if not uses_native_kernels(site.query.tensor, site.value.tensor, has_heads=True):
+        logits_shape = [None if x.powers else x.factor for x in map(self._atoms.size, self._logits)]
+        if stock_attention_wins(site.query.tensor.dtype, logits_shape):
+            raise Unfusable("on a GPU, float32 logits of under 256 MB are left to cuBLAS")
+        if not uses_native_kernels("attention", site.query.tensor, site.value.tensor):
             raise Unfusable("the backend or the device has no kernel for it")
         if depends_on_values(map(self._atoms.size, self._logits)):
             raise Unfusable("one of its sizes depends on values, which XLA cannot pass to the op")

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_fused._attention_arguments import query_and_key_ids
 from tf_fused._conversion import accumulator_of
+from tf_fused._recomputation import seed_for_both_passes
 from tf_fused._shapes import sizes_of, widened, with_sizes
 from tf_fused.layers._attention_axes import attend_over
 from tf_fused.layers._stand_in import StandIn
@@ -243,7 +244,7 @@ class DotProductStandIn(StandIn):
             scale=self._logit_scale(),
             causal=causal,
             dropout_rate=rate,
-            seed=dropout.seed_generator.next() if rate else None,
+            seed=seed_for_both_passes(dropout.seed_generator.next) if rate else None,
             return_logsumexp=averages,
             **options,
         )

@@ -101,6 +101,16 @@ class BahdanauAttention(keras.layers.Layer):
             weights = tf.squeeze(weights, 1)
         return einsum("b...k,bkv->b...v", weights, values), weights
 
+    def compute_output_shape(self, query_shape: Any, values_shape: Any) -> tuple[Any, Any]:
+        batch, keys, channels = values_shape
+        if query_shape is None:
+            return (batch, keys, self.units), (batch, keys, self.units)
+        return (*query_shape[:-1], channels), (*query_shape[:-1], keys)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        """Unlike the shapes alone, a trace checks the inputs and builds `query_dense`."""
+        return keras.Operation.compute_output_spec(self, *args, **kwargs)
+
     def compute_mask(self, query: tf.Tensor | None, previous_mask: Any) -> Any:
         """The results lie along the queries, whereas `previous_mask` may be that of the values."""
         return [None if query is None else get_keras_mask(query)] * 2

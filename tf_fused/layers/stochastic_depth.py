@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras.src.backend.common.masking import set_keras_mask
 
 from tf_fused import _conversion as convert
+from tf_fused._recomputation import guarded, seed_for_both_passes
 from tf_fused._shapes import sizes_of
 from tf_fused.ops.index_select_cat import index_select_cat
 from tf_fused.ops.scaled_index_add import scaled_index_add
@@ -69,7 +70,11 @@ class StochasticDepth(keras.layers.Layer):
             return x + (update if self.scale is None else update * self.scale)
         batch, *sample_shape = sizes_of(x)
         count = self._kept_count(batch)
-        kept = keras.random.shuffle(tf.range(batch), seed=self.seed_generator)[:count]
+        seed = seed_for_both_passes(self.seed_generator.next)
+        # As keras.random.shuffle draws, which takes no tensor for a seed.
+        draws = tf.random.stateless_uniform([batch], tf.cast(seed % (tf.int32.max - 1), tf.int32))
+        kept = tf.argsort(draws)[:count]
+        [x] = guarded(seed, [x])
         samples = tf.reshape(index_select_cat([x], [kept]), [count, *sample_shape])
         update = self._run_branch(
             samples, None if mask is None else tf.gather(mask, kept), training

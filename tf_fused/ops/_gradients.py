@@ -6,13 +6,14 @@ and its output `dx` is the gradient of the input `x`.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
 from tf_fused._backend import off_an_unfit_gpu
+from tf_fused._private import definition_of
 
 # A gradient or None for each input of an op.
 Gradients: TypeAlias = list[tf.Tensor | None]
@@ -20,12 +21,14 @@ Gradients: TypeAlias = list[tf.Tensor | None]
 
 def gradient_of(op_type: str) -> Callable[[Callable[..., Gradients]], Callable[..., Gradients]]:
     """`tf.RegisterGradient`, on a device that can run the kernels."""
-    has_heads = op_type.startswith("TfFusedAttention")
+    stem = op_type.removeprefix("TfFused").removesuffix("Grad")
+    is_method = stem in ("BlockPack", "BlockUnpack", "BlockSoftmax")
+    family = "BlockLayout" if is_method else re.sub(r"\B(?=[A-Z])", "_", stem).lower()
 
     def register(function: Callable[..., Gradients]) -> Callable[..., Gradients]:
         @tf.RegisterGradient(op_type)
         def placed(op: tf.Operation, *upstreams: tf.Tensor) -> Gradients:
-            with off_an_unfit_gpu(op.inputs[: 3 if has_heads else 1], has_heads):
+            with off_an_unfit_gpu(family, op.inputs[: 3 if family == "attention" else 1]):
                 return function(op, *upstreams)
 
         return function
@@ -37,7 +40,7 @@ def _positions(op: tf.Operation) -> dict[str, int | range]:
     """Where each named input lies in `op.inputs`."""
     positions: dict[str, int | range] = {}
     start = 0
-    for argument in op_def_registry.get(op.type).input_arg:
+    for argument in definition_of(op.type).input_arg:
         if argument.number_attr:
             count = op.get_attr(argument.number_attr)
         elif argument.type_list_attr:
@@ -88,7 +91,7 @@ def backpropagate(
       attributes: The attributes to pass on.
       **more_inputs: The gradient op's inputs that `op` does not have. Sparse ones are densified.
     """
-    definition = op_def_registry.get(op.type + "Grad")
+    definition = definition_of(op.type + "Grad")
     positions = _positions(op)
     targets: list[int] = []
     for output in definition.output_arg:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
+from tf_fused._private import definition_of
 from tf_fused.ops._gradients import Gradients, attributes_of, in_input_order, named_inputs
 
 
@@ -30,7 +30,7 @@ def filled_in(
 def named_directions(op: tf.Operation, directions: Sequence[Any]) -> dict[str, Any]:
     """The direction of each input `x` that has a result `dx`, in the order of the results."""
     inputs = named_inputs(op)
-    names = [output.name.removeprefix("d") for output in op_def_registry.get(op.type).output_arg]
+    names = [output.name.removeprefix("d") for output in definition_of(op.type).output_arg]
     structure = [inputs[name] for name in names]
     flat = tf.nest.flatten(structure)
     dense = filled_in(op, directions, lambda i: tf.zeros_like(flat[i]))

@@ -8,12 +8,13 @@ from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
+from tf_fused._private import unconverted
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
 from tf_fused.reference._additive_scores import score
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def additive_scores(
     query: TensorLike,
     keys: TensorLike,
@@ -36,7 +37,7 @@ def additive_scores(
     Returns:
       A tensor of shape `[..., Tq, Tk]`.
     """
-    if not uses_native_kernels(query, keys, weight, bias):
+    if not uses_native_kernels("additive_scores", query, keys, weight, bias):
         return reference.additive_scores(query, keys, weight, bias, name=name)
     arguments = _arguments.additive_scores(query, keys, weight, bias)
     return raw_ops.tf_fused_additive_scores(**arguments, name=name)

@@ -7,10 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused import _attention_arguments, reference
-from tf_fused._backend import uses_native_kernels
-from tf_fused._conversion import TensorLike, accumulator_of
+from tf_fused import _attention_arguments, _recomputation, reference
+from tf_fused._backend import stock_attention_wins, uses_native_kernels
+from tf_fused._conversion import TensorLike, accumulator_of, to_floats
 from tf_fused._library import raw_ops
+from tf_fused._private import unconverted
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,
@@ -24,7 +25,7 @@ from tf_fused.reference._attention import attend
 _ATTRIBUTES = ("scale", "causal", "dropout_rate", "window", "soft_cap", "with_logsumexp")
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def attention(
     query: TensorLike,
     key: TensorLike,
@@ -61,8 +62,8 @@ def attention(
       causal: Whether a query sees only the keys `j <= p`.
       query_offset: An integer scalar, or one integer for each entry of the leading dimensions.
       dropout_rate: The share of the attention weights to drop, in `[0, 1)`.
-      seed: Two integers that fix what is dropped; None draws new ones on every call. Under
-        `tf.recompute_grad`, pass a seed that was drawn outside, or the two passes disagree.
+      seed: Two integers that fix what is dropped; None draws new ones on every call, and
+        `tf.recompute_grad` gets the same ones in both its passes.
       window: `(left, right)`: a query sees only the keys `p - left <= j <= p + right`. Each is 0
         or more, or None for no bound.
       segment_ids: Integers `[..., L]`, or a tuple of the queries' and the keys'. A query sees only
@@ -93,7 +94,11 @@ def attention(
         "sinks": sinks,
         "return_logsumexp": return_logsumexp,
     }
-    if not uses_native_kernels(query, key, value, has_heads=True):
+    query, key, value = to_floats({"query": query, "key": key, "value": value})
+    logits_shape = [*query.shape[:-1], *key.shape[-3:-2]]
+    if stock_attention_wins(query.dtype, logits_shape) or not uses_native_kernels(
+        "attention", query, key, value
+    ):
         return reference.attention(query, key, value, biases, **options, name=name)
     arguments = _attention_arguments.attention(query, key, value, biases, **options)
     accumulator = accumulator_of(arguments["query"].dtype)
@@ -108,6 +113,8 @@ def attention(
 @gradient_of("TfFusedAttention")
 def _gradient(op: tf.Operation, upstream: tf.Tensor, dstatistics: tf.Tensor) -> Gradients:
     with_logsumexp = op.get_attr("with_logsumexp")
+    for seed in named_inputs(op)["seed"]:
+        upstream = _recomputation.checked(seed, upstream)
     return backpropagate(
         op,
         raw_ops.tf_fused_attention_grad,

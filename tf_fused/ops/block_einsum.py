@@ -10,6 +10,7 @@ from tf_fused._block_pattern import BlockPattern
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import spell_out
 from tf_fused._library import raw_ops
+from tf_fused._private import unconverted
 from tf_fused._shapes import check, expand, sizes_of
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._block_by_block import RESULT, block_by_block
@@ -19,7 +20,7 @@ from tf_fused.ops.block_layout import LAYOUT_ATTRIBUTES
 _ATTRIBUTES = (*LAYOUT_ATTRIBUTES, "equation", "packed")
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def block_einsum(
     equation: str,
     a: TensorLike,
@@ -44,7 +45,7 @@ def block_einsum(
       out_layout: The layout of the result.
       name: A name for the op.
     """
-    if not uses_native_kernels(a, b):
+    if not uses_native_kernels("block_einsum", a, b):
         return reference.block_einsum(
             equation, a, b, a_layout=a_layout, b_layout=b_layout, out_layout=out_layout, name=name
         )

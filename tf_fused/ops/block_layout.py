@@ -24,18 +24,15 @@ from tf_fused.ops._gradients import (
 LAYOUT_ATTRIBUTES = ("block_size", "num_blocks")
 
 
-@tf.autograph.experimental.do_not_convert
 def pack(layout: BlockPattern, dense: TensorLike, name: str | None) -> tf.Tensor:
     return raw_ops.tf_fused_block_pack(**_arguments.block_layout(layout, dense=dense), name=name)
 
 
-@tf.autograph.experimental.do_not_convert
 def unpack(layout: BlockPattern, blocks: TensorLike, name: str | None) -> tf.Tensor:
     arguments = _arguments.block_layout(layout, blocks=blocks)
     return raw_ops.tf_fused_block_unpack(**arguments, name=name)
 
 
-@tf.autograph.experimental.do_not_convert
 def softmax(layout: BlockPattern, blocks: TensorLike, name: str | None) -> tf.Tensor:
     arguments = _arguments.block_layout(layout, blocks=blocks)
     return raw_ops.tf_fused_block_softmax(**arguments, name=name)

@@ -5,42 +5,49 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_fused import _arguments, reference
-from tf_fused._backend import runs_on_gpu, uses_native_kernels, vendor_library_wins
+from tf_fused._backend import is_native, runs_on_gpu, uses_native_kernels, vendor_library_wins
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import only_copies, plan_pairs, spell_out
 from tf_fused._library import raw_ops
+from tf_fused._private import unconverted
 from tf_fused._shapes import failing_like_a_kernel
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
 from tf_fused.ops._vendor import as_dense_product
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.Tensor:
     """Computes what `numpy.einsum` does, without transposing any operand into a copy.
 
     Args:
       equation: Any string that `numpy.einsum` takes.
-      *operands: Tensors of one float type. Three or more are contracted in pairs, in the order
-        that `opt_einsum` chooses.
+      *operands: Tensors of one type. Three or more are contracted in pairs, in the order that
+        `opt_einsum` chooses. Integer and complex tensors are left to stock ops.
       name: A name for the op.
     """
-    if not uses_native_kernels(*operands):
-        return reference.einsum(equation, *operands, name=name)
     tensors = _arguments.einsum_operands(equation, operands)
+    dtype = tensors[0].dtype
+    if not dtype.is_floating and is_native():
+        raise TypeError(
+            f"operands[0] has type {dtype.name}, but must be float16, bfloat16, float32 or float64 "
+            "while the backend is 'native'"
+        )
+    if not dtype.is_floating or not uses_native_kernels("einsum", *tensors):
+        return reference.einsum(equation, *tensors, name=name)
     with failing_like_a_kernel():
         steps = plan_pairs(equation, tuple(tuple(tensor.shape) for tensor in tensors))
     # Our kernels would multiply by one, which flushes denormals.
     if len(tensors) == 1 and only_copies(*spell_out(equation, [tensors[0].shape])):
         return reference.einsum(equation, *tensors, name=name)
-    if vendor_library_wins(tensors[0].dtype) and (
+    if vendor_library_wins(dtype) and (
         plain := as_dense_product(equation, tensors, batched=runs_on_gpu())
     ):
         return tf.einsum(plain, *tensors, name=name)
     if len(tensors) == 2 and len(steps) == 1:
         return raw_ops.tf_fused_einsum(a=tensors[0], b=tensors[1], equation=equation, name=name)
     with tf.name_scope(name or "einsum"):
-        tensors.append(tf.ones([], tensors[0].dtype))
+        tensors.append(tf.ones([], dtype))
         for step in steps:
             a, b = tensors[step.first], tensors[step.second]
             tensors.append(raw_ops.tf_fused_einsum(a=a, b=b, equation=step.equation))

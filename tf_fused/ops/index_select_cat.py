@@ -10,6 +10,7 @@ from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
+from tf_fused._private import unconverted
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,
@@ -20,7 +21,7 @@ from tf_fused.ops._gradients import (
 )
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def index_select_cat(
     sources: Sequence[TensorLike], indices: Sequence[TensorLike], *, name: str | None = None
 ) -> tf.Tensor:
@@ -31,7 +32,7 @@ def index_select_cat(
       indices: For each source, an int32 or int64 vector of its rows. Repeats are allowed.
       name: A name for the op.
     """
-    if not uses_native_kernels(sources):
+    if not uses_native_kernels("index_select_cat", sources):
         return reference.index_select_cat(sources, indices, name=name)
     arguments = _arguments.index_select_cat(sources, indices)
     return raw_ops.tf_fused_index_select_cat(**arguments, name=name)

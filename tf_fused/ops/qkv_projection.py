@@ -10,6 +10,7 @@ from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels, vendor_library_wins
 from tf_fused._conversion import TensorLike, to_flag
 from tf_fused._library import raw_ops
+from tf_fused._private import unconverted
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,
@@ -25,7 +26,7 @@ from tf_fused.reference._qkv_projection import project
 _ATTRIBUTES = ("bias_owners", "num_heads", "heads_first")
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def qkv_projection(
     x: TensorLike,
     kernels: TensorLike | Sequence[TensorLike],
@@ -52,7 +53,7 @@ def qkv_projection(
     Returns:
       `(query, key, value)`, and `x` after them if `with_residual`.
     """
-    if not uses_native_kernels(x, kernels, biases):
+    if not uses_native_kernels("qkv_projection", x, kernels, biases):
         return reference.qkv_projection(
             x,
             kernels,

@@ -8,6 +8,7 @@ from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels
 from tf_fused._conversion import TensorLike
 from tf_fused._library import raw_ops
+from tf_fused._private import unconverted
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,
@@ -18,7 +19,7 @@ from tf_fused.ops._gradients import (
 )
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def scaled_index_add(
     input: TensorLike,
     index: TensorLike,
@@ -38,7 +39,7 @@ def scaled_index_add(
       alpha: A number, or a scalar tensor of any float type. It gets no gradient.
       name: A name for the op.
     """
-    if not uses_native_kernels(input, source, scaling):
+    if not uses_native_kernels("scaled_index_add", input, source, scaling):
         return reference.scaled_index_add(input, index, source, scaling, alpha, name=name)
     arguments = _arguments.scaled_index_add(input, index, source, scaling, alpha)
     return raw_ops.tf_fused_scaled_index_add(**arguments, name=name)

@@ -4,10 +4,11 @@ import tensorflow as tf
 
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
+from tf_fused._private import unconverted
 from tf_fused._shapes import check, sizes_of, widened, with_sizes
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def additive_scores(
     query: TensorLike,
     keys: TensorLike,

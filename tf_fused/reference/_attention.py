@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_fused import _attention_arguments
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike
+from tf_fused._private import unconverted
 from tf_fused._shapes import (
     Size,
     as_shape,
@@ -24,7 +25,7 @@ from tf_fused.reference._dropout import kept_weights
 from tf_fused.reference._positions import Positions
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def attention(
     query: TensorLike,
     key: TensorLike,

@@ -5,12 +5,13 @@ import tensorflow as tf
 from tf_fused import _arguments
 from tf_fused._block_pattern import BlockPattern
 from tf_fused._conversion import TensorLike
+from tf_fused._private import unconverted
 from tf_fused._shapes import check
 from tf_fused.reference._block_layout import pack, unpack
 from tf_fused.reference._einsum import einsum
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def block_einsum(
     equation: str,
     a: TensorLike,

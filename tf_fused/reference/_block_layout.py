@@ -13,7 +13,6 @@ from tf_fused._conversion import TensorLike
 from tf_fused._shapes import Size, as_shape, check, sizes_of, widened, with_sizes
 
 
-@tf.autograph.experimental.do_not_convert
 def pack(layout: BlockPattern, dense: TensorLike, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name or "block_pack"):
         arguments = _arguments.block_layout(layout, dense=dense)
@@ -28,7 +27,6 @@ def pack(layout: BlockPattern, dense: TensorLike, name: str | None = None) -> tf
         return _restore(tf.gather(every, np.flatnonzero(layout.block_mask)), leading, layout)
 
 
-@tf.autograph.experimental.do_not_convert
 def unpack(layout: BlockPattern, blocks: TensorLike, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name or "block_unpack"):
         blocks, leading = _blocks_first("BlockUnpack", layout, blocks)
@@ -39,7 +37,6 @@ def unpack(layout: BlockPattern, blocks: TensorLike, name: str | None = None) ->
         return tf.reshape(tf.transpose(grid, [2, 0, 3, 1, 4]), as_shape([*leading, *layout.shape]))
 
 
-@tf.autograph.experimental.do_not_convert
 def softmax(layout: BlockPattern, blocks: TensorLike, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name or "block_softmax"):
         blocks, leading = _blocks_first("BlockSoftmax", layout, blocks)

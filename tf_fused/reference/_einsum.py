@@ -7,6 +7,7 @@ import tensorflow as tf
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import only_copies, spell_out
+from tf_fused._private import unconverted
 from tf_fused._shapes import (
     Size,
     as_shape,
@@ -19,14 +20,14 @@ from tf_fused._shapes import (
 )
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.Tensor:
     """`tf_fused.einsum` in stock ops."""
     with tf.name_scope(name or "einsum"):
         tensors = _arguments.einsum_operands(equation, operands)
         with failing_like_a_kernel():
             terms, output = spell_out(equation, [tensor.shape for tensor in tensors])
-        wide = tensors if only_copies(terms, output) else map(widened, tensors)
+        wide = tensors if only_copies(terms, output) else map(_in_a_type_of_tf_einsum, tensors)
         pairs = [_diagonal(term, x) for term, x in zip(terms, wide, strict=True)]
         sizes: dict[str, Size] = {}
         for term, tensor in pairs:
@@ -42,6 +43,17 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
         ]
         result = tf.einsum(",".join(term for term, _ in pairs) + "->" + output, *expanded)
         return tf.cast(result, tensors[0].dtype)
+
+
+def _in_a_type_of_tf_einsum(tensor: tf.Tensor) -> tf.Tensor:
+    """Integers wrap around alike in any wider type."""
+    if tensor.dtype.is_floating:
+        return widened(tensor)
+    return (
+        tensor
+        if tensor.dtype in (tf.int32, tf.complex64, tf.complex128)
+        else tf.cast(tensor, tf.int64)
+    )
 
 
 def _broadcast(first: Size, second: Size) -> Size:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_fused import _arguments
 from tf_fused._conversion import TensorLike
+from tf_fused._private import unconverted
 from tf_fused._shapes import Size, as_shape, check, sizes_of, widened, with_sizes
 
 
@@ -22,7 +23,7 @@ def _checked_index(name: str, index: tf.Tensor, rows: Size) -> tf.Tensor:
         return tf.where(valid, index, tf.cast(rows, tf.int64))
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def scaled_index_add(
     input: TensorLike,
     index: TensorLike,
@@ -50,7 +51,7 @@ def scaled_index_add(
         return tf.cast(widened(input) + sums, input.dtype)
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def index_select_cat(
     sources: Sequence[TensorLike], indices: Sequence[TensorLike], *, name: str | None = None
 ) -> tf.Tensor:

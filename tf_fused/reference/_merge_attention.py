@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from tf_fused import _conversion as convert
 from tf_fused._conversion import TensorLike
+from tf_fused._private import unconverted
 from tf_fused._shapes import Size, failing_like_a_kernel, sizes_of, widened, with_sizes
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def merge_attention(
     outputs: Sequence[TensorLike], logsumexps: Sequence[TensorLike], name: str | None = None
 ) -> tuple[tf.Tensor, tf.Tensor]:

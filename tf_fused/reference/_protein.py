@@ -17,7 +17,9 @@ _NORM_EPSILON, _COUNT_EPSILON = 1e-5, 1e-3
 
 def _standardized(x: tf.Tensor) -> tf.Tensor:
     centred = widened(x) - tf.reduce_mean(widened(x), -1, keepdims=True)
-    return centred * tf.math.rsqrt(tf.reduce_mean(centred**2, -1, keepdims=True) + _NORM_EPSILON)
+    # Not a power, whose third derivative is NaN at zero.
+    variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
+    return centred * tf.math.rsqrt(variance + _NORM_EPSILON)
 
 
 def _affine(x: tf.Tensor, matrix: tf.Tensor, einsum: _Einsum) -> tf.Tensor:

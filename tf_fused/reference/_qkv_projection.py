@@ -8,10 +8,11 @@ import tensorflow as tf
 from tf_fused import _arguments
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike, accumulator_of, to_flag
+from tf_fused._private import unconverted
 from tf_fused._shapes import as_shape, check, sizes_of, with_sizes
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def qkv_projection(
     x: TensorLike,
     kernels: TensorLike | Sequence[TensorLike],

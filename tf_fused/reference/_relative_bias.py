@@ -7,13 +7,14 @@ import tensorflow as tf
 
 from tf_fused import _conversion as convert
 from tf_fused._conversion import TensorLike
+from tf_fused._private import unconverted
 from tf_fused._shapes import widened
 
 _MOST_DISTANCE = 2**24
 _MOST_HEADS = 2**12
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def t5_relative_bias(
     weights: TensorLike,
     max_distance: int = 128,
@@ -68,7 +69,7 @@ def _bucket_of(distances: np.ndarray, count: int, reach: int) -> np.ndarray:
     return np.where(distances < exact, distances, np.minimum(far, count - 1))
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def alibi_relative_bias(num_heads: int, max_distance: int, name: str | None = None) -> tf.Tensor:
     """ALiBi's bias, `-slope[h] * |j - p|`, as a table for attention's `relative_bias`.
 

@@ -25,9 +25,9 @@ struct Tile {
 };
 
 // kCount matrices side by side. A vector of padding puts eight rows into different banks.
-template <class T, int kRows, int kColumns, int kCount = 1>
+template <class T, int kRows, int kColumns, int kCount = 1, bool kPadded = true>
 struct alignas(16) SharedTiles {
-  static constexpr int kPitch = kCount * kColumns + kVectorSize<T>;
+  static constexpr int kPitch = kCount * kColumns + kPadded * kVectorSize<T>;
 
   TF_FUSED_DEVICE Tile<T> operator[](int i) { return {elements + i * kColumns, kPitch}; }
 

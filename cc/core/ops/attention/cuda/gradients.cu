@@ -70,8 +70,8 @@ struct AttentionGradients {
   struct Tiles {
     HeadPair<Tiling> key_side;
     HeadPair<Tiling> query_side[2];
-    // Warps compute these by queries and use them by keys.
-    SharedTiles<T, kTile, kTile, 2> dlogits_and_weights;
+    // Warps compute these by queries and use them by keys. The widest heads leave no room to pad.
+    SharedTiles<T, kTile, kTile, 2, (sizeof(T) * Tiling::kHeadSize < 1024)> dlogits_and_weights;
     // The sums leave no registers for it.
     Job job;
   };

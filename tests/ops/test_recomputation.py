@@ -1,0 +1,108 @@
+"""Dropout without a seed, when the forward pass runs twice."""
+
+import checks
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_fused
+
+X, VALUE = (checks.random_tensor((4, 12, 2, 8), tf.float32, seed) for seed in range(2))
+MODES = {
+    "eager": lambda step: step,
+    "graph": tf.function,
+    "xla": lambda step: tf.function(step, jit_compile=True),
+}
+
+
+def attend(value):
+    return tf_fused.attention(X, X, value, dropout_rate=0.5)
+
+
+def sum_and_its_gradient(linear, x=VALUE):
+    """For a linear function, sum(x * gradient) is the sum, if both passes drop the same."""
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        total = tf.reduce_sum(linear(x) * X)
+    return total, tf.reduce_sum(x * tf.convert_to_tensor(tape.gradient(total, x)))
+
+
+def assert_both_passes_agree(linear, mode):
+    step = MODES[mode](lambda x: sum_and_its_gradient(linear, x))
+    totals = np.array([step(VALUE) for _ in range(4)])
+    np.testing.assert_allclose(totals[:, 0], totals[:, 1], rtol=1e-4, atol=1e-4)
+    assert len(set(totals[:, 0])) > 1, "every step dropped the same"
+
+
+def called_twice(x):
+    recomputed = tf.recompute_grad(attend)
+    return recomputed(x) + recomputed(recomputed(x))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "linear",
+    [
+        tf.recompute_grad(attend),
+        tf.recompute_grad(lambda x: attend(attend(x))),
+        tf.recompute_grad(lambda x: attend(tf.recompute_grad(attend)(attend(x)))),
+        called_twice,
+    ],
+    ids=["once", "two_sites", "nested", "called_twice"],
+)
+def test_the_second_pass_drops_what_the_first_did(linear, mode, backend):
+    assert_both_passes_agree(linear, mode)
+
+
+def stand_in():
+    layer = tf_fused.layers.MultiHeadAttention(2, 4, dropout=0.5, use_bias=False)
+    return lambda x: layer(X, x, X, training=True)
+
+
+def switched():
+    layer = tf_fused.fuse(keras.layers.MultiHeadAttention(2, 4, dropout=0.5, use_bias=False))
+    return lambda x: layer(X, x, X, training=True)
+
+
+def stochastic_depth():
+    layer = tf_fused.layers.StochasticDepth(keras.layers.Dense(8, use_bias=False), 0.5, seed=0)
+    return lambda x: layer(x, training=True)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.parametrize("make", [stand_in, switched, stochastic_depth])
+def test_a_layer_under_recompute_grad(make, mode):
+    linear = make()
+    linear(X)
+    assert_both_passes_agree(tf.recompute_grad(linear), mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_layer_under_a_remat_scope(mode):
+    calls = []
+
+    class Attend(keras.layers.Layer):
+        def call(self, x):
+            calls.append(x)
+            return attend(x)
+
+    with keras.RematScope("full"):
+        layer = Attend()
+    layer(X)
+    calls.clear()
+    sum_and_its_gradient(layer)
+    assert len(calls) == 2
+    assert_both_passes_agree(layer, mode)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_seed_that_cannot_be_replayed_fails_the_gradient_alone(mode, backend):
+    linear = tf.recompute_grad(tf.function(attend))
+    assert np.isfinite(MODES[mode](linear)(X)).all()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="draw a seed outside"):
+        MODES[mode](lambda x: sum_and_its_gradient(linear, x))(VALUE)
+
+
+def test_a_function_with_dropout_keeps_its_gradient_outside_recomputation():
+    assert_both_passes_agree(tf.function(attend), "eager")

@@ -1,0 +1,90 @@
+"""Gives the second pass of `tf.recompute_grad` the random seeds of the first.
+
+TensorFlow has no hook for that, so this reads the call stack. Each pass is a frame of a private
+function, and the two share the `args` and `kwargs` of one call.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+
+import tensorflow as tf
+
+_FIRST_PASS = ("tensorflow.python.ops.custom_gradient", "inner")
+_SECOND_PASS = ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad")
+# Traces a tf.function, or a body of control flow.
+_NEW_GRAPH = ("tensorflow.python.framework.func_graph", "func_graph_from_py_func")
+
+_REMEDY = (
+    "tf.recompute_grad (or Keras's RematScope) would drop other weights in its second pass than in "
+    "its first, because the seed is drawn in a tf.function or in control flow inside the "
+    "recomputed function. Move the tf.function outside, or draw a seed outside and pass it as seed="
+)
+
+
+def seed_for_both_passes(draw: Callable[[], tf.Tensor]) -> tf.Tensor:
+    """`draw()`, or in a second pass what that gave in the first."""
+    frames = list(_frames())
+    in_this_graph = next((i for i, x in enumerate(frames) if _kind(x) == _NEW_GRAPH), len(frames))
+    is_cut_off = any(_kind(x) != _NEW_GRAPH for x in frames[in_this_graph:])
+
+    def within(passes: Sequence[FrameType]) -> tf.Tensor:
+        if not passes:
+            seed = draw()
+            if tf.is_symbolic_tensor(seed) and (is_cut_off or not in_this_graph):
+                seed.is_drawn_in_each_pass, seed.is_recomputed = True, is_cut_off
+            return seed
+        state = passes[0].f_locals
+        recorded = _seeds_by_call(passes[0])
+        if _kind(passes[0]) == _SECOND_PASS:
+            seeds = state.setdefault("seeds to replay", iter(recorded.get(id(state["kwargs"]), ())))
+            seed = next(seeds, None)
+            return within(passes[1:]) if seed is None else seed
+        # This replaces the seeds of an earlier call that had the same address.
+        seeds = recorded[id(state["kwargs"])] = state.setdefault("recorded seeds", [])
+        seeds.append(within(passes[1:]))
+        return seeds[-1]
+
+    return within(frames[:in_this_graph])
+
+
+def guarded(seed: tf.Tensor | None, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """If a second pass will draw `seed` anew, these copies refuse to pass its gradient."""
+    if not getattr(seed, "is_recomputed", False):
+        return tensors
+
+    @tf.custom_gradient
+    def guard(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
+        return tf.identity_n(inputs), lambda *upstreams: [checked(seed, x) for x in upstreams]
+
+    return guard(*tensors)
+
+
+def checked(seed: tf.Tensor | None, upstream: tf.Tensor) -> tf.Tensor:
+    """Fails when it runs, since a forward call may trace the gradient. Under XLA it gives NaN."""
+    is_second_pass = (_kind(frame) == _SECOND_PASS for frame in _frames())
+    if getattr(seed, "is_drawn_in_each_pass", False) and any(is_second_pass):
+        return tf.debugging.check_numerics(tf.multiply(upstream, float("nan")), _REMEDY)
+    return upstream
+
+
+def _kind(frame: FrameType) -> tuple[str | None, str]:
+    return frame.f_globals.get("__name__"), frame.f_code.co_name
+
+
+def _frames() -> Iterator[FrameType]:
+    """Those of the three kinds, innermost first."""
+    frame = inspect.currentframe()
+    while frame:
+        if _kind(frame) in (_FIRST_PASS, _SECOND_PASS, _NEW_GRAPH):
+            yield frame
+        frame = frame.f_back
+
+
+def _seeds_by_call(frame: FrameType) -> dict[int, list[tf.Tensor]]:
+    """They are kept on an argument, and so go when that does."""
+    state = frame.f_locals
+    tensors = (x for x in tf.nest.flatten(state["args"]) if isinstance(x, tf.Tensor))
+    return vars(next(tensors, state["current_var_scope"])).setdefault("_tf_fused_seeds", {})
