@@ -17,15 +17,20 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from build_support import cuda, cuda_module, emulated, native, supervisor
+from build_support import cuda, cuda_module, emulated, native, stand_in_driver, supervisor
 from build_support.results import FAILURES, FILE_NAME, UNFINISHED, Results
 from build_support.supervisor import Stage
 
-_STAGES = ("build", "check", "time", "sanitize", "toolchain")
+_STAGES = ("build", "check", "time", "sanitize", "toolchain", "glue")
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _CHECKS = native.ROOT / "tests/cuda"
 _KERNEL_CHECKS = ("check_values.py", "check_edge_cases.py")
 _TOOLCHAIN_CHECKS = ("check_emulator.py", "check_command.py", "check_registers.py")
+# The cards that the stand-in driver poses as.
+_GLUE_CHECKS = {
+    "check_glue.py": "NVIDIA A100:8.0,NVIDIA H100:9.0",
+    "check_unfit_card.py": "Tesla T4:7.5",
+}
 
 _DEADLINE_SECONDS = 540
 # Inductor and the sanitizers are slow, and the emulator far slower.
@@ -95,8 +100,8 @@ def _parse_arguments() -> argparse.Namespace:
         arguments.stages = ["check", "time", *["toolchain"] * arguments.emulate]
     if arguments.emulate and ("sanitize" in arguments.stages or arguments.architecture):
         parser.error("sanitize and --architecture are for a GPU; the emulator always has ASan")
-    if "toolchain" in arguments.stages and not arguments.emulate:
-        parser.error("the toolchain stage needs --emulate")
+    if (stages := {"toolchain", "glue"} & set(arguments.stages)) and not arguments.emulate:
+        parser.error(f"the {min(stages)} stage needs --emulate")
     return arguments
 
 
@@ -165,6 +170,13 @@ def _stages_after_build(arguments: argparse.Namespace, target: str) -> list[Stag
             )
     if "toolchain" in arguments.stages:
         stages.append(Stage("toolchain", _pytest(_TOOLCHAIN_CHECKS), on_host, math.inf))
+    if "glue" in arguments.stages:
+        driver = [sys.executable, "-m", stand_in_driver.__name__]
+        stages.append(Stage("driver", driver, on_host, math.inf))
+        for file, cards in _GLUE_CHECKS.items():
+            environment = stand_in_driver.environment(on_host, cards)
+            name = Path(file).stem.removeprefix("check_")
+            stages.append(Stage(name, _pytest([file]), environment, patience("check")))
     return stages
 
 

@@ -1,0 +1,129 @@
+"""Our GPU op kernels and XLA custom call, through real TensorFlow, on two stand-in cards."""
+
+import checks
+import numpy as np
+import op_table
+import pytest
+import stand_in
+import tensorflow as tf
+from stand_in import ATTENTION, assert_right, launches, our_launches, runner
+
+import tf_fused
+from tf_fused import _first_use
+
+# The protein layers have no GPU kernels, and stock ops finish the log-sum-exp.
+LEFT_OUT = ("triangle_outgoing", "outer_product_mean", "attention_by_position")
+CASES = {name: case for name, case in op_table.ONE_OF_EACH.items() if name not in LEFT_OUT}
+CASES["attention_by_position"] = op_table.attention(
+    (2, 4, 4, 2),
+    (2, 6, 2, 2),
+    query_offset=[2, 0],
+    window=(3, 1),
+    segment_ids=(np.array([[0, 0, 7, 0], [0, 0, 0, 3]]), np.array([0, 0, 7, 0, 7, 0], "i")),
+    relative_bias=(4, 5),
+    soft_cap=1.5,
+)
+
+
+@pytest.fixture(autouse=True)
+def _afresh():
+    stand_in.start_afresh()
+
+
+@pytest.mark.parametrize(
+    ("mode", "device", "dtype"),
+    [("eager", 0, tf.float32), ("graph", 1, tf.float16), ("xla", 1, tf.bfloat16)],
+    ids=["eager", "graph", "xla"],
+)
+@checks.every_case(CASES)
+def test_every_op_and_its_gradient(case, mode, device, dtype):
+    """Inputs start on the host. The stand-in refuses the memory or a stream of another card."""
+    with tf_fused.backend("native"):
+        assert_right(case, dtype, runner(f"GPU:{device}", mode))
+    assert [x.device for x in our_launches()] == [str(device)] * 2
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+def test_auto_places_a_call_on_the_first_card(mode):
+    assert _first_use.fault_of("attention", tf.float16) is None
+    launches()
+    assert_right(ATTENTION, tf.float16, runner(None, mode))
+    assert [(x.name, x.device) for x in our_launches()] == [
+        ("Attention", "0"),
+        ("AttentionGrad", "0"),
+    ]
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("device", ["GPU:0", "GPU:1"])
+def test_our_kernels_share_the_stream_of_tensorflows(device, jit_compile):
+    @tf.function(jit_compile=jit_compile)
+    def call(x):
+        return tf.transpose(tf_fused.attention(x, x, x), [2, 1, 0])
+
+    with tf_fused.backend("native"), tf.device(device):
+        call(tf.constant(np.ones([5, 3, 8], np.float32))).numpy()
+    seen = launches()
+    assert [x.name for x in seen] == ["Attention", "stock"]
+    assert seen[0].stream == seen[1].stream
+
+
+def test_one_function_spans_two_cards():
+    @tf.function
+    def call(x):
+        for device in ("GPU:0", "GPU:1", "CPU:0"):
+            with tf.device(device):
+                x = tf_fused.einsum("ij,jk->ik", x, x)
+        return x
+
+    x = np.random.default_rng(0).integers(-1, 2, [4, 4]).astype(np.float32)
+    with tf_fused.backend("native"):
+        np.testing.assert_array_equal(call(x), np.linalg.matrix_power(x, 8))
+    assert [x.device for x in our_launches()] == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [ATTENTION, op_table.einsum("ik,kj->ij", (32, 40), (40, 33))],
+    ids=["attention", "dense"],
+)
+def test_auto_leaves_small_float32_work_to_tensorflow(case):
+    with tf.device("CPU"):
+        inputs = checks.inputs_of(case, tf.float32)
+    graph = tf.function(case.fused, autograph=False).get_concrete_function(*inputs).graph
+    assert not [op for op in graph.get_operations() if op.type.startswith("TfFused")]
+
+
+def test_a_wide_head_whose_size_is_unknown_falls_back():
+    @tf.function(input_signature=[tf.TensorSpec([3, 1, None], tf.float16)])
+    def call(x):
+        return tf_fused.attention(x, x, x)
+
+    x = np.ones([3, 1, 512], np.float16)
+    with pytest.warns(UserWarning, match="unknown while tracing"):
+        call.get_concrete_function()
+    with tf.device("CPU"):
+        np.testing.assert_allclose(call(x), x, rtol=1e-3)
+    assert not our_launches()
+
+
+@pytest.mark.parametrize("family", _first_use._TRIALS)
+def test_the_check_on_first_use_passes_on_both_cards(family):
+    assert _first_use.fault_of(family, tf.float16) is None
+    assert {x.device for x in our_launches()} == {"0", "1"}
+    assert _first_use.fault_of(family, tf.float16) is None
+    assert not launches()
+
+
+@pytest.mark.parametrize("wrong", ["Attention", "AttentionGrad"])
+def test_a_wrong_kernel_is_found_on_first_use_and_not_used(wrong, monkeypatch):
+    monkeypatch.setenv("TF_FUSED_WRONG_OP", wrong)
+    specs = [tf.TensorSpec(shape, tf.float16) for shape in ATTENTION.shapes]
+    with pytest.warns(UserWarning, match="kernels of attention failed a check on GPU:0") as caught:
+        traces = [
+            tf.function(ATTENTION.fused, autograph=False).get_concrete_function(*specs)
+            for _ in range(2)
+        ]
+    assert len(caught) == 1
+    assert [x.name for x in our_launches()] == ["Attention", "AttentionGrad"]
+    assert not any("TfFused" in op.type for x in traces for op in x.graph.get_operations())
