@@ -136,7 +136,8 @@ def test_huge_values_do_not_overflow_their_sum(queries, keys, dtype):
         for length, x in ((queries, 0), (keys, 0), (keys, 1e37))
     )
     output, _ = device.run("Attention", {"query": query, "key": key, "value": value})
-    assert_allclose(output.values(), comparison.rounded(1e37, dtype), rtol=1e-6)
+    exact = np.full(output.shape, comparison.rounded(1e37, dtype))
+    comparison.assert_within_tolerance([output.values()], [exact], 1, dtype)
 
 
 def test_heads_of_size_0_return_at_once():

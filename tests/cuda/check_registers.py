@@ -35,8 +35,8 @@ def test_attention_does_not_spill(objects, architecture, head_size):
         for name, arch, stack, spill in ENTRY.findall(report)
         if arch == architecture and tiling.search(name)
     ]
-    # Three kernels in three types, and that of the means in two.
-    assert local_bytes == [0] * 11
+    # Four kernels in three types.
+    assert local_bytes == [0] * 12
 
 
 @every_architecture
@@ -44,7 +44,7 @@ def test_the_forward_main_loop_has_at_most_8_instructions_for_each_mma(objects, 
     (path,) = (x for x in objects if "attention/cuda/forward." in x.as_posix())
     counts = {}
     for name, code in machine_code.kernels_in(path, architecture).items():
-        if found := re.search(r"AttentionTiling.*(BFloat16|Half).*Li64E", name, re.I):
+        if found := re.search(r"AttentionTiling.*?(B?Float16)ELi64E", name):
             # The shortest is the loop over whole tiles, without biases or dropout.
             loops = (x for x in machine_code.loops_of(code) if x.count("HMMA") == MMAS_IN_A_TILE)
             counts[found[1]] = min(map(len, loops)) / MMAS_IN_A_TILE

@@ -1,8 +1,9 @@
 // Each row's sum(weights * dweights), which the softmax's gradient subtracts.
 //
-// It equals output . upstream. But an output that was rounded to a half type has lost what the
-// subtraction would leave, if the values share a mean or one key dominates. There the sum is taken
-// from the weights, at the cost of two products.
+// It equals output . upstream. But a rounded output has lost what the subtraction would leave, if
+// the values share a mean or one key dominates. So the sum is taken from the weights, at the cost
+// of two products. In float32 its own roundings would show, so there it only corrects that
+// estimate.
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/ops/attention/cuda/backward.cuh"
 
@@ -43,9 +44,10 @@ struct AttentionMeans {
         });
     TF_FUSED_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const float sum = SumAcross(Tiling::Logits::kLanesPerRow, sums[i]);
+      float sum = SumAcross(Tiling::Logits::kLanesPerRow, sums[i]);
       const int64_t query = slice.OwnQuery(tile, i), token = slice.Token(query);
       if (query >= in.queries || Tiling::Logits::Column(0) != 0) continue;
+      if (in.mean_dweights) sum += in.mean_dweights[token];
       means[token] = dlogsumexp ? sum - dlogsumexp[token] : sum;
     }
   }
@@ -56,8 +58,8 @@ struct AttentionMeans {
   float* means;
 };
 
-void LaunchRowDots(const float* a, const float* b, const float* less, int64_t rows, int size,
-                   float* dots, Context& context) {
+void LaunchRowDots(const float* a, const float* b, int64_t rows, int size, float* dots,
+                   Context& context) {
   constexpr int kStep = kVectorSize<float>;
   const int lanes = LanesFor(CeilDiv(size, kStep));
   LaunchThreads(RoundUp(rows * lanes, kWarpSize), context, [=] __device__(int64_t thread) {
@@ -71,7 +73,7 @@ void LaunchRowDots(const float* a, const float* b, const float* less, int64_t ro
       for (int k = 0; k < kStep; ++k) dot = fmaf(x[k], y[k], dot);
     }
     dot = SumAcross(lanes, dot);
-    if (lane == 0 && row < rows) dots[row] = less ? dot - less[row] : dot;
+    if (lane == 0 && row < rows) dots[row] = dot;
   });
 }
 
@@ -79,16 +81,19 @@ void LaunchRowDots(const float* a, const float* b, const float* less, int64_t ro
 
 void LaunchMeans(const BackwardInputs& inputs, const Tensor& output, const float* dlogsumexp,
                  float* means, Context& context) {
+  const Arena::Scope scope(context.arena);
+  BackwardInputs estimated = inputs;
+  if (inputs.dtype == DType::kFloat32) {
+    float* estimates = context.arena.Take<float>(inputs.slices, inputs.queries);
+    LaunchRowDots(output.as<float>(), static_cast<const float*>(inputs.upstream.data),
+                  inputs.slices * inputs.queries, inputs.upstream.size, estimates, context);
+    estimated.mean_dweights = estimates;
+  }
   WithTiling<kBackwardTileBytes>(inputs.dtype, inputs, [&](auto tiling) {
     using Tiling = decltype(tiling);
-    if constexpr (kIsHalf<typename Tiling::T>) {
-      const int64_t tiles = CeilDiv(inputs.queries, Tiling::kTile);
-      LaunchWithBiasStages(AttentionMeans<Tiling>{inputs, tiles, dlogsumexp, means},
-                           inputs.slices * tiles, context);
-    } else {
-      LaunchRowDots(output.as<float>(), static_cast<const float*>(inputs.upstream.data), dlogsumexp,
-                    inputs.slices * inputs.queries, inputs.upstream.size, means, context);
-    }
+    const int64_t tiles = CeilDiv(inputs.queries, Tiling::kTile);
+    LaunchWithBiasStages(AttentionMeans<Tiling>{estimated, tiles, dlogsumexp, means},
+                         inputs.slices * tiles, context);
   });
 }
 
