@@ -8,7 +8,7 @@ from __future__ import annotations
 import harness
 import tensorflow as tf
 import workload_list
-from jobs import AdditiveScores, Cost
+from jobs import AdditiveScores
 from workload import Workload
 
 import tf_fused
@@ -27,20 +27,13 @@ def _by_sum(query: tf.Tensor, keys: tf.Tensor, weight: tf.Tensor, bias: tf.Tenso
 
 
 def _workload(job: AdditiveScores) -> Workload:
-    operands, scores, hidden = job.operand_elements, job.scores, job.scores * job.channels
     return Workload(
         job,
         tf_fused.additive_scores,
         _by_product,
         other_stock=[_by_sum],
         has_products=False,
-        stock_temporary=hidden,
-        # Unfused, the sum, the tanh and the product each write the hidden tensor and the next op
-        # reads it. Going back, three ops write one and eight reads follow.
-        unfused=(
-            Cost(elements_moved=operands + 6 * hidden + scores),
-            Cost(elements_moved=operands + 11 * hidden + scores),
-        ),
+        stock_temporary=job.scores * job.channels,
     )
 
 

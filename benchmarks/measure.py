@@ -280,9 +280,6 @@ class Measurement:
                 figures["gflops"] = cost.flops / own / 1e9
             else:
                 figures["gbs"] = cost.elements_moved * self._dtype.size / own / 1e9
-            if workload.unfused:
-                moved = sum(workload.unfused[:count], Cost()).elements_moved
-                figures["unfused_gbs"] = moved * self._dtype.size / own / 1e9
             for figure, value in figures.items():
                 setattr(row, f"{mode}_{figure}", value)
         row.backward_ms = 1e3 * (seconds[row.contender, "both"] - seconds[row.contender, "forward"])

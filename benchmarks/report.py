@@ -25,8 +25,6 @@ class Row:
     both_gflops: float | None = None
     forward_gbs: float | None = None
     both_gbs: float | None = None
-    forward_unfused_gbs: float | None = None
-    both_unfused_gbs: float | None = None
     peak_mb: float | None = None
     first_s: float | None = None
     error: float | None = None
@@ -45,7 +43,6 @@ _COLUMNS = [
     ("Of ceiling", ["forward_share", "both_share"], ".0%"),
     ("GFLOP/s", ["forward_gflops", "both_gflops"], ".0f"),
     ("GB/s", ["forward_gbs", "both_gbs"], ".1f"),
-    ("Unfused GB/s", ["forward_unfused_gbs", "both_unfused_gbs"], ".0f"),
     ("Peak MB", ["peak_mb"], ".0f"),
     ("First call, s", ["first_s"], ".1f"),
     ("Error", ["error"], ".1e"),

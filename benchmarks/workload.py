@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jobs import Cost, Input, Job
+from jobs import Input, Job
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +24,6 @@ class Workload:
     only_reads: bool = False
     # The elements of the largest temporary that the stock version makes.
     stock_temporary: int = 0
-    # What an unfused version moves, if the program reports bandwidth.
-    unfused: tuple[Cost, Cost] | None = None
     # The stock version's own inputs, if it works on other tensors. It then needs `exact`.
     stock_inputs: Sequence[Input] | None = None
     # What the fused version must equal, where the stock one computes something else.

@@ -30,7 +30,7 @@ def test_the_pretrained_t5_encoder_matches_stock_tensorflow(tmp_path):
         ("einsum", "2,9,16,24", "forward_gflops"),
         ("block_einsum", "64,9,16", "both_ms"),
         ("gather_scatter", "3,5,2,40", "forward_gbs"),
-        ("additive_scores", "2,3,5,40", "forward_unfused_gbs"),
+        ("additive_scores", "2,3,5,40", "forward_gbs"),
     ],
 )
 def test_a_benchmark_fills_its_table(program, shape, extra_column, tmp_path):
@@ -120,5 +120,6 @@ def test_the_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (checks.ROOT / page).read_text(), re.DOTALL)
     assert blocks
     names = {}
-    for block in blocks:
+    # The slow tests, which install KerasHub, run the others.
+    for block in (x for x in blocks if "keras_hub" not in x):
         exec(block, names)
