@@ -129,8 +129,7 @@ def import_keras_hub() -> Any:
         import keras_hub
     except ImportError as error:
         sys.exit(
-            f"KerasHub did not import ({error}). In the clone, run: "
-            "pip install '.[examples,keras-hub]'"
+            f"KerasHub did not import ({error}). In the clone, run: pip install '.[keras-hub]'"
         )
     return keras_hub
 

@@ -113,7 +113,7 @@ def test_a_fused_model_converts_to_tflite_under_the_reference():
     y = tf_fused.layers.GroupQueryAttention(4, 2, 1)(y, y)
     y = keras.ops.softmax(y @ keras.ops.transpose(y, [0, 2, 1])) @ y
     model, batch = tf_fused.fuse(keras.Model(x, y)), checks.random_tensor((2, 6, 8), tf.float32, 0)
-    assert len(tf_fused.fusion_report(model, batch)) == 3
+    assert len(tf_fused.fusion_report(model, model.input)) == 3
     expected = model.predict(batch, verbose=0)
     with tf_fused.backend("reference"):
         content = tf.lite.TFLiteConverter.from_keras_model(model).convert()

@@ -83,6 +83,8 @@ def test_keras_hubs_models_are_fused_throughout_and_unchanged(tmp_path):
     assert output.count(" yes") == 6 and "outputs: match" in output
     before, after = map(int, re.findall(r"(?:before|after) +\d+ ms +(\d+) MB", output))
     assert after <= before
+    opening = re.search(r"```python\n(.*?)```", (checks.ROOT / "README.md").read_text(), re.DOTALL)
+    assert checks.output_of("-c", opening[1], cwd=tmp_path, **environment).count(" yes") == 6
 
 
 @pytest.mark.slow

@@ -46,6 +46,8 @@ def fuse(model: Any) -> Any:
 def fusion_report(target: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Traces `target` on these arguments, and says what `fuse` does to it. It changes nothing.
 
+    A `tf.TensorSpec` or a Keras input, such as `model.input`, may stand for a tensor.
+
     Returns:
       A list that prints as a table. For each softmax between two products, it has an entry with
       `name`, `fused` and, if the site stays stock, `reason`.
@@ -58,6 +60,7 @@ def fusion_report(target: Any, /, *args: Any, **kwargs: Any) -> Report:
         with Region(reports.append) as region:
             region.finish(function(*args, **kwargs))
 
+    args, kwargs = tf.nest.map_structure(_spec_if_symbolic, (args, kwargs))
     # Keras does not convert a layer's call either.
     converts = options.get("autograph", not _is_a_keras_layer(target))
     tf.function(traced, autograph=converts).get_concrete_function(*args, **kwargs)
@@ -74,6 +77,12 @@ def _require_callable(name: str, value: Any) -> None:
 
 def _is_a_keras_layer(value: Any) -> bool:
     return "keras" in sys.modules and isinstance(value, sys.modules["keras"].layers.Layer)
+
+
+def _spec_if_symbolic(value: Any) -> Any:
+    if "keras" in sys.modules and isinstance(value, sys.modules["keras"].KerasTensor):
+        return tf.TensorSpec(value.shape, value.dtype)
+    return value
 
 
 def _python_function(function: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
