@@ -126,6 +126,14 @@ def stock_attention_wins(dtype: tf.DType, logits_shape: Sequence[object]) -> boo
     return dtype == tf.float32 and is_small and _current_name() == "auto" and runs_on_gpu()
 
 
+def attention_falls_back(dtype: tf.DType, logits_shape: Sequence[object], head_size: int) -> bool:
+    """Whether "auto" is in force, and would choose stock ops."""
+    return _current_name() == "auto" and (
+        stock_attention_wins(dtype, logits_shape)
+        or not uses_native_kernels("attention", tf.TensorSpec([head_size], dtype))
+    )
+
+
 def _may_be_compiled_for_a_gpu() -> bool:
     """XLA puts a whole function on one device, whatever `tf.device` says inside it."""
     return (
@@ -174,7 +182,7 @@ def off_an_unfit_gpu(
     at_risk = _default_device_type() == "GPU" and _gpu.attracts(operands)
     if at_risk and (
         _gpu.why_no_kernel("GPU", family, operands)
-        or _first_use.known_fault_of(family, operands[0].dtype)
+        or (not is_native() and _first_use.fault_of(family, operands[0].dtype))
     ):
         return tf.device("CPU")
     return contextlib.nullcontext()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import dataclasses
 import functools
 import threading
@@ -30,10 +29,10 @@ class _Trial:
     reference: Callable[..., Any]
 
 
-def _attend(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+def _attend(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, *biases: tf.Tensor) -> tf.Tensor:
     absent: dict[str, Any] = {name: [] for name in ("mask", "query_offset", "seed")}
     return raw_ops.tf_fused_attention(
-        query=query, key=key, value=value, biases=[bias], **absent, causal=True
+        query=query, key=key, value=value, biases=biases, **absent, causal=bool(biases)
     ).output
 
 
@@ -55,10 +54,11 @@ def _softmax_of_blocks(dense: tf.Tensor) -> tf.Tensor:
 _LAYOUT = BlockPattern([[True, False], [True, True], [False, True]], 16)
 _ROWS = [4, 0, 4]
 _TRIALS = {
+    # Masked tiles with a bias, and then decoding: whole tiles, and keys that blocks share out.
     "attention": _Trial(
-        [(70, 2, 64), (70, 1, 64), (70, 1, 64), (70, 70)],
-        _attend,
-        functools.partial(reference.attention, causal=True),
+        [(70, 2, 64), (70, 1, 64), (70, 1, 64), (70, 70), (1, 2, 64), (520, 1, 64), (520, 1, 64)],
+        lambda *x: [_attend(*x[:4]), _attend(*x[4:])],
+        lambda *x: [reference.attention(*x[:4], causal=True), reference.attention(*x[4:])],
     ),
     "qkv_projection": _Trial(
         [(20, 40), (40, 48), (48,)],
@@ -103,19 +103,21 @@ _lock = threading.Lock()
 _faults: dict[tuple[str, tf.DType], str | None] = {}
 
 
+class _TrialThread(threading.Thread):
+    """A new thread is outside the caller's graph, tapes, devices and strategy."""
+
+
 def fault_of(family: str, dtype: tf.DType) -> str | None:
     """None if the family's kernels are right on every visible card."""
+    # A trial's own gradient asks too, and the protein layers have no kernels to try.
+    if isinstance(threading.current_thread(), _TrialThread) or family not in _TRIALS:
+        return None
     with _lock:
-        if (family, dtype) not in _faults:
-            # A new thread is outside the caller's graph, tapes, devices and strategy.
-            with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                _faults[family, dtype] = thread.submit(_find_fault, family, dtype).result()
-        return _faults[family, dtype]
-
-
-def known_fault_of(family: str, dtype: tf.DType) -> str | None:
-    """The same, but it tries nothing."""
-    return _faults.get((family, dtype))
+        if (key := (family, dtype)) not in _faults:
+            thread = _TrialThread(target=lambda: _faults.update({key: _find_fault(*key)}))
+            thread.start()
+            thread.join()
+        return _faults.setdefault(key, f"tf_fused could not check its kernels of {family}")
 
 
 def _devices() -> list[str]:

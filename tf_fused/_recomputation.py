@@ -16,6 +16,8 @@ _FIRST_PASS = ("tensorflow.python.ops.custom_gradient", "inner")
 _SECOND_PASS = ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad")
 # Traces a tf.function, or a body of control flow.
 _NEW_GRAPH = ("tensorflow.python.framework.func_graph", "func_graph_from_py_func")
+# Names Keras's trace for shapes, which a layer that is not yet built runs in the first pass alone.
+_SCRATCH_GRAPH = "scratch_graph"
 
 _REMEDY = (
     "tf.recompute_grad (or Keras's RematScope) would drop other weights in its second pass than in "
@@ -26,6 +28,8 @@ _REMEDY = (
 
 def seed_for_both_passes(draw: Callable[[], tf.Tensor]) -> tf.Tensor:
     """`draw()`, or in a second pass what that gave in the first."""
+    if getattr(tf.compat.v1.get_default_graph(), "name", "").startswith(_SCRATCH_GRAPH):
+        return draw()
     frames = list(_frames())
     in_this_graph = next((i for i, x in enumerate(frames) if _kind(x) == _NEW_GRAPH), len(frames))
     is_cut_off = any(_kind(x) != _NEW_GRAPH for x in frames[in_this_graph:])
@@ -75,7 +79,7 @@ def _kind(frame: FrameType) -> tuple[str | None, str]:
 
 
 def _frames() -> Iterator[FrameType]:
-    """Those of the three kinds, innermost first."""
+    """Those of the kinds above, innermost first."""
     frame = inspect.currentframe()
     while frame:
         if _kind(frame) in (_FIRST_PASS, _SECOND_PASS, _NEW_GRAPH):

@@ -1,5 +1,7 @@
 """Our GPU op kernels and XLA custom call, through real TensorFlow, on two stand-in cards."""
 
+import dataclasses
+
 import checks
 import numpy as np
 import op_table
@@ -107,11 +109,12 @@ def test_a_wide_head_whose_size_is_unknown_falls_back():
     assert not our_launches()
 
 
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32], ids=repr)
 @pytest.mark.parametrize("family", _first_use._TRIALS)
-def test_the_check_on_first_use_passes_on_both_cards(family):
-    assert _first_use.fault_of(family, tf.float16) is None
+def test_the_check_on_first_use_passes_on_both_cards(family, dtype):
+    assert _first_use.fault_of(family, dtype) is None
     assert {x.device for x in our_launches()} == {"0", "1"}
-    assert _first_use.fault_of(family, tf.float16) is None
+    assert _first_use.fault_of(family, dtype) is None
     assert not launches()
 
 
@@ -125,5 +128,10 @@ def test_a_wrong_kernel_is_found_on_first_use_and_not_used(wrong, monkeypatch):
             for _ in range(2)
         ]
     assert len(caught) == 1
-    assert [x.name for x in our_launches()] == ["Attention", "AttentionGrad"]
+    assert [x.name for x in our_launches()] == ["Attention"] * 2 + ["AttentionGrad"] * 2
     assert not any("TfFused" in op.type for x in traces for op in x.graph.get_operations())
+
+
+def test_the_gradient_of_a_call_on_the_cpu_does_not_trust_an_untried_kernel(monkeypatch):
+    monkeypatch.setenv("TF_FUSED_WRONG_OP", "AttentionGrad")
+    assert_right(dataclasses.replace(ATTENTION, fused=stand_in.attend_on_cpu), tf.float16, runner())

@@ -51,9 +51,19 @@ def test_a_cpu_scope_inside_a_compiled_function_falls_back():
     assert is_stock(function)
 
 
-def test_an_eager_call_on_the_cpu_keeps_the_cpus_kernels():
+def test_an_eager_call_on_the_cpu_keeps_the_cpus_kernels(monkeypatch):
+    monkeypatch.delattr(tf_fused.reference, "attention")
     stand_in.assert_right(stand_in.ATTENTION, tf.float16, stand_in.runner("CPU"))
     assert not stand_in.launches()
+
+
+def test_its_jacobian_stays_off_the_card():
+    x = tf.constant(X[:2, :1, :2])
+    with tf.GradientTape() as tape, tf.device("CPU"):
+        tape.watch(x)
+        y = attend(x)
+    assert tape.jacobian(y, x).shape == (2, 1, 2) * 2
+    assert not our_launches()
 
 
 def test_native_names_the_card():

@@ -61,3 +61,8 @@ def runner(device=None, mode="eager"):
             return step(inputs, upstreams)
 
     return run
+
+
+def attend_on_cpu(*inputs):
+    with tf.device("CPU"):
+        return ATTENTION.fused(*inputs)

@@ -6,6 +6,7 @@ import re
 import threading
 
 import checks
+import keras
 import numpy as np
 import op_table
 import pytest
@@ -239,6 +240,8 @@ def test_the_gradient_of_a_cpu_op_avoids_an_unfit_gpu(
     [
         op_table.einsum("btc,ck->btk", (2, 20, 40), (40, 33)),
         op_table.einsum("bik,bkj->bij", (2, 32, 40), (2, 40, 33)),
+        op_table.einsum("bik,bkj->bij", (2, 32, 40), (1, 40, 33)),
+        op_table.einsum("ij,jk,kl->il", (32, 40), (40, 33), (33, 32)),
         op_table.qkv_projection((2, 20, 40), (4, 8)),
     ],
 )
@@ -262,6 +265,34 @@ def test_auto_leaves_float32_logits_under_256_mb_to_tensorflow(length, dtype, is
     case = op_table.attention((2, 4, 8, 64))
     case = dataclasses.replace(case, shapes=[(2, length, 8, 64)] * 3)
     assert ("TfFused" in op_types(case, dtype)) == is_fused
+
+
+def test_a_product_of_unknown_sizes_stays_with_tensorflow_in_its_own_type(with_gpu):
+    case = op_table.einsum("bik,bkj->bij", (2, 32, 40), (2, 40, 33))
+    types = op_types(
+        dataclasses.replace(case, shapes=[(None, 32, None), (None, None, 33)]), tf.half
+    )
+    assert "Einsum" in types and "TfFused" not in types
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), "float16"), ((8, 0), "float32")])
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.filterwarnings("ignore:tf_fused has no GPU kernels")
+def test_a_fused_layer_that_falls_back_runs_what_the_stock_one_does(
+    grouped, capability, dtype, with_gpu, monkeypatch
+):
+    pretend_cards(monkeypatch, capability)
+
+    def products(prepare):
+        kind = keras.layers.GroupQueryAttention if grouped else keras.layers.MultiHeadAttention
+        layer = kind(*[4] * (2 + grouped), dtype=dtype)
+        layer.build((2, 9, 8), (2, 9, 8))
+        call = tf.function(lambda x: prepare(layer)(x, x, use_causal_mask=True), autograph=False)
+        graph = call.get_concrete_function(tf.TensorSpec((2, 9, 8), dtype)).graph
+        ops = (op for op in graph.get_operations() if re.search("Einsum|MatMul|TfFused", op.type))
+        return [(op.type, op.outputs[0].dtype, op.outputs[0].shape) for op in ops]
+
+    assert products(tf_fused.fuse) == products(lambda layer: layer)
 
 
 @pytest.fixture

@@ -120,6 +120,8 @@ def test_bad_arguments_are_named():
         OuterProductMean(0, 4)
     with pytest.raises(ValueError, match=r"must be \[..., S, N, C\]"):
         OuterProductMean(2, 4)(random(3, 4))
+    with pytest.raises(ValueError, match=r"must be \[..., N, N, C\]"):
+        TriangleMultiplication().build((None, 4, 5, 3))
     with pytest.raises(ValueError, match="that of pair without channels"):
         built("outgoing")(random(3, 3, 12), random_mask(3))
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"must be \[..., N, N, C\]"):

@@ -205,10 +205,18 @@ def test_remembered_plans_are_not_mixed_up():
                 assert_exact(op_table.einsum(equation, (size, size), (size, size)), tf.float32)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.complex64, np.complex128])
+@pytest.mark.parametrize(
+    "dtype", [np.int8, np.uint8, np.int32, np.uint64, np.complex64, np.complex128]
+)
 @pytest.mark.parametrize(
     ("equation", "shapes"),
-    [("ij,jk", [(2, 3), (3, 4)]), ("...ii,i,k->...k", [(2, 3, 3), (1,), (2,)]), ("ij->", [(2, 3)])],
+    [
+        ("ij,jk", [(2, 3), (3, 4)]),
+        ("...ii,i,k->...k", [(2, 3, 3), (1,), (2,)]),
+        ("ij->", [(2, 3)]),
+        ("ij->ji", [(2, 3)]),
+        ("ii->i", [(3, 3)]),
+    ],
 )
 def test_integer_and_complex_tensors_go_to_stock_ops(equation, shapes, dtype):
     random = np.random.default_rng(0)

@@ -78,6 +78,11 @@ def test_a_layer_under_recompute_grad(make, mode):
     assert_both_passes_agree(tf.recompute_grad(linear), mode)
 
 
+def test_a_model_that_is_built_in_the_first_pass():
+    model = keras.Sequential([keras.layers.Identity(), keras.layers.Lambda(attend)])
+    assert_both_passes_agree(tf.recompute_grad(lambda x: model(x)), "eager")
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_layer_under_a_remat_scope(mode):
     calls = []

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fused._attention_arguments import query_and_key_ids
+from tf_fused._backend import attention_falls_back
 from tf_fused._conversion import accumulator_of
 from tf_fused._recomputation import seed_for_both_passes
 from tf_fused._shapes import sizes_of, widened, with_sizes
@@ -51,6 +52,9 @@ class DotProductStandIn(StandIn):
         raise NotImplementedError
 
     def _logit_scale(self) -> float:
+        raise NotImplementedError
+
+    def _head_count_and_size(self) -> tuple[int, int]:
         raise NotImplementedError
 
     def _configured_dropout(self) -> float:
@@ -140,7 +144,15 @@ class DotProductStandIn(StandIn):
             and self._softmax_is_over_keys(input_rank + len(axes))
             and not self._customized_methods(self)
             and not self._must_stay_stock(*inputs)
+            and not (self._was_switched and self._would_fall_back(input_rank, *inputs[:2]))
         )
+
+    def _would_fall_back(self, input_rank: int, query: tf.Tensor, key: tf.Tensor) -> bool:
+        """Then Keras's own code is better than the reference, which widens and isolates NaNs."""
+        count, size = self._head_count_and_size()
+        keys = [key.shape[axis] for axis in self._attended_axes()]
+        logits_shape = [*query.shape[: input_rank - 1], count, *keys]
+        return attention_falls_back(tf.as_dtype(self.compute_dtype), logits_shape, size)
 
     def _softmax_is_over_keys(self, logits_rank: int) -> bool:
         axes = {axis % logits_rank for axis in np.ravel(self._softmax.axis)}

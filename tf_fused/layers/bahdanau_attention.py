@@ -101,7 +101,9 @@ class BahdanauAttention(keras.layers.Layer):
             weights = tf.squeeze(weights, 1)
         return einsum("b...k,bkv->b...v", weights, values), weights
 
-    def compute_output_shape(self, query_shape: Any, values_shape: Any) -> tuple[Any, Any]:
+    def compute_output_shape(
+        self, query_shape: Any, values_shape: Any, keys_shape: Any = None, mask_shape: Any = None
+    ) -> tuple[Any, Any]:
         batch, keys, channels = values_shape
         if query_shape is None:
             return (batch, keys, self.units), (batch, keys, self.units)

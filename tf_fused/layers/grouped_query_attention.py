@@ -31,6 +31,9 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
     def _configured_dropout(self) -> float:
         return self.dropout
 
+    def _head_count_and_size(self) -> tuple[int, int]:
+        return self.num_query_heads, self.head_dim
+
     def _logit_scale(self) -> float:
         return self._inverse_sqrt_head_dim
 

@@ -34,6 +34,9 @@ class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
     def _configured_dropout(self) -> float:
         return self._dropout
 
+    def _head_count_and_size(self) -> tuple[int, int]:
+        return self._num_heads, max(self._key_dim, self._value_dim)
+
     def _logit_scale(self) -> float:
         return self._inverse_sqrt_key_dim
 

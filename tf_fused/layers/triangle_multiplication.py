@@ -42,6 +42,8 @@ class TriangleMultiplication(NormedProjections):
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         channels = self._channels_of("pair", input_shape, "[..., N, N, C]")
+        if len(set(input_shape[-3:-1]) - {None}) > 1:
+            raise ValueError(f"pair has shape {tuple(input_shape)}, but must be [..., N, N, C]")
         hidden = self.hidden_dim or channels
         self.input_norm = self._add_norm("input_norm", channels)
         self.left = self._add_linear("left", (channels, hidden), "linear")

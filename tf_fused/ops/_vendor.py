@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -18,18 +19,27 @@ def fills_tiles(*dimensions: Iterable[int | None]) -> bool:
     return all(math.prod(_TILE if n is None else n for n in sizes) >= _TILE for sizes in dimensions)
 
 
-def as_dense_product(equation: str, operands: Sequence[tf.Tensor], batched: bool) -> str | None:
-    """The equation for `tf.einsum`, if it is a matrix product that broadcasts nothing.
+def holds_a_dense_product(equation: str, operands: Sequence[tf.Tensor]) -> bool:
+    """Whether any two operands make a matrix product, batched or not."""
+    terms, output = spell_out(equation, [operand.shape for operand in operands])
+    sizes = [dict(zip(term, x.shape, strict=True)) for term, x in zip(terms, operands, strict=True)]
+    for a, b in itertools.combinations(sizes, 2):
+        kept = set(output).union(*(other for other in sizes if other is not a and other is not b))
+        rows, columns = ([x[c] for c in (x.keys() - y) & kept] for x, y in ((a, b), (b, a)))
+        if fills_tiles(rows, columns, [a[c] for c in (a.keys() & b) - kept]):
+            return True
+    return False
 
-    Only with `batched` may it be many such products.
-    """
+
+def as_dense_product(equation: str, operands: Sequence[tf.Tensor]) -> str | None:
+    """The equation for `tf.einsum`, if it is one matrix product that broadcasts nothing."""
     if len(operands) != 2:
         return None
     terms, output = spell_out(equation, [operand.shape for operand in operands])
     letters = "".join(terms) + output
     a, b = (dict(zip(term, x.shape, strict=True)) for term, x in zip(terms, operands, strict=True))
     has_diagonal = [len(a), len(b)] != [len(term) for term in terms]
-    if has_diagonal or any(not 2 <= letters.count(letter) <= 2 + batched for letter in letters):
+    if has_diagonal or any(letters.count(letter) != 2 for letter in letters):
         return None
     common = a.keys() & b.keys()
     if any(a[letter] is None or a[letter] != b[letter] for letter in common):

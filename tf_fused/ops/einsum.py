@@ -13,7 +13,8 @@ from tf_fused._private import unconverted
 from tf_fused._shapes import failing_like_a_kernel
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
-from tf_fused.ops._vendor import as_dense_product
+from tf_fused.ops._vendor import as_dense_product, holds_a_dense_product
+from tf_fused.reference._einsum import contract
 
 
 @unconverted
@@ -40,10 +41,12 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
     # Our kernels would multiply by one, which flushes denormals.
     if len(tensors) == 1 and only_copies(*spell_out(equation, [tensors[0].shape])):
         return reference.einsum(equation, *tensors, name=name)
-    if vendor_library_wins(dtype) and (
-        plain := as_dense_product(equation, tensors, batched=runs_on_gpu())
-    ):
-        return tf.einsum(plain, *tensors, name=name)
+    if vendor_library_wins(dtype):
+        if plain := as_dense_product(equation, tensors):
+            return tf.einsum(plain, *tensors, name=name)
+        if runs_on_gpu() and holds_a_dense_product(equation, tensors):
+            with tf.name_scope(name or "einsum"):
+                return contract(equation, tensors, widens=False)
     if len(tensors) == 2 and len(steps) == 1:
         return raw_ops.tf_fused_einsum(a=tensors[0], b=tensors[1], equation=equation, name=name)
     with tf.name_scope(name or "einsum"):

@@ -24,25 +24,29 @@ from tf_fused._shapes import (
 def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.Tensor:
     """`tf_fused.einsum` in stock ops."""
     with tf.name_scope(name or "einsum"):
-        tensors = _arguments.einsum_operands(equation, operands)
-        with failing_like_a_kernel():
-            terms, output = spell_out(equation, [tensor.shape for tensor in tensors])
-        wide = tensors if only_copies(terms, output) else map(_in_a_type_of_tf_einsum, tensors)
-        pairs = [_diagonal(term, x) for term, x in zip(terms, wide, strict=True)]
-        sizes: dict[str, Size] = {}
-        for term, tensor in pairs:
-            for letter, size in zip(term, sizes_of(tensor), strict=True):
-                sizes[letter] = _broadcast(sizes.get(letter, 1), size)
-        check_size("the result", [sizes[letter] for letter in output])
-        for i, (term, _) in enumerate(pairs):
-            check_size(f"operands[{i}], broadcast,", [sizes[letter] for letter in term])
-        # tf.einsum broadcasts under an ellipsis only.
-        expanded = [
-            expand(f"operands[{i}]", x, [sizes[c] for c in term])
-            for i, (term, x) in enumerate(pairs)
-        ]
-        result = tf.einsum(",".join(term for term, _ in pairs) + "->" + output, *expanded)
-        return tf.cast(result, tensors[0].dtype)
+        return contract(equation, _arguments.einsum_operands(equation, operands), widens=True)
+
+
+def contract(equation: str, tensors: list[tf.Tensor], widens: bool) -> tf.Tensor:
+    """With `widens`, half types multiply in float32."""
+    with failing_like_a_kernel():
+        terms, output = spell_out(equation, [tensor.shape for tensor in tensors])
+    keeps_type = tensors[0].dtype.is_floating and (not widens or only_copies(terms, output))
+    wide = tensors if keeps_type else map(_in_a_type_of_tf_einsum, tensors)
+    pairs = [_diagonal(term, x) for term, x in zip(terms, wide, strict=True)]
+    sizes: dict[str, Size] = {}
+    for term, tensor in pairs:
+        for letter, size in zip(term, sizes_of(tensor), strict=True):
+            sizes[letter] = _broadcast(sizes.get(letter, 1), size)
+    check_size("the result", [sizes[letter] for letter in output])
+    for i, (term, _) in enumerate(pairs):
+        check_size(f"operands[{i}], broadcast,", [sizes[letter] for letter in term])
+    # tf.einsum broadcasts under an ellipsis only.
+    expanded = [
+        expand(f"operands[{i}]", x, [sizes[c] for c in term]) for i, (term, x) in enumerate(pairs)
+    ]
+    result = tf.einsum(",".join(term for term, _ in pairs) + "->" + output, *expanded)
+    return tf.cast(result, tensors[0].dtype)
 
 
 def _in_a_type_of_tf_einsum(tensor: tf.Tensor) -> tf.Tensor:

@@ -47,7 +47,12 @@ struct AttentionMeans {
       float sum = SumAcross(Tiling::Logits::kLanesPerRow, sums[i]);
       const int64_t query = slice.OwnQuery(tile, i), token = slice.Token(query);
       if (query >= in.queries || Tiling::Logits::Column(0) != 0) continue;
-      if (in.mean_dweights) sum += in.mean_dweights[token];
+      if (in.mean_dweights) {
+        // The sum left out the sink, whose dweight is zero.
+        const float sink = ShiftedExp(slice.Sink(query), in.statistics[2 * token]) *
+                           InverseOrZero(in.statistics[2 * token + 1]);
+        sum += fmaf(-sink, in.mean_dweights[token], in.mean_dweights[token]);
+      }
       means[token] = dlogsumexp ? sum - dlogsumexp[token] : sum;
     }
   }
