@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -30,15 +31,17 @@ def rewrite(
     """
     errors = []
     for chain in candidates:
+        # Not tf.device, which takes the empty name of an unplaced op for the CPU.
+        placed = functools.partial(chain.second_product.graph.device, chain.second_product.device)
         try:
             site = Site(chain, sizes, is_exposed)
             _require_private(chain, site, returned)
-            with tf.device(chain.second_product.device):
+            with placed():
                 emitter = Emitter(site)
         except Unfusable as error:
             errors.append(error)
             continue
-        with tf.device(chain.second_product.device), tf.name_scope("fused_attention"):
+        with placed(), tf.name_scope("fused_attention"):
             fused = emitter.emit(_take_seed(site.noise) if site.noise else None)
             result = chain.second_product.outputs[0]
             fused.set_shape(result.shape)

@@ -22,7 +22,7 @@ def _in_a_loop(given: Any) -> list[Any]:
     def run(i: tf.Tensor) -> list[tf.Tensor]:
         inputs = [x[i] if stacked else x for x, stacked, _ in given.inputs]
         graph = tf.compat.v1.get_default_graph()
-        with tf.device(op.device):
+        with graph.device(op.device):
             return list(graph.create_op(op.type, inputs, attrs=dict(op.node_def.attr)).outputs)
 
     # TensorFlow's own fallback does not bound its loop, and so has no gradient under XLA.
