@@ -70,6 +70,14 @@ class Context {
     ParallelFor(1, 1, [&](int64_t) { body(); });
   }
 
+  // visit(range), in order. It may start parallel loops, whose scratch must depend on the range's
+  // size alone: the counting run visits only the first and the last, to be quick at any size.
+  template <class Visit>
+  void ForEachPiece(Partition pieces, const Visit& visit) const {
+    const int64_t count = pieces.count(), step = pool_ ? 1 : Max(1, count - 1);
+    for (int64_t i = 0; i < count; i += step) visit(pieces[i]);
+  }
+
   // body(task)
   template <class Body>
   void ParallelFor(int64_t tasks, int workers, const Body& body) {

@@ -48,13 +48,12 @@ class Layer {
 
   void Forward() const {
     const Rows sides = Rows::Of(call_.output(kSides));
-    for (int64_t i = 0; i < chunks_.count(); ++i) {
-      const Range chunk = chunks_[i];
+    context_.ForEachPiece(chunks_, [&](Range chunk) {
       Product masked;
       masked.mask = mask_.At(chunk.begin);
       steps_.Affine(steps_.Standardize(msa_[chunk], room_for_msa_).values, projections_,
                     sides[chunk], masked);
-    }
+    });
     ForEachSquare([&](const Square& square) {
       MultiplyInto(kOuter, square, sides, sides);
       Product mean;
@@ -90,30 +89,38 @@ class Layer {
   }
 
  private:
-  // Also sets `divisors_` to one over each pair's count.
+  // With `divisors_` set for it.
   template <class Visit>
   void ForEachSquare(const Visit& visit) const {
-    const int64_t batches = call_.input(kMsa).shape.DropLast(3).elements(),
-                  edge = residues_.count();
-    for (int64_t i = 0; i < batches * edge * edge; ++i) {
-      const Square square = {i / (edge * edge), {residues_[i / edge % edge], residues_[i % edge]}};
-      const int64_t height = square.of[kLeft].size(), width = square.of[kRight].size();
-      Product counts = {{{},
-                         {{height, {1, 0, width}}},
-                         {{width, {0, 1, 1}}},
-                         {{sequences_, {residues_.total, residues_.total, 0}}}},
-                        CornerOf(mask_, square, kLeft),
-                        CornerOf(mask_, square, kRight),
-                        divisors_};
-      counts.loops.Simplify();
-      Multiply(counts, steps_.kType, context_);
-      context_.Once([&] {
-        ForEachVector<T>(square.pairs(), [&](int64_t j, int64_t n) TF_FUSED_LAMBDA {
-          Store(divisors_ + j, 1 / (static_cast<T>(kCountEpsilon) + Load(divisors_ + j, n)), n);
+    const Partition batches = {call_.input(kMsa).shape.DropLast(3).elements(), 1};
+    context_.ForEachPiece(batches, [&](Range batch) {
+      context_.ForEachPiece(residues_, [&](Range left) {
+        context_.ForEachPiece(residues_, [&](Range right) {
+          const Square square = {batch.begin, {left, right}};
+          SetDivisors(square);
+          visit(square);
         });
       });
-      visit(square);
-    }
+    });
+  }
+
+  // To one over each pair's count.
+  void SetDivisors(const Square& square) const {
+    const int64_t height = square.of[kLeft].size(), width = square.of[kRight].size();
+    Product counts = {{{},
+                       {{height, {1, 0, width}}},
+                       {{width, {0, 1, 1}}},
+                       {{sequences_, {residues_.total, residues_.total, 0}}}},
+                      CornerOf(mask_, square, kLeft),
+                      CornerOf(mask_, square, kRight),
+                      divisors_};
+    counts.loops.Simplify();
+    Multiply(counts, steps_.kType, context_);
+    context_.Once([&] {
+      ForEachVector<T>(square.pairs(), [&](int64_t j, int64_t n) TF_FUSED_LAMBDA {
+        Store(divisors_ + j, 1 / (static_cast<T>(kCountEpsilon) + Load(divisors_ + j, n)), n);
+      });
+    });
   }
 
   // Overwrites the outer products, or adds to a side of `results`.
@@ -156,16 +163,15 @@ class Layer {
 
   void ProjectionBackward(Rows dsides) const {
     const Rows room = steps_.Take(chunks_.step, msa_.width);
-    for (int64_t i = 0; i < chunks_.count(); ++i) {
-      const Range chunk = chunks_[i];
+    context_.ForEachPiece(chunks_, [&](Range chunk) {
       const auto x = steps_.Standardize(msa_[chunk], room_for_msa_);
       steps_.Copy(dsides[chunk], dsides[chunk], mask_.At(chunk.begin));
       if (Wants(kDProjections))
         steps_.AddMapGradient(x.values, dsides[chunk], Gradient(kDProjections));
-      if (!Wants(kDMsa)) continue;
+      if (!Wants(kDMsa)) return;
       steps_.InputGradient(dsides[chunk], projections_, room);
       steps_.StandardizeBackward(room, x, Gradient(kDMsa)[chunk], /*adds=*/false);
-    }
+    });
   }
 
   // The first sequence's first residue on that side. With no sequence, there is none.

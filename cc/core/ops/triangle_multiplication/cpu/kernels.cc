@@ -34,25 +34,23 @@ class Layer {
   void Forward() const {
     const Rows corners[] = {Rows::Of(call_.output(kLeft)), Rows::Of(call_.output(kRight)),
                             Rows::Of(call_.output(kProduct))};
-    for (int64_t i = 0; i < chunks_.count(); ++i) {
-      const Range chunk = chunks_[i];
+    context_.ForEachPiece(chunks_, [&](Range chunk) {
       const Rows x = steps_.Standardize(pair_[chunk], room_for_pair_).values;
       for (Corner side : {kLeftSide, kRightSide}) {
         const Rows maps = MapsOf(side, projections_);
         steps_.Gated(x, maps.Columns(0, hidden_), x, maps.Columns(hidden_, hidden_),
                      corners[side][chunk], mask_.At(chunk.begin));
       }
-    }
+    });
     MultiplyInto(kTriangle, corners);
-    for (int64_t i = 0; i < chunks_.count(); ++i) {
-      const Range chunk = chunks_[i];
+    context_.ForEachPiece(chunks_, [&](Range chunk) {
       const Rows x = steps_.Standardize(pair_[chunk], room_for_pair_).values;
       const Rows product = steps_.Standardize(corners[kTriangle][chunk], room_for_product_).values;
       steps_.Through(
           room_.Columns(0, channels_), Rows::Of(call_.output(kOutput))[chunk], [&](Rows y) {
             steps_.Gated(product, output_map_, x, OutputGateOf(projections_), y, nullptr);
           });
-    }
+    });
   }
 
   void Backward() const {
@@ -61,13 +59,13 @@ class Layer {
     }
     const Rows dproduct = TakeCorner(), dside = TakeCorner();
     const Rows gated = steps_.Take(chunks_.step, 2 * Max(channels_, hidden_));
-    for (int64_t i = 0; i < chunks_.count(); ++i) OutputBackward(chunks_[i], gated, dproduct);
+    context_.ForEachPiece(chunks_, [&](Range chunk) { OutputBackward(chunk, gated, dproduct); });
     if (!Wants(kDPair) && !Wants(kDProjections)) return;
     for (Corner side : {kLeftSide, kRightSide}) {
       Rows corners[] = {Saved(kLeftSide), Saved(kRightSide), dproduct};
       corners[side] = dside;
       MultiplyInto(side, corners);
-      for (int64_t i = 0; i < chunks_.count(); ++i) SideBackward(side, chunks_[i], gated, dside);
+      context_.ForEachPiece(chunks_, [&](Range chunk) { SideBackward(side, chunk, gated, dside); });
     }
   }
 
