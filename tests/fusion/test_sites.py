@@ -165,6 +165,7 @@ AFTER = [
 ]
 
 
+@pytest.mark.slow
 def test_drawn_programs_keep_their_values_and_gradients():
     outcomes = []
     for seed in range(80):

@@ -356,6 +356,7 @@ def test_every_op_has_gpu_kernels_if_and_only_if_the_build_says_so(device_type):
     )
 
 
+@pytest.mark.slow
 def test_another_tensorflow_minor_is_explained(tmp_path):
     _library._check_tensorflow("2.21.0", "2.21.3")
     installed = tmp_path / "tf_fused-0.1.0.dist-info"

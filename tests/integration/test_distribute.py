@@ -9,6 +9,8 @@ import checks
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def train(weights, *flags, replicas, **environment):
     program = ["examples/multi_worker.py", "--steps=60", f"--weights={weights}", *flags]
@@ -71,6 +73,5 @@ def test_a_long_context_on_three_logical_devices():
     train_on_a_long_context("--cpu_devices=3", replicas=3)
 
 
-@pytest.mark.slow
 def test_a_long_context_on_two_worker_processes():
     on_two_workers(lambda _, environment: train_on_a_long_context(replicas=2, **environment))

@@ -55,6 +55,7 @@ def test_native_ops_load_in_a_new_process_after_the_import(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_reference_export_holds_no_trace_of_this_package(tmp_path):
     with tf_fused.backend("reference"):
         stored_model.export(tmp_path, stored_model.forward)
@@ -97,7 +98,7 @@ def test_every_op_is_in_a_recorded_model():
     assert recorded == OPS
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_documented_cpp_host(tmp_path):
     page = (checks.ROOT / "docs/deployment.md").read_text()
     (tmp_path / "host.cc").write_text(re.search(r"```cpp\n(.*?)```", page, re.DOTALL)[1])

@@ -58,7 +58,7 @@ def test_a_block_has_the_outputs_and_gradients_of_the_stock_one(name, flags, tmp
     assert "gradients: match" in output
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_gnmt_model_learns_to_rewrite_dates(tmp_path):
     output = example("gnmt_dates", "--max_steps=600", versions=("stock", "fused"), cwd=tmp_path)
     assert re.search(r"^solved: .* -> \d{4}-\d\d-\d\d$", output, re.MULTILINE)
@@ -66,28 +66,40 @@ def test_the_gnmt_model_learns_to_rewrite_dates(tmp_path):
     assert (tmp_path / "alignment.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.fixture
+def keras_hub(tmp_path):
+    return with_packages(tmp_path / "packages", *KERAS_HUB)
+
+
 @pytest.mark.slow
-def test_keras_hubs_models_are_fused_throughout_and_unchanged(tmp_path):
-    environment = with_packages(tmp_path / "packages", *KERAS_HUB)
-    families = checks.output_of("tests/fusion/families.py", **environment)
+def test_keras_hubs_families_are_fused_throughout_and_unchanged(keras_hub):
+    families = checks.output_of("tests/fusion/families.py", **keras_hub)
     assert len(re.findall(r"fused (\d+) of \1,", families)) == 31
     assert families.count("generates the same tokens") == 6
+
+
+@pytest.mark.release
+def test_pretrained_models_predict_generate_and_train_as_before(keras_hub, tmp_path):
     flags = "--length=32", "--fine_tune=3", "--gpt2=hf://distilbert/distilgpt2"
-    output = example("keras_hub_models", *flags, cwd=tmp_path, **environment)
+    output = example("keras_hub_models", *flags, cwd=tmp_path, **keras_hub)
     assert re.findall(r"in (\d+) of \1 layers", output) == ["12", "6"]
     assert output.count("predictions: match") == 2
     assert "greedy generations: match" in output
     assert "losses: match" in output
+
+
+@pytest.mark.slow
+def test_the_first_example_and_the_readmes_opening(keras_hub, tmp_path):
     first = checks.ROOT / "examples/fuse_pretrained.py"
-    output = checks.output_of(first, "--batch=1", "--length=128", cwd=tmp_path, **environment)
+    output = checks.output_of(first, "--batch=1", "--length=128", cwd=tmp_path, **keras_hub)
     assert output.count(" yes") == 6 and "outputs: match" in output
     before, after = map(int, re.findall(r"(?:before|after) +\d+ ms +(\d+) MB", output))
     assert after <= before
     opening = re.search(r"```python\n(.*?)```", (checks.ROOT / "README.md").read_text(), re.DOTALL)
-    assert checks.output_of("-c", opening[1], cwd=tmp_path, **environment).count(" yes") == 6
+    assert checks.output_of("-c", opening[1], cwd=tmp_path, **keras_hub).count(" yes") == 6
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("version", [x for x in SUPPORTED_KERAS if x != keras.__version__])
 def test_the_layers_under_another_version_of_keras(version, tmp_path):
     environment = with_packages(tmp_path, f"keras=={version}")

@@ -1,6 +1,7 @@
 """TensorFlow's NumPy behaviour, which KerasHub's users turn on. It cannot be turned off again."""
 
 import checks
+import pytest
 
 PROGRAM = """
 import sys
@@ -58,5 +59,6 @@ print(len(before), "results are the same")
 """
 
 
+@pytest.mark.slow
 def test_it_changes_no_result_of_an_op_or_a_layer():
     assert checks.output_of("-c", PROGRAM) == "60 results are the same\n"

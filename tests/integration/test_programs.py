@@ -11,6 +11,7 @@ import pytest
 import tf_fused
 
 
+@pytest.mark.slow
 def test_the_pretrained_t5_encoder_matches_stock_tensorflow(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("The ferry left at dawn, half empty.\n\nIt rained.\n")
@@ -22,6 +23,7 @@ def test_the_pretrained_t5_encoder_matches_stock_tensorflow(tmp_path):
     assert re.search(r"stock +\d+ ms.*tf_fused +\d+ ms", output, re.DOTALL)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("program", "shape", "extra_column"),
     [
@@ -45,12 +47,14 @@ def test_a_benchmark_fills_its_table(program, shape, extra_column, tmp_path):
     assert float(rows[0]["error"]) < 1e-5
 
 
+@pytest.mark.release
 def test_the_balance_of_tasks_is_shown():
     output = checks.output_of("benchmarks/task_balance.py", "--workloads=plain_b1", "--threads=16")
     counts = re.search(r"\| (\d+) \(\d+%\) / (\d+) \(\d+%\) \|", output)
     assert min(map(int, counts.groups())) >= 16
 
 
+@pytest.mark.release
 def test_the_cost_of_each_option_is_shown():
     flags = ["--length=400", "--long=1000", "--rounds=1"]
     output = checks.output_of("benchmarks/attention_options.py", *flags)
@@ -66,6 +70,7 @@ print(sorted({"tensorflow", "torch"} & sys.modules.keys()))
     assert checks.output_of("-c", program, cwd=checks.ROOT / "benchmarks") == "[]\n"
 
 
+@pytest.mark.slow
 def test_every_version_of_grouped_attention_does_the_same_job(tmp_path):
     program = """
 import attention, harness
@@ -86,6 +91,7 @@ harness.main(tiny)
     assert len(errors) == len(names) * len(contenders) and max(errors) < 1e-5
 
 
+@pytest.mark.release
 def test_another_build_is_checked_and_timed(tmp_path):
     installed = Path(tf_fused.__file__).parents[1]
     flags = ["--workloads=einsum_small", "--contenders=other_build", f"--other_build={installed}"]
@@ -106,6 +112,7 @@ def test_the_chart_is_drawn_from_a_benchmarks_file(tmp_path):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_one_command_runs_every_family():
     names = checks.output_of("benchmarks/run_all.py", "--list").split()
     assert len(names) == len(set(names))

@@ -119,6 +119,7 @@ def test_dropout_draws_anew_on_every_call():
     assert not np.array_equal(attend(x), attend(x))
 
 
+@pytest.mark.slow
 def test_the_import_may_follow_the_first_use_of_xla():
     script = """
 import tensorflow as tf
@@ -137,6 +138,7 @@ def test_a_bad_index_raises_although_the_result_is_empty():
         select(tf.zeros([3, 0]), tf.constant([5])).numpy()
 
 
+@pytest.mark.slow
 def test_automatic_clustering_leaves_the_ops_alone():
     script = """
 import tensorflow as tf, tf_fused

@@ -97,6 +97,7 @@ def test_under_xla_the_reference_gathers_zeros_and_scatters_nothing(bad):
     assert gathered.numpy().tolist() == [1, 1, 1, 0, 0]
 
 
+@pytest.mark.slow
 def test_offsets_past_32_bits():
     # In a process of its own, which gives the 4 GB tensors back.
     program = """

@@ -62,6 +62,7 @@ def forward_mode(function, inputs):
     return accumulator.jvp(results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @checks.every_case(op_table.SMALL)
 def test_a_gradient_penalty(case, mode):
@@ -82,6 +83,7 @@ def test_a_gradient_penalty_in_float16(case):
     assert_matches_reference(gradient_penalty, case, dtype=tf.float16, tolerance=8 * 2**-10)
 
 
+@pytest.mark.slow
 @checks.every_case(op_table.ONE_OF_EACH)
 def test_a_penalty_around_a_traced_function(case):
     def derivative(function, inputs):
@@ -90,6 +92,7 @@ def test_a_penalty_around_a_traced_function(case):
     assert_matches_reference(derivative, case)
 
 
+@pytest.mark.slow
 @checks.every_case(op_table.ONE_OF_EACH)
 def test_a_third_derivative(case):
     def derivative(function, inputs):
@@ -117,6 +120,7 @@ def assert_is_the_slope(actual, function, inputs):
         np.testing.assert_allclose(result, slope, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "xla"])
 @checks.every_case(op_table.SMALL)
 def test_forward_mode(case, mode):
@@ -129,6 +133,7 @@ def test_forward_mode_through_dropout_matches_the_reference():
     assert_matches_reference(forward_mode, op_table.SMALL["attention_every_option"])
 
 
+@pytest.mark.slow
 @checks.every_case(op_table.ONE_OF_EACH)
 def test_forward_mode_over_a_gradient(case):
     def function(*xs):
@@ -138,6 +143,7 @@ def test_forward_mode_over_a_gradient(case):
     assert_is_the_slope(forward_mode(function, inputs), function, inputs)
 
 
+@pytest.mark.slow
 def test_a_second_derivative_where_ranks_are_forgotten():
     """ForwardAccumulator generalises its traces that far, once it has seen enough shapes."""
 

@@ -174,7 +174,7 @@ def growth_while_shapes_keep_changing():
     return train(10_000) - warm
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_memory_is_flat_while_shapes_keep_changing():
     # In a new process: this one also grows by touching pages that earlier tests have freed.
     with multiprocessing.get_context("spawn").Pool(1) as process:

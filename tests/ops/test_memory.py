@@ -84,11 +84,13 @@ def test_batch_1_gives_about_a_task_to_each_thread_or_more(query, key, threads):
         assert len(_core.time_tasks(op, inputs | more, threads=threads)[0]) >= 0.9 * threads
 
 
+@pytest.mark.slow
 def test_the_extra_msa_shape_runs_in_under_6_gb():
     output = checks.output_of("benchmarks/attention_memory.py")
     assert 4000 < float(re.search(r"process peak: (\d+) MB", output)[1]) < 6000
 
 
+@pytest.mark.slow
 def test_the_memory_program_runs_where_the_allocator_keeps_no_count():
     arguments = "benchmarks/attention_memory.py", "--shape=2,9,2,8"
     assert "process peak" in checks.output_of(*arguments, TF_ENABLE_ONEDNN_OPTS="0")
