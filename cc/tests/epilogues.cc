@@ -47,7 +47,7 @@ void CheckOn(Route route, Contraction loops) {
   const int64_t rows = loops.rows.extent(), columns = loops.columns.extent();
   for (int64_t i = 0; i < loops.batch.extent() * rows * columns; ++i) {
     const int64_t row = i / columns % rows, column = i % columns;
-    const auto at = [&](Operand x, int64_t k) {
+    const auto at = [&](tf_fused::Operand x, int64_t k) {
       return loops.batch.OffsetAt(x, i / columns / rows) + loops.rows.OffsetAt(x, row) +
              loops.columns.OffsetAt(x, column) + loops.depth.OffsetAt(x, k);
     };
