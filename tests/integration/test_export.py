@@ -45,6 +45,7 @@ print(len(files), "tf_fused" in sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_native_ops_load_in_a_new_process_after_the_import(tmp_path):
     stored_model.export(tmp_path, stored_model.forward)
     stored_model.write_values(tmp_path)

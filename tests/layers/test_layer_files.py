@@ -32,6 +32,7 @@ for statement in "tf_fused.layers", fusing, "from tf_fused.layers import Stochas
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_loads_the_layers_after_importing_tf_fused(tmp_path):
     model = every_layer.make()
     model.save(tmp_path / "model.keras")
@@ -73,6 +74,7 @@ def test_bahdanau_attention_that_first_projected_keys_is_rebuilt_in_full():
     assert [x.shape for x in copy.weights] == [x.shape for x in layer.weights]
 
 
+@pytest.mark.slow
 def test_under_another_keras_backend_the_ops_work_and_the_layers_say_why_not():
     result, *errors = checks.output_of("-c", USE_ANOTHER_BACKEND).splitlines()
     assert result == "11.0"

@@ -47,6 +47,7 @@ def test_the_kernel_tests_pass_under(isa, files):
     assert " passed" in checks.output_of(*arguments, TF_FUSED_MAX_ISA=isa)
 
 
+@pytest.mark.slow
 def test_an_unknown_cap_is_refused():
     done = checks.run_python("-c", "import tf_fused", TF_FUSED_MAX_ISA="sse9")
     assert "TF_FUSED_MAX_ISA is 'sse9', but must be baseline, avx2, avx512" in done.stderr
