@@ -66,9 +66,9 @@ def test_the_gnmt_model_learns_to_rewrite_dates(tmp_path):
     assert (tmp_path / "alignment.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.fixture
-def keras_hub(tmp_path):
-    return with_packages(tmp_path / "packages", *KERAS_HUB)
+@pytest.fixture(scope="module")
+def keras_hub(tmp_path_factory):
+    return with_packages(tmp_path_factory.mktemp("packages"), *KERAS_HUB)
 
 
 @pytest.mark.slow
