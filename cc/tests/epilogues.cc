@@ -70,6 +70,16 @@ Contraction Matrices(int64_t batch, int64_t rows, int64_t columns, int64_t depth
 
 void CheckEpilogues() {
   CheckOn(Route::kPacked, Matrices(2, 29, 70, 9, false));
+  CheckOn(Route::kPackedFromRegisters, Matrices(2, 29, 69, 9, false));
+  // The registers take up the sums of earlier chains, and of earlier blocks of depth.
+  CheckOn(Route::kPackedFromRegisters, Matrices(1, 17, 34, 600, false));
+  CheckOn(Route::kPackedFromRegisters, Matrices(1, 17, 34, 1100, false));
+  for (int64_t depth : {5, 70, 300}) {
+    CheckOn(Route::kBatchLanesFromRegisters, {{{9, {1, 1, 1}}},
+                                              {{7, {9 * depth, 0, 9 * 13}}},
+                                              {{13, {0, 9 * depth, 9}}},
+                                              {{depth, {9, 9, 0}}}});
+  }
   CheckOn(Route::kPackedSplitSum, Matrices(1, 17, 19, 2100, false));
   CheckOn(Route::kBatchLanes, Matrices(19, 5, 7, 3, false));
   CheckOn(Route::kDotTiles, Matrices(2, 70, 3, 65, false));

@@ -29,8 +29,9 @@ ROW_OF = {
     "packed: split sum": "einsum_split_sum",
     "packed: several blocks of depth": "qkv_blocks",
     "packed: a in place": "einsum_blocks",
-    "packed: result in place": "einsum_blocks",
+    "packed: from registers": "einsum_blocks",
     "batch lanes": "einsum_triangle",
+    "batch lanes: from registers": "einsum_triangle",
     "dot tiles": "einsum_vocabulary",
     "streaming": "einsum_few_rows",
     "dots": "einsum_long_dot",
@@ -77,7 +78,6 @@ FULL_TYPES, HALF_TYPES = checks.FLOAT_TYPES[:2], checks.FLOAT_TYPES[2:]
 # Every other route is taken in every type.
 TYPES_OF = {
     "packed: a in place": FULL_TYPES,
-    "packed: result in place": FULL_TYPES,
     "block einsum: blocks widened once": HALF_TYPES,
     "block einsum: blocks widened on use": HALF_TYPES,
     "attention: a bias read in place": FULL_TYPES,
@@ -112,7 +112,7 @@ def test_a_route_that_did_not_run_is_not_reported():
     case = CASES["einsum_triangle"]
     with routes.recorded() as taken:
         case.fused(*checks.inputs_of(case, tf.float32))
-    assert taken == {"batch lanes"}
+    assert taken == {"batch lanes", "batch lanes: from registers"}
 
 
 @every_row

@@ -11,8 +11,9 @@
   X(PackedSplitSum, "packed: split sum")                                    \
   X(PackedKeptSums, "packed: several blocks of depth")                      \
   X(PackedLeftInPlace, "packed: a in place")                                \
-  X(PackedResultInPlace, "packed: result in place")                         \
+  X(PackedFromRegisters, "packed: from registers")                          \
   X(BatchLanes, "batch lanes")                                              \
+  X(BatchLanesFromRegisters, "batch lanes: from registers")                 \
   X(DotTiles, "dot tiles")                                                  \
   X(Streaming, "streaming")                                                 \
   X(Dots, "dots")                                                           \

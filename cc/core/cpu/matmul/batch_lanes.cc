@@ -5,6 +5,7 @@
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/pack.h"
+#include "cc/core/cpu/routes.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
@@ -19,9 +20,11 @@ constexpr int64_t kStripWords = 64;
 // In vectors, while packing.
 constexpr int kAhead = 24;
 
+// With a destination, what c would receive goes to there instead, from that column on.
 template <class Math>
 [[gnu::noinline]] void MultiplyTile(const typename Math::Word* a, const typename Math::Word* b,
-                                    Matrix<typename Math::Sum> c, int64_t words, Into into) {
+                                    Matrix<typename Math::Sum> c, int64_t words, Into into,
+                                    const Destination* to, int64_t column) {
   using T = typename Math::Sum;
   using V = Vec<typename Math::Word>;
   Vec<T> sums[kRows][kColumns] = {};
@@ -38,7 +41,9 @@ template <class Math>
         sums[i][j] = Math::MultiplyAdd(row, columns[j], sums[i][j]);
     }
   }
-  StoreTile(sums, c, into);
+  if (!to) return StoreTile(sums, c, into);
+  if (into == Into::kAdd) AddToTile(sums, c);
+  WriteTile<Math, 1>(sums, *to, 0, column);
 }
 
 template <class Math>
@@ -173,26 +178,47 @@ class Worker {
       const int64_t count = Min(blocking_.column_limit, width_ - first);
       PackStrips<kColumns>(b, b_columns_ + first, count, packed_b_);
       for (int64_t row = 0; row < height_; row += kRows) {
-        Word* strip = packed_a_ + row * words * kCount;
-        const auto destination = [&](int64_t i) {
-          return DestinationIn(product_, dtype_, c_rows_[row + i], {count, c_columns_ + first},
-                               c_lanes, {first_row_ + row + i, 0, 0},
-                               {first_column_ + first, 1, 0});
-        };
         const int64_t finished = depth.end == blocking_.depth.total ? Min(kRows, height_ - row) : 0;
-        const Matrix<T> sums = sums_.From(keeps_sums_ ? row : 0, first * kCount);
-        for (int64_t word = 0; word < words; word += kStripWords) {
-          if (word / kStripWords < finished) PrefetchForWrite(destination(word / kStripWords));
-          for (int64_t j = 0; j < count; j += kColumns) {
-            MultiplyTile<Math>(strip + word * kRows * kCount,
-                               packed_b_ + (j * words + word * kColumns) * kCount,
-                               sums.From(0, j * kCount), Min(kStripWords, words - word),
-                               step == 0 && word == 0 ? Into::kOverwrite : Into::kAdd);
-          }
-        }
-        for (int64_t i = 0; i < finished; ++i)
-          WriteSums(Matrix<T>{sums.row(i), kCount}, destination(i));
+        AddStrip({row, row + finished}, {first, first + count}, c_lanes, words,
+                 step == 0 ? Into::kOverwrite : Into::kAdd);
       }
+    }
+  }
+
+  // The strip starts at `finished`, which is empty unless these words are its last.
+  void AddStrip(Range finished, Range columns, Positions lanes, int64_t words, Into into) const {
+    const int64_t row = finished.begin, count = columns.size();
+    const Word* const strip = packed_a_ + row * words * kCount;
+    const Matrix<T> sums = sums_.From(keeps_sums_ ? row : 0, columns.begin * kCount);
+    // One row's columns from `first` on, with the lanes across them.
+    const auto row_of_result = [&](int64_t i, int64_t first) {
+      first += columns.begin;
+      return DestinationIn(product_, dtype_, c_rows_[row + i],
+                           {columns.end - first, c_columns_ + first}, lanes,
+                           {first_row_ + row + i, 0, 0}, {first_column_ + first, 1, 0});
+    };
+    const bool lanes_are_whole = lanes.count == kCount && lanes.Adjacent(0, kCount);
+    const int64_t from_registers =
+        finished.size() > 0 && lanes_are_whole ? count / kColumns * kColumns : 0;
+    if (from_registers > 0) Report(Route::kBatchLanesFromRegisters);
+    const Destination tiles =
+        DestinationIn(product_, dtype_, lanes.offset(0), {finished.size(), c_rows_ + row},
+                      {count, c_columns_ + columns.begin}, {first_row_ + row, 1, 0},
+                      {first_column_ + columns.begin, 0, 1});
+    for (int64_t word = 0; word < words; word += kStripWords, into = Into::kAdd) {
+      const int64_t i = word / kStripWords;
+      if (i < finished.size()) PrefetchForWrite(row_of_result(i, 0));
+      const bool is_last = word + kStripWords >= words;
+      for (int64_t j = 0; j < count; j += kColumns) {
+        MultiplyTile<Math>(strip + word * kRows * kCount,
+                           packed_b_ + (j * words + word * kColumns) * kCount,
+                           sums.From(0, j * kCount), Min(kStripWords, words - word), into,
+                           is_last && j < from_registers ? &tiles : nullptr, j);
+      }
+    }
+    for (int64_t i = 0; i < finished.size() && from_registers < count; ++i) {
+      WriteSums(Matrix<T>{sums.row(i) + from_registers * kCount, kCount},
+                row_of_result(i, from_registers));
     }
   }
 

@@ -1,5 +1,7 @@
 #include "cc/core/cpu/matmul/microkernel.h"
 
+#include "cc/core/cpu/matmul/epilogue.h"
+
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
@@ -12,6 +14,9 @@ struct TileOperands {
   Into into;
   Wanted& wanted;
   Segments segments;
+  const Destination* to;
+  // Where the next tile lies in `to`.
+  int64_t column, row = 0;
 };
 
 // Computes `tiles` tiles, one below the other, and moves `operands` past them.
@@ -84,7 +89,13 @@ template <class Math, int kRows, int kVectors>
       }
     }
     if (wants) operands.wanted.next = ahead;
-    StoreTile(sums, operands.c, operands.into);
+    if (operands.to) {
+      if (operands.into == Into::kAdd) AddToTile(sums, operands.c);
+      WriteTile<Math, kLanes<T>>(sums, *operands.to, operands.row, operands.column);
+    } else {
+      StoreTile(sums, operands.c, operands.into);
+    }
+    operands.row += kRows;
     operands.a.data += kRows * row_stride;
     operands.c = operands.c.From(kRows);
   }
@@ -125,11 +136,12 @@ TF_FUSED_INLINE void MultiplyPanelOfWidth(const TileOperands<Math>& operands, in
 template <class Math>
 void MultiplySegments(Left<typename Math::Word> a, Panels<typename Math::Word> b, Segments segments,
                       Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
-                      Into into, Wanted* wanted) {
+                      Into into, Wanted* wanted, const Destination* to) {
   Wanted nothing;
-  for (; columns > 0; columns -= kPanelWidth<Math>) {
-    MultiplyPanelOfWidth<Math>({a, b, c, words, into, wanted ? *wanted : nothing, segments}, rows,
-                               columns);
+  for (int64_t column = 0; column < columns; column += kPanelWidth<Math>) {
+    MultiplyPanelOfWidth<Math>(
+        {a, b, c, words, into, wanted ? *wanted : nothing, segments, to, column}, rows,
+        columns - column);
     b.data += b.panel_stride;
     c.data += kPanelWidth<Math>;
   }
@@ -138,7 +150,7 @@ void MultiplySegments(Left<typename Math::Word> a, Panels<typename Math::Word> b
 #define TF_FUSED_INSTANTIATE(Math)                                                         \
   template void MultiplySegments<Math>(Left<Math::Word>, Panels<Math::Word>, Segments,     \
                                        Matrix<Math::Sum>, int64_t, int64_t, int64_t, Into, \
-                                       Wanted*);
+                                       Wanted*, const Destination*);
 TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

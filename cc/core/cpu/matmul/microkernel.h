@@ -170,20 +170,32 @@ TF_FUSED_INLINE void StoreTile(const V (&sums)[kRows][kVectors], const Matrix<T>
   into == Into::kAdd ? store(true) : store(false);
 }
 
+template <class V, int kRows, int kVectors, class T>
+TF_FUSED_INLINE void AddToTile(V (&sums)[kRows][kVectors], const Matrix<T> c) {
+  TF_FUSED_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    TF_FUSED_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[r][v] += Load(c.row(r) + v * kLanes<T>);
+  }
+}
+
+struct Destination;
+
 // c[rows, columns] = or += a * b. Each sum runs over the segments, of `words` each, in order and
 // from zero, so its bits do not depend on where it falls in a tile. It stays in a register
-// throughout.
+// throughout. With a destination, what c would receive goes through the epilogue to there instead.
 template <class Math>
 void MultiplySegments(Left<typename Math::Word> a, Panels<typename Math::Word> b, Segments segments,
                       Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
-                      Into into, Wanted* wanted = nullptr);
+                      Into into, Wanted* wanted = nullptr, const Destination* to = nullptr);
 
 template <class Math>
 TF_FUSED_INLINE void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
                                     Matrix<typename Math::Sum> c, int64_t rows, int64_t columns,
-                                    int64_t words, Into into, Wanted* wanted = nullptr) {
+                                    int64_t words, Into into, Wanted* wanted = nullptr,
+                                    const Destination* to = nullptr) {
   static constexpr Segments::Start kWhole = {0, 0};
-  MultiplySegments<Math>(a, b, {&kWhole, 1}, c, rows, columns, words, into, wanted);
+  MultiplySegments<Math>(a, b, {&kWhole, 1}, c, rows, columns, words, into, wanted, to);
 }
 
 // Long chains of additions lose accuracy.
@@ -193,13 +205,14 @@ inline constexpr int64_t kChainWords = 512;
 template <class Math>
 TF_FUSED_INLINE void MultiplyInChains(Left<typename Math::Word> a, Panels<typename Math::Word> b,
                                       Matrix<typename Math::Sum> c, int64_t rows, int64_t columns,
-                                      int64_t words, Into into, Wanted* wanted = nullptr) {
+                                      int64_t words, Into into, Wanted* wanted = nullptr,
+                                      const Destination* to = nullptr) {
   for (; words > kChainWords; words -= kChainWords, into = Into::kAdd) {
     MultiplyPacked<Math>(a, b, c, rows, columns, kChainWords, into, wanted);
     a.data += kChainWords * a.depth_stride;
     b.data += kChainWords * b.depth_stride;
   }
-  MultiplyPacked<Math>(a, b, c, rows, columns, words, into, wanted);
+  MultiplyPacked<Math>(a, b, c, rows, columns, words, into, wanted, to);
 }
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -85,12 +85,20 @@ class Worker {
 
   void AddTile(const Step& step, Tile tile, Matrix<T> sums) {
     const auto strip = a_.Strip(tile.rows.begin);
-    if (step.writes) c_.Prefetch(tile);
-    const Matrix<T> in_place = step.writes ? c_.InPlace(tile) : Matrix<T>{};
-    MultiplyInChains<Math>(strip, b_.From(tile.columns.begin), in_place.data ? in_place : sums,
-                           tile.rows.size(), tile.columns.size(), WordsFor<Math>(step.depth.size()),
-                           step.into, a_.wanted.next < a_.wanted.end ? &a_.wanted : &b_.wanted);
-    if (step.writes && !in_place.data) c_.Write(tile, sums);
+    const auto multiply = [&](const Destination* to) TF_FUSED_LAMBDA {
+      MultiplyInChains<Math>(strip, b_.From(tile.columns.begin), sums, tile.rows.size(),
+                             tile.columns.size(), WordsFor<Math>(step.depth.size()), step.into,
+                             a_.wanted.next < a_.wanted.end ? &a_.wanted : &b_.wanted, to);
+    };
+    if (!step.writes) return multiply(nullptr);
+    const Destination to = c_.DestinationOf(tile);
+    PrefetchForWrite(to);
+    if (c_.TakesRegisters(tile)) {
+      Report(Route::kPackedFromRegisters);
+      return multiply(&to);
+    }
+    multiply(nullptr);
+    c_.Write(tile, sums);
   }
 
   // Adds the other splits' sums to the first one's, in order.

@@ -33,25 +33,22 @@ class TilesOfC {
     block_.stream = Streams(product);
     column_sums_ =
         product.column_sums ? ElementAt(product.column_sums, dtype, columns.begin) : nullptr;
-    const bool takes_sums_as_they_are = SizeOf(dtype) == sizeof(T) && !product.has_epilogue() &&
-                                        !block_.stream && !blocking_.keeps_sums &&
-                                        !blocking_.products.sums_columns;
-    in_place_stride_ =
-        takes_sums_as_they_are && loops.rows.size() == 1 ? loops.rows.InnerStride(kC) : 0;
   }
 
-  void Prefetch(Tile tile) const { PrefetchForWrite(DestinationOf(tile)); }
+  Destination DestinationOf(Tile tile) const {
+    return Slice(block_, {tile.rows.begin, Min(tile.rows.end, block_.rows.count)}, tile.columns);
+  }
 
-  // The tile itself, if the microkernel can fill it and leave nothing to do; otherwise null.
-  Matrix<T> InPlace(Tile tile) const {
-    const int64_t width = tile.columns.size();
-    if (!in_place_stride_ || width % kLanes<T> || block_.columns.runs[tile.columns.begin] < width) {
-      return {};
+  // Whether WriteTile can do all that the tile needs. Otherwise it goes through Write.
+  bool TakesRegisters(Tile tile) const {
+    if (tile.rows.end > block_.rows.count) return false;
+    // Streamed lines must be filled at once, and so within one panel.
+    const int unit = block_.stream ? kCacheLine / SizeOf(block_.dtype) : kLanes<T>;
+    if (block_.stream && (unit > kPanelWidth<Math> || tile.columns.size() % unit)) return false;
+    for (int64_t j = tile.columns.begin; j < tile.columns.end; j += unit) {
+      if (!block_.columns.Adjacent(j, unit)) return false;
     }
-    Report(Route::kPackedResultInPlace);
-    return {static_cast<T*>(block_.data) + block_.rows.offset(tile.rows.begin) +
-                block_.columns.offset(tile.columns.begin),
-            in_place_stride_};
+    return true;
   }
 
   void Write(Tile tile, Matrix<T> sums) const {
@@ -67,25 +64,26 @@ class TilesOfC {
  private:
   // Without whole cache lines little could be streamed, and the result is better prefetched.
   bool Streams(const Product& product) const {
-    const Axes& columns = product.loops.columns;
+    const Contraction& loops = product.loops;
     const int64_t size = SizeOf(blocking_.dtype);
     const int64_t elements =
         blocking_.batches.total * blocking_.real_rows * blocking_.all_columns.size();
-    return WorthStreaming(elements * size) && product.addend != product.c &&
-           product.gate != product.c && columns.InnerStride(kC) == 1 &&
-           columns.back().size * size % kCacheLine == 0;
-  }
-
-  Destination DestinationOf(Tile tile) const {
-    return Slice(block_, {tile.rows.begin, Min(tile.rows.end, block_.rows.count)}, tile.columns);
+    if (!WorthStreaming(elements * size) || product.addend == product.c ||
+        product.gate == product.c || loops.columns.InnerStride(kC) != 1) {
+      return false;
+    }
+    const Axis& run = loops.columns.back();
+    uintptr_t boundaries = reinterpret_cast<uintptr_t>(product.c) | run.size * size;
+    for (const Axes* group : {&loops.batch, &loops.rows, &loops.columns}) {
+      for (const Axis& axis : *group) boundaries |= &axis == &run ? 0 : axis.stride[kC] * size;
+    }
+    return boundaries % kCacheLine == 0;
   }
 
   const Blocking<Math>& blocking_;
   PositionTable row_table_, column_table_;
   Destination block_ = {};
   void* column_sums_ = nullptr;
-  // Between the result's rows; 0 if no tile can be filled in place.
-  int64_t in_place_stride_ = 0;
 };
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA
