@@ -20,15 +20,19 @@ constexpr int64_t kStripWords = 64;
 // In vectors, while packing.
 constexpr int kAhead = 24;
 
-// With a destination, what c would receive goes to there instead, from that column on.
+// With a destination, what c would receive goes to there instead, from that column on. For each
+// word, one vector from `wanted` on is asked for.
 template <class Math>
 [[gnu::noinline]] void MultiplyTile(const typename Math::Word* a, const typename Math::Word* b,
                                     Matrix<typename Math::Sum> c, int64_t words, Into into,
-                                    const Destination* to, int64_t column) {
+                                    const Destination* to, int64_t column,
+                                    const typename Math::Word* wanted) {
   using T = typename Math::Sum;
   using V = Vec<typename Math::Word>;
   Vec<T> sums[kRows][kColumns] = {};
   for (; words > 0; --words, a += kRows * kLanes<T>, b += kColumns * kLanes<T>) {
+    __builtin_prefetch(wanted, 0, 2);
+    wanted += kLanes<T>;
     V columns[kColumns];
     TF_FUSED_UNROLL
     for (int j = 0; j < kColumns; ++j) columns[j] = LoadBits<V>(b + j * kLanes<T>);
@@ -206,14 +210,17 @@ class Worker {
                       {count, c_columns_ + columns.begin}, {first_row_ + row, 1, 0},
                       {first_column_ + columns.begin, 0, 1});
     for (int64_t word = 0; word < words; word += kStripWords, into = Into::kAdd) {
-      const int64_t i = word / kStripWords;
-      if (i < finished.size()) PrefetchForWrite(row_of_result(i, 0));
-      const bool is_last = word + kStripWords >= words;
+      const int64_t size = Min(kStripWords, words - word);
+      const Word* const part = strip + word * kRows * kCount;
+      for (int64_t i = word / kStripWords; i < finished.size(); i += CeilDiv(words, kStripWords)) {
+        PrefetchForWrite(row_of_result(i, 0));
+      }
       for (int64_t j = 0; j < count; j += kColumns) {
-        MultiplyTile<Math>(strip + word * kRows * kCount,
-                           packed_b_ + (j * words + word * kColumns) * kCount,
-                           sums.From(0, j * kCount), Min(kStripWords, words - word), into,
-                           is_last && j < from_registers ? &tiles : nullptr, j);
+        // Packed a is larger than L2, so the first tiles share out the fetching of its next part.
+        const Word* const wanted = part + (kRows + Min(j / kColumns, kRows - 1)) * size * kCount;
+        MultiplyTile<Math>(
+            part, packed_b_ + (j * words + word * kColumns) * kCount, sums.From(0, j * kCount),
+            size, into, word + size == words && j < from_registers ? &tiles : nullptr, j, wanted);
       }
     }
     for (int64_t i = 0; i < finished.size() && from_registers < count; ++i) {

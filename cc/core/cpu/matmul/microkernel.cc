@@ -72,8 +72,9 @@ template <class Math, int kRows, int kVectors>
       for (int r = 0; r < kRows; r += 3) a[r / 3] = operands.a.data + start.a + r * row_stride;
       b = operands.b.data + start.b;
       int64_t left = operands.words;
-      // With AVX2 a term is so short that the loop's own instructions would show.
-      if (kVectorBytes == 32 && a_step == 1) {
+      // The loop's own instructions show with AVX2, and with AVX-512 on a core that runs two
+      // threads. There only a long sum repays the unrolling.
+      if (kVectorBytes >= 32 && a_step == 1 && (kVectorBytes == 32 || left >= 256)) {
         for (; left >= 4; left -= 4) {
           TF_FUSED_UNROLL
           for (int word = 0; word < 4; ++word) add_term(word);
