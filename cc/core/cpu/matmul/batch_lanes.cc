@@ -1,7 +1,6 @@
 // Products with one batch entry in each lane, for a batch label that is innermost in memory (as in
 // AlphaFold's triangle products) or for many tiny matrices. Every element of the usual kernel
 // becomes a vector, so nothing is broadcast and, for such a label, nothing is transposed.
-#include "cc/core/cpu/caches.h"
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/pack.h"
@@ -67,7 +66,7 @@ struct Blocking {
     rows = Partition::Into(
         height, Max(CeilDiv(height, kBlockEdge), CeilDiv(workers, groups.count())), kRows);
     columns = Partition::AtMost(width, kBlockEdge, kColumns);
-    const int64_t fitting = MachineCaches().level2 / 2 / (words * kVectorBytes);
+    const int64_t fitting = BytesForPackedB() / (words * kVectorBytes);
     column_limit = Partition::AtMost(columns.step, Max(1, fitting), kColumns).step;
   }
 

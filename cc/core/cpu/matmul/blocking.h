@@ -4,8 +4,7 @@
 #pragma once
 
 #include "cc/core/base/contraction.h"
-#include "cc/core/cpu/caches.h"
-#include "cc/core/cpu/matmul/microkernel.h"
+#include "cc/core/cpu/matmul/pack.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
@@ -96,9 +95,7 @@ struct Blocking {
     depth_words = WordsFor<Math>(depth_limit);
     keeps_sums = splits.count() > 1 || all_depth.CountBlocks(splits[0], depth_limit) > 1;
     ChooseTaskSize(height, width);
-    // Packed b gets a third of a large L2, which a, the result and a sibling thread also use.
-    const int64_t level2 = MachineCaches().level2;
-    const int64_t fitting = Clamp(256 << 10, level2 / 3, level2 / 2) / (depth_words * sizeof(T));
+    const int64_t fitting = BytesForPackedB() / (depth_words * sizeof(T));
     column_limit = Clamp(fitting / kPanel * kPanel, kPanel, Min(columns.step, 2 * kBlockEdge));
   }
 

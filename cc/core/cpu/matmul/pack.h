@@ -8,6 +8,12 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
+// A third of a large L2, which a, the result and a sibling thread also use.
+inline int64_t BytesForPackedB() {
+  const int64_t level2 = MachineCaches().level2;
+  return Clamp(256 << 10, level2 / 3, level2 / 2);
+}
+
 // The direction in which a block is read with vectors: best the one that is adjacent in memory.
 enum class Along { kLines, kDepth };
 
