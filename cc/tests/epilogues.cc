@@ -69,7 +69,9 @@ Contraction Matrices(int64_t batch, int64_t rows, int64_t columns, int64_t depth
 }  // namespace
 
 void CheckEpilogues() {
-  CheckOn(Route::kPacked, Matrices(2, 29, 70, 9, false));
+  // Columns in runs of five, so that some vectors' lanes are not adjacent.
+  CheckOn(Route::kPacked,
+          {{}, {{29, {9, 0, 5}}}, {{7, {0, 5, 145}}, {5, {0, 1, 1}}}, {{9, {1, 35, 0}}}});
   CheckOn(Route::kPackedFromRegisters, Matrices(2, 29, 69, 9, false));
   // The registers take up the sums of earlier chains, and of earlier blocks of depth.
   CheckOn(Route::kPackedFromRegisters, Matrices(1, 17, 34, 600, false));

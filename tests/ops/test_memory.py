@@ -103,6 +103,16 @@ def test_einsum_scratch_is_bounded(equation):
         assert scratch("Einsum", a=shape, b=shape, equation=equation) < 24 * MB
 
 
+@pytest.mark.parametrize("residues", [256, 2560])
+def test_the_outer_product_mean_stores_no_outer_products(residues):
+    """Those would take 256 MB, and 25 GB."""
+    inputs = {"msa": (128, residues, 256), "projections": (257, 64), "output_map": (1025, 128)}
+    saved = {"sides": (128, residues, 64), "upstream": (residues, residues, 128)}
+    dsides = 4 * np.prod(saved["sides"])
+    assert scratch("OuterProductMean", **inputs) < 24 * MB
+    assert scratch("OuterProductMeanGrad", **inputs, **saved) < 24 * MB + dsides
+
+
 def test_additive_scores_store_nothing_for_each_pair():
     inputs = {"query": (8, 500, 256), "keys": (8, 500, 256), "weight": (256,)}
     assert scratch("AdditiveScores", **inputs) < MB

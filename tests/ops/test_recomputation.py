@@ -109,5 +109,20 @@ def test_a_seed_that_cannot_be_replayed_fails_the_gradient_alone(mode, backend):
         MODES[mode](lambda x: sum_and_its_gradient(linear, x))(VALUE)
 
 
+def test_under_xla_such_a_gradient_is_nan(backend):
+    linear = tf.recompute_grad(tf.function(attend))
+    total, from_gradient = MODES["xla"](lambda x: sum_and_its_gradient(linear, x))(VALUE)
+    assert np.isfinite(total) and np.isnan(from_gradient)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_the_kernels_also_refuse_it_in_a_function_that_was_traced_earlier(mode):
+    inner = tf.function(attend, input_signature=[tf.TensorSpec(X.shape)])
+    with tf_fused.backend("native"):
+        inner(X)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="draw a seed outside"):
+        MODES[mode](lambda x: sum_and_its_gradient(tf.recompute_grad(inner), x))(VALUE)
+
+
 def test_a_function_with_dropout_keeps_its_gradient_outside_recomputation():
     assert_both_passes_agree(tf.function(attend), "eager")

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask
 
 from tf_fused._conversion import accumulator_of
 from tf_fused._shapes import expand, sizes_of
+from tf_fused.layers._masks import get_keras_mask
 
 
 def checked_mask(mask: tf.Tensor, x: tf.Tensor, name: str) -> tf.Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from tf_fused._conversion import accumulator_of, to_tensor
 from tf_fused._shapes import sizes_of
+from tf_fused.layers._masks import get_keras_mask, set_keras_mask
 
 
 def cast_inputs(tensors: Sequence[tf.Tensor], dtype: str) -> list[tf.Tensor]:

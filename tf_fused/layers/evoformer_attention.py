@@ -9,9 +9,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask
 
 from tf_fused import _conversion as convert
+from tf_fused.layers._masks import get_keras_mask
 from tf_fused.layers._protein import checked_mask
 from tf_fused.layers._tensors import to_biases
 from tf_fused.ops.attention import attention

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from tf_fused.layers._dot_product_attention import DotProductStandIn
+from tf_fused.layers._masks import get_keras_mask, set_keras_mask
 
 
 @keras.saving.register_keras_serializable("tf_fused")

@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import set_keras_mask
 
 from tf_fused import _conversion as convert
 from tf_fused._recomputation import guarded, seed_for_both_passes
 from tf_fused._shapes import sizes_of
+from tf_fused.layers._masks import set_keras_mask
 from tf_fused.ops.index_select_cat import index_select_cat
 from tf_fused.ops.scaled_index_add import scaled_index_add
 

@@ -44,7 +44,7 @@ class TilesOfC {
     if (tile.rows.end > block_.rows.count) return false;
     // Streamed lines must be filled at once, and so within one panel.
     const int unit = block_.stream ? kCacheLine / SizeOf(block_.dtype) : kLanes<T>;
-    if (block_.stream && (unit > kPanelWidth<Math> || tile.columns.size() % unit)) return false;
+    if (block_.stream && unit > kPanelWidth<Math>) return false;
     for (int64_t j = tile.columns.begin; j < tile.columns.end; j += unit) {
       if (!block_.columns.Adjacent(j, unit)) return false;
     }
