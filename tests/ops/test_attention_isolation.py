@@ -67,9 +67,14 @@ def test_nothing_reaches_earlier_queries(position, length, operand, poison, dtyp
 @pytest.mark.parametrize("operand", [QUERY, UPSTREAM], ids=["query", "upstream"])
 def test_nothing_reaches_later_keys(operand, poison, dtype, backend):
     clean, spoiled = clean_and_spoiled(70, dtype, operand, 25, poison, causal=True)
+    reached = np.arange(70) <= 25
+    if operand == QUERY and poison == np.inf and backend == "reference":
+        # Beside logits of inf, oneDNN's softmax still gives those of -inf a weight of zero.
+        key = checks.prepare(op_table.attention((70, 2, 20), (70, 1, 20)), dtype)[0][KEY]
+        reached &= checks.as_float64(key)[:, 0, 3] > 0
     for expected, actual in zip(clean[2:], spoiled[2:], strict=True):
         np.testing.assert_array_equal(actual[26:], expected[26:])
-        assert not np.isfinite(actual[:26, :, 3]).any()
+        assert not np.isfinite(actual[reached, :, 3]).any()
     if operand == UPSTREAM:
         np.testing.assert_array_equal(spoiled[3][..., 4:], clean[3][..., 4:])
 
