@@ -1,4 +1,4 @@
-"""Draws the ratios in a benchmark's --csv file as a bar chart. It needs matplotlib."""
+"""Draws our ratios and PyTorch's in a benchmark's --csv file as bars. It needs matplotlib."""
 
 from __future__ import annotations
 
@@ -9,23 +9,30 @@ from absl import app, flags
 _CSV = flags.DEFINE_string("csv", None, "What a benchmark wrote.", required=True)
 _PLOT = flags.DEFINE_string("plot", None, "The picture to write.", required=True)
 
+_LABELS = {"fused": "tf_fused", "torch": "PyTorch"}
+
+
+def _series_of(row: dict[str, str]) -> str:
+    return f"{_LABELS[row['contender']]}, {row['dtype']}"
+
 
 def main(_: list[str]) -> None:
     from matplotlib.figure import Figure
 
     with open(_CSV.value) as file:
-        rows = [r for r in csv.DictReader(file) if r["contender"] == "fused" and r["both_ratio"]]
-    if not rows:
+        rows = [r for r in csv.DictReader(file) if r["contender"] in _LABELS and r["both_ratio"]]
+    if not any(row["contender"] == "fused" for row in rows):
         raise app.UsageError(f"{_CSV.value} holds no ratio of the fused contender")
-    rows.sort(key=lambda row: (row["dtype"] != "float32", -float(row["both_ratio"])))
-    workloads, dtypes = (list(dict.fromkeys(r[key] for r in rows)) for key in ("workload", "dtype"))
+    rows.sort(key=lambda r: (r["contender"], r["dtype"] != "float32", -float(r["both_ratio"])))
+    workloads = list(dict.fromkeys(row["workload"] for row in rows))
+    series = list(dict.fromkeys(map(_series_of, rows)))
     figure = Figure(figsize=(7, 1 + 0.4 * len(workloads)), layout="constrained")
     axes = figure.subplots()
-    height = 0.84 / len(dtypes)
-    for i, dtype in enumerate(dtypes):
-        own = [row for row in rows if row["dtype"] == dtype]
+    height = 0.84 / len(series)
+    for i, label in enumerate(series):
+        own = [row for row in rows if _series_of(row) == label]
         places = [workloads.index(row["workload"]) + (i + 0.5) * height - 0.42 for row in own]
-        bars = axes.barh(places, [float(row["both_ratio"]) for row in own], height, label=dtype)
+        bars = axes.barh(places, [float(row["both_ratio"]) for row in own], height, label=label)
         axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
     axes.axvline(1, color="gray", linestyle="--")
     axes.set_yticks(range(len(workloads)), workloads)

@@ -91,10 +91,10 @@ def test_pretrained_models_predict_generate_and_train_as_before(keras_hub, tmp_p
 @pytest.mark.slow
 def test_the_first_example_and_the_readmes_opening(keras_hub, tmp_path):
     first = checks.ROOT / "examples/fuse_pretrained.py"
-    output = checks.output_of(first, "--batch=1", "--length=128", cwd=tmp_path, **keras_hub)
+    output = checks.output_of(first, "--batch=1", "--length=512", cwd=tmp_path, **keras_hub)
     assert output.count(" yes") == 6 and "outputs: match" in output
     before, after = map(int, re.findall(r"(?:before|after) +\d+ ms +(\d+) MB", output))
-    assert after <= before
+    assert after < 0.8 * before
     opening = re.search(r"```python\n(.*?)```", (checks.ROOT / "README.md").read_text(), re.DOTALL)
     assert checks.output_of("-c", opening[1], cwd=tmp_path, **keras_hub).count(" yes") == 6
 

@@ -110,7 +110,7 @@ TF_FUSED_INLINE void WriteTile(V (&sums)[kRows][kVectors], const Destination& to
   const int64_t* const columns = to.columns.offsets + column;
   const int64_t end = Min(row + kRows, to.rows.count);
   const int64_t last = kSpan > 1 ? to.columns.count - column - (kVectors - 1) * kSpan : kLanes<T>;
-  const auto lanes = [last](int v) TF_FUSED_LAMBDA { return v + 1 < kVectors ? kLanes<T> : last; };
+  const auto lanes = [&](int v) TF_FUSED_LAMBDA { return v + 1 < kVectors ? kLanes<T> : last; };
   WithOperandType<Math>(to.dtype, [&](auto tag) TF_FUSED_LAMBDA {
     using S = TF_FUSED_TYPE_OF(tag);
     const auto typed = [](const void* x) TF_FUSED_LAMBDA { return static_cast<const S*>(x); };
