@@ -43,6 +43,11 @@ def _instrumented(name: str, flags: Sequence[str]) -> native.Build:
     return native.Build(native.ROOT / "build" / name, flags, isa_count=native.count_runnable_isas())
 
 
+def plain(effort: int) -> None:
+    """The released objects, which an install has already compiled."""
+    _test(native.Build(native.ROOT / "build/native"), 40 * effort)
+
+
 def sanitize(effort: int) -> None:
     """Under ASan and UBSan."""
     _test(_instrumented("sanitized", ["-O1", *_SANITIZERS]), 40 * effort)
@@ -110,7 +115,7 @@ def aarch64(effort: int) -> None:
 
 _CHECKS: dict[str, Callable[[int], None]] = {
     check.__name__: check
-    for check in (sanitize, fuzz, threads, clang, avx512, without_avx, aarch64)
+    for check in (plain, sanitize, fuzz, threads, clang, avx512, without_avx, aarch64)
 }
 
 
