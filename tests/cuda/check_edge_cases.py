@@ -5,8 +5,8 @@ import comparison
 import cuda_core
 import device
 import numpy as np
-import op_rows
 import pytest
+import row_makers
 from device import Array
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -19,7 +19,7 @@ LAST_ROW_HIDDEN = np.where(np.arange(4)[:, None] == 3, -np.inf, np.zeros((4, 4))
 
 def attend(biases=(), dtype="float32", query_and_key=0.0, skip=(), **options):
     """Even weights over the values 1 to 4, and an upstream gradient of ones."""
-    case = op_rows.attention(SHAPE, biases=[np.shape(bias) for bias in biases], **options)
+    case = row_makers.attention(SHAPE, biases=[np.shape(bias) for bias in biases], **options)
     operand = np.full(SHAPE, query_and_key)
     return cases.evaluate(case, dtype, [operand, operand, VALUES, *biases], skip=skip)
 
@@ -51,13 +51,13 @@ def test_a_query_that_sees_nothing(dtype):
     assert_rows(output, [2.5, 2.5, 2.5, 0])
     assert_rows(dvalue, 0.75)
     assert all(np.isfinite(x).all() for x in (dquery, dkey, dbias))
-    case = op_rows.attention(SHAPE, biases=[(4, 4)])
+    case = row_makers.attention(SHAPE, biases=[(4, 4)])
     cases.assert_matches_oracle(case, dtype, [*comparison.random_inputs(case)[:3], LAST_ROW_HIDDEN])
 
 
 @every_type
 def test_the_first_key_tiles_are_hidden_by_a_bias(dtype):
-    case = op_rows.attention((1, 1, 8), (256, 1, 8), biases=[(256,)])
+    case = row_makers.attention((1, 1, 8), (256, 1, 8), biases=[(256,)])
     bias = np.where(np.arange(256) < 128, -np.inf, 0)
     values = np.broadcast_to(np.arange(256.0)[:, None, None], (256, 1, 8))
     output, *_ = cases.evaluate(case, dtype, [np.zeros((1, 1, 8)), 0 * values, values, bias])
@@ -75,12 +75,12 @@ def test_causal_holds_on_every_path(beside):
     "hiding",
     [
         {"mask": np.arange(70) < 69},
-        {"mask": op_rows.random_mask((40, 70)) & (np.arange(70) < 69)},
+        {"mask": row_makers.random_mask((40, 70)) & (np.arange(70) < 69)},
         {"causal": True, "query_offset": 29},
     ],
 )
 def test_a_hidden_key_may_hold_anything(hiding, dtype):
-    case = op_rows.attention((40, 1, 8), (70, 1, 8), biases=[(40, 70)], **hiding)
+    case = row_makers.attention((40, 1, 8), (70, 1, 8), biases=[(40, 70)], **hiding)
     query, key, value, bias = inputs = comparison.random_inputs(case)
     clean = cases.evaluate(case, dtype, inputs)
     key[-1] = value[-1] = bias[:, -1] = np.nan
@@ -93,7 +93,7 @@ def test_a_hidden_key_may_hold_anything(hiding, dtype):
 
 def clean_and_spoiled(length, dtype, operand, position, poison, **options):
     """Each is the output, dquery, dkey and dvalue. Operand 3 is the upstream gradient."""
-    case = op_rows.attention((length, 2, 20), (length, 1, 20), **options)
+    case = row_makers.attention((length, 2, 20), (length, 1, 20), **options)
     tensors = [*comparison.random_inputs(case), comparison.normal((length, 2, 20), 9)]
     clean = cases.evaluate(case, dtype, tensors[:3], tensors[3:])
     tensors[operand][position, :, 3] = poison
@@ -148,7 +148,7 @@ def test_heads_of_size_0_return_at_once():
 
 
 def test_a_shared_bias_sums_its_gradient_in_float32():
-    cases.assert_matches_oracle(op_rows.attention((1024, 4, 1, 8), biases=[(4, 4)]), "bfloat16")
+    cases.assert_matches_oracle(row_makers.attention((1024, 4, 1, 8), biases=[(4, 4)]), "bfloat16")
 
 
 def test_only_the_bias_is_trained():
@@ -157,7 +157,7 @@ def test_only_the_bias_is_trained():
 
 
 def test_repeated_indices_add_up_in_float32():
-    case = op_rows.scaled_index_add((2, 8), [0] * 4096, scaled=False, alpha=1.0)
+    case = row_makers.scaled_index_add((2, 8), [0] * 4096, scaled=False, alpha=1.0)
     output, *_ = cases.evaluate(case, "float16", [np.zeros((2, 8)), np.ones((4096, 8))])
     assert_array_equal(output, [[4096] * 8, [0] * 8])
 
@@ -165,13 +165,13 @@ def test_repeated_indices_add_up_in_float32():
 @pytest.mark.parametrize("bad", [3, -1, 2**32, -(2**63)])
 def test_a_bad_index_gathers_zeros_and_scatters_nothing(bad):
     x = np.arange(24.0).reshape(3, 8)
-    scatter = op_rows.scaled_index_add((3, 8), [bad, 1], alpha=1.0)
+    scatter = row_makers.scaled_index_add((3, 8), [bad, 1], alpha=1.0)
     output, _, dsource, dscaling = cases.evaluate(scatter, "float32", [x, x[1:], np.ones(8)])
     assert_array_equal(output, [x[0], x[1] + x[2], x[2]])
     assert_array_equal(dsource, [[0] * 8, [1] * 8])
     assert_array_equal(dscaling, x[2])
 
-    gather = op_rows.index_select_cat([(1,), (3, 8)], [[], [bad, 1]])
+    gather = row_makers.index_select_cat([(1,), (3, 8)], [[], [bad, 1]])
     output, _, dx = cases.evaluate(gather, "float32", [np.ones(1), x])
     assert_array_equal(output, [*[0] * 8, *x[1]])
     assert_array_equal(dx, [[0] * 8, [1] * 8, [0] * 8])
@@ -199,7 +199,9 @@ def test_a_product_reads_past_32_bits():
 @pytest.mark.parametrize(("key", "expected"), [(0.0, 6.0), (-100.0, 0.0)])
 def test_tanh_saturates(key, expected, dtype):
     inputs = [np.full((1, 3), 100.0), np.full((1, 3), key), np.arange(1.0, 4)]
-    scores, *gradients = cases.evaluate(op_rows.additive_scores((), 1, 1, 3, False), dtype, inputs)
+    scores, *gradients = cases.evaluate(
+        row_makers.additive_scores((), 1, 1, 3, False), dtype, inputs
+    )
     assert scores == expected
     assert all(np.isfinite(x).all() for x in gradients)
 

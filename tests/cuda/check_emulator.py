@@ -40,8 +40,8 @@ def run_with(folder, program):
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_planted_fault_fails_a_test(fault):
     program = """
-import cases, op_rows
-cases.assert_matches_oracle(op_rows.einsum("ik,kj->ij", (40, 200), (200, 40)), "float16")
+import cases, row_makers
+cases.assert_matches_oracle(row_makers.einsum("ik,kj->ij", (40, 200), (200, 40)), "float16")
 """
     assert run_with(emulated.build(), program).returncode == 0
     last_line = run_with(emulated.build(fault), program).stderr.splitlines()[-1]

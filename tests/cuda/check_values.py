@@ -5,7 +5,8 @@ import device
 import numpy as np
 import op_rows
 import pytest
-from op_rows import (
+import row_makers
+from row_makers import (
     additive_scores,
     attention,
     block_einsum,
@@ -70,7 +71,7 @@ TILE_EDGES = {
             (2, 77, 2, size),
             (2, 133, 1, size),
             window=(90, 5),
-            segment_ids=(op_rows.runs(77, 30), op_rows.runs(133, 70)),
+            segment_ids=(row_makers.runs(77, 30), row_makers.runs(133, 70)),
             relative_bias=(2, 101),
             soft_cap=2.0,
             sinks=True,

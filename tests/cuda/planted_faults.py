@@ -3,12 +3,12 @@
 import cases
 import cuda_core
 import device
-import op_rows
 import pytest
+import row_makers
 
 
 def multiply():
-    cases.assert_matches_oracle(op_rows.einsum("ik,kj->ij", (3, 4), (4, 5)), "float16")
+    cases.assert_matches_oracle(row_makers.einsum("ik,kj->ij", (3, 4), (4, 5)), "float16")
 
 
 def test_first():
@@ -16,10 +16,10 @@ def test_first():
 
 
 def test_a_wrong_result():
-    row = op_rows.einsum("ik,kj->ij", (4, 4), (4, 4))
-    transposed = op_rows.einsum("ik,kj->ji", (4, 4), (4, 4))
+    row = row_makers.einsum("ik,kj->ij", (4, 4), (4, 4))
+    transposed = row_makers.einsum("ik,kj->ji", (4, 4), (4, 4))
     cases.assert_matches_oracle(
-        op_rows.Row(row.shapes, transposed.oracle, row.op, row.operands), "float16"
+        row_makers.Row(row.shapes, transposed.oracle, row.op, row.operands), "float16"
     )
 
 

@@ -4,9 +4,9 @@ import itertools
 
 import checks
 import numpy as np
-import op_rows
 import op_table
 import pytest
+import row_makers
 import tensorflow as tf
 
 from tf_fused import attention
@@ -16,10 +16,10 @@ pytestmark = pytest.mark.kernels
 
 def options_for(queries, keys):
     """Each option for `[2, queries, 4, D]` against `keys`, of which the queries are the last."""
-    ids = np.stack([op_rows.runs(keys, 5, keys // 2), op_rows.random_ids(keys, 2)])
+    ids = np.stack([row_makers.runs(keys, 5, keys // 2), row_makers.random_ids(keys, 2)])
     return {
         "biases": {"biases": [(4, queries, keys), (2, 1, 1, keys), (queries, 1)]},
-        "mask": {"mask": op_rows.random_mask((2, 1, queries, keys))},
+        "mask": {"mask": row_makers.random_mask((2, 1, queries, keys))},
         "causal": {"causal": True},
         "offset": {"query_offset": [keys - queries, 3]},
         "dropout": {"dropout_rate": 0.2, "seed": [3, 4]},

@@ -13,6 +13,7 @@ import alphafold
 import numpy as np
 import op_rows
 import oracles
+import row_makers
 import tensorflow as tf
 
 import tf_fused
@@ -41,7 +42,7 @@ def _attention(shapes, **options):
 
     def fused(q, k, v, *terms):
         biases, *optional = oracles.attention_terms(terms, **options)
-        named = {n: x[0] for n, x in zip(op_rows.TERM_NAMES[1:], optional, strict=True) if x}
+        named = {n: x[0] for n, x in zip(row_makers.TERM_NAMES[1:], optional, strict=True) if x}
         results = tf_fused.attention(q, k, v, biases, **options | named)
         if not options.get("return_logsumexp"):
             return results
@@ -181,19 +182,19 @@ def _cases_of(make_row):
     return lambda *arguments, **options: as_case(make_row(*arguments, **options))
 
 
-attention = _cases_of(op_rows.attention)
-qkv_projection = _cases_of(op_rows.qkv_projection)
-einsum = _cases_of(op_rows.einsum)
-block_einsum = _cases_of(op_rows.block_einsum)
-block_method = _cases_of(op_rows.block_method)
-scaled_index_add = _cases_of(op_rows.scaled_index_add)
-index_select_cat = _cases_of(op_rows.index_select_cat)
-additive_scores = _cases_of(op_rows.additive_scores)
+attention = _cases_of(row_makers.attention)
+qkv_projection = _cases_of(row_makers.qkv_projection)
+einsum = _cases_of(row_makers.einsum)
+block_einsum = _cases_of(row_makers.block_einsum)
+block_method = _cases_of(row_makers.block_method)
+scaled_index_add = _cases_of(row_makers.scaled_index_add)
+index_select_cat = _cases_of(row_makers.index_select_cat)
+additive_scores = _cases_of(row_makers.additive_scores)
 
 
 def _protein_case(op, name, shapes, masked, transcription, **options):
     """These have no CUDA kernel and so no row. Their oracle is the transcription in float64."""
-    mask = op_rows.random_mask(shapes[0][:-1], 0.7 if masked else 1)
+    mask = row_makers.random_mask(shapes[0][:-1], 0.7 if masked else 1)
 
     def fused(x, *maps):
         maps = (tf.cast(matrix, accumulator_of(x.dtype)) for matrix in maps)
@@ -249,10 +250,10 @@ def outer_product_mean(msa, hidden, width, masked=True):
 
 
 def random_layout(*arguments, **options):
-    return tf_fused.BlockLayout(*op_rows.random_layout(*arguments, **options))
+    return tf_fused.BlockLayout(*row_makers.random_layout(*arguments, **options))
 
 
-random_mask, random_index = op_rows.random_mask, op_rows.random_index
+random_mask, random_index = row_makers.random_mask, row_makers.random_index
 TINY_LAYOUT = tf_fused.BlockLayout(*op_rows.TINY_LAYOUT)
 SMALL, LARGE, HARD, EMPTY = (
     {name: as_case(row) for name, row in rows.items()}
