@@ -130,6 +130,7 @@ def attention_cases(draw):
 
 @hypothesis.settings(max_examples=150)
 @hypothesis.given(attention_cases())
+@hypothesis.example(op_table.attention((1, 1, 1), (2, 1, 1), [(2,)], 2))  # One key dominates.
 def test_options_in_any_combination(case):
     checks.assert_matches_oracle(case, tf.float64)
 

@@ -85,7 +85,11 @@ def attention_terms(terms, relative_bias=None, sinks=False, **_):
     return list(terms[:start]), list(terms[start:end]), list(terms[end:])
 
 
-def attention(q, k, v, *terms, r=lambda x: x, **options):
+def _unrounded(x):
+    return x
+
+
+def attention(q, k, v, *terms, r=_unrounded, **options):
     """`r` is applied to every intermediate. A log-sum-exp of -inf is given as 0."""
     biases, tables, sinks = attention_terms(terms, **options)
     scale, cap = options.get("scale", max(q.shape[-1], 1) ** -0.5), options.get("soft_cap")
@@ -120,6 +124,9 @@ def attention(q, k, v, *terms, r=lambda x: x, **options):
         dweights = np.zeros_like(weights)
         dweights[..., :keys] = r(r(dropout) * product("...qhd,...khd->...hqk", upstream, v))
         centred = r(dweights - r(r(weights * dweights).sum(-1, keepdims=True)))
+        if r is _unrounded:
+            # Where one key dominates, the mean's own rounding is most of that key's difference.
+            centred -= (weights * centred).sum(-1, keepdims=True)
         if dlogsumexp is not None:
             centred = r(centred + dlogsumexp.swapaxes(-1, -2)[..., None])
         dlogits, dcolumns = np.split(r(weights * centred), [keys], -1)
