@@ -2,12 +2,17 @@
 
 import ast
 import graphlib
+from pathlib import Path
 
-import checks
+import tf_fused
+
+PACKAGE = Path(tf_fused.__file__).parent
 
 
 def name_of(file):
-    return ".".join(file.relative_to(checks.ROOT).with_suffix("").parts).removesuffix(".__init__")
+    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
 
 
 def imports_of(file, modules):
@@ -22,7 +27,7 @@ def imports_of(file, modules):
 
 
 def test_there_is_no_import_circle():
-    sources = (checks.ROOT / "tf_fused").rglob("*.py*")
+    sources = PACKAGE.rglob("*.py*")
     files = {name_of(file): file for file in sources if file.suffix in (".py", ".pyi")}
     graph = {name: set(imports_of(file, files)) & files.keys() for name, file in files.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
