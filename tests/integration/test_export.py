@@ -109,6 +109,20 @@ def test_the_documented_cpp_host(tmp_path):
     assert (done.returncode, done.stdout) == (0, "loaded\n"), done.stderr
 
 
+def assert_tflite_agrees(model, batch):
+    expected = model.predict(batch, verbose=0)
+    with tf_fused.backend("reference"):
+        content = tf.lite.TFLiteConverter.from_keras_model(model).convert()
+    interpreter = tf.lite.Interpreter(model_content=content)
+    index = interpreter.get_input_details()[0]["index"]
+    interpreter.resize_tensor_input(index, batch.shape)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(index, batch)
+    interpreter.invoke()
+    actual = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
 def test_a_fused_model_converts_to_tflite_under_the_reference():
     x = keras.Input((6, 8), batch_size=2)
     y = keras.layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True)
@@ -116,12 +130,12 @@ def test_a_fused_model_converts_to_tflite_under_the_reference():
     y = keras.ops.softmax(y @ keras.ops.transpose(y, [0, 2, 1])) @ y
     model, batch = tf_fused.fuse(keras.Model(x, y)), checks.random_tensor((2, 6, 8), tf.float32, 0)
     assert len(tf_fused.fusion_report(model, model.input)) == 3
-    expected = model.predict(batch, verbose=0)
-    with tf_fused.backend("reference"):
-        content = tf.lite.TFLiteConverter.from_keras_model(model).convert()
-    interpreter = tf.lite.Interpreter(model_content=content)
-    interpreter.allocate_tensors()
-    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], batch)
-    interpreter.invoke()
-    actual = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert_tflite_agrees(model, batch)
+
+
+@pytest.mark.parametrize("layers", [keras.layers, tf_fused.layers], ids=["switched", "stand_in"])
+def test_so_does_one_of_any_length_with_a_padding_mask(layers):
+    tokens = keras.Input((None,), dtype="int32")
+    x = keras.layers.Embedding(9, 8, mask_zero=True)(tokens)
+    model = keras.Model(tokens, layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True))
+    assert_tflite_agrees(tf_fused.fuse(model), np.array([[1, 2, 0, 0], [1, 2, 3, 4]], np.int32))

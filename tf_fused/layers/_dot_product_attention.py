@@ -261,7 +261,8 @@ class DotProductStandIn(StandIn):
             **options,
         )
         heads, sums = results if averages else (results, None)
-        sees = [tf.cast(query_mask, tf.bool)[..., None]] if query_mask is not None else []
+        # TFLite cannot slice booleans of unknown size with an ellipsis, but can expand them.
+        sees = [] if query_mask is None else [tf.expand_dims(tf.cast(query_mask, tf.bool), -1)]
         blind_result = tf.zeros([], heads.dtype)
         if averages:
             sees.append(tf.not_equal(sums, -np.inf))
@@ -269,7 +270,8 @@ class DotProductStandIn(StandIn):
             blind_result = tf.repeat(mean, heads.shape[2] // value.shape[2], 2)
         if not sees:
             return heads
-        return tf.where(functools.reduce(tf.logical_and, sees)[..., None], heads, blind_result)
+        sees_any = tf.expand_dims(functools.reduce(tf.logical_and, sees), -1)
+        return tf.where(sees_any, heads, blind_result)
 
     def _align_mask(self, mask: tf.Tensor | None, logits_rank: int) -> tf.Tensor | None:
         """By Keras's rule, the axes that a mask lacks are the heads and those just before them."""

@@ -142,7 +142,7 @@ def _attend(arguments: Arguments) -> list[tf.Tensor]:
         visible = functools.reduce(tf.logical_and, rules)
         visible = tf.broadcast_to(visible, as_shape([batch, heads, queries, keys]))
         # A weight of zero would not cancel a NaN in a hidden key or query.
-        seen = tf.reduce_any(visible, -2)[..., None]
+        seen = tf.expand_dims(tf.reduce_any(visible, -2), -1)
         k, v = (tf.where(seen, x, tf.zeros([], x.dtype)) for x in (k, v))
         q = tf.where(tf.reduce_any(visible, -1, keepdims=True), q, tf.zeros([], q.dtype))
 
