@@ -16,6 +16,8 @@ _FIRST_PASS = ("tensorflow.python.ops.custom_gradient", "inner")
 _SECOND_PASS = ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad")
 # Traces a tf.function, or a body of control flow.
 _NEW_GRAPH = ("tensorflow.python.framework.func_graph", "func_graph_from_py_func")
+# Traces its body in the graph around it, but then draws anew for the whole batch.
+_VECTORIZED = ("tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl")
 # Names Keras's trace for shapes, which a layer that is not yet built runs in the first pass alone.
 _SCRATCH_GRAPH = "scratch_graph"
 
@@ -54,9 +56,14 @@ def seed_for_both_passes(draw: Callable[[], tf.Tensor]) -> tf.Tensor:
     return within(frames[:in_this_graph])
 
 
-def guarded(seed: tf.Tensor | None, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """If a second pass will draw `seed` anew, these copies refuse to pass its gradient."""
-    if not getattr(seed, "is_recomputed", False):
+def guarded(
+    seed: tf.Tensor | None, tensors: list[tf.Tensor], in_any_trace: bool = False
+) -> list[tf.Tensor]:
+    """If a second pass will draw `seed` anew, these copies refuse to pass its gradient.
+
+    `in_any_trace` also prepares a function that is traced now and may be recomputed later.
+    """
+    if not getattr(seed, "is_drawn_in_each_pass" if in_any_trace else "is_recomputed", False):
         return tensors
 
     @tf.custom_gradient
@@ -68,14 +75,36 @@ def guarded(seed: tf.Tensor | None, tensors: list[tf.Tensor]) -> list[tf.Tensor]
 
 def checked(seed: tf.Tensor | None, upstream: tf.Tensor) -> tf.Tensor:
     """Fails when it runs, since a forward call may trace the gradient. Under XLA it gives NaN."""
-    is_second_pass = (_kind(frame) == _SECOND_PASS for frame in _frames())
-    if getattr(seed, "is_drawn_in_each_pass", False) and any(is_second_pass):
+    kinds = list(map(_kind, _frames()))
+    if _SECOND_PASS not in kinds or not tf.is_symbolic_tensor(seed):
+        return upstream
+    # A function that was loaded has lost the mark, and a caller's own seed never had it.
+    is_inner = _NEW_GRAPH in kinds[: kinds.index(_SECOND_PASS)]
+    if getattr(seed, "is_drawn_in_each_pass", False) or (is_inner and _is_drawn_in_its_graph(seed)):
         return tf.debugging.check_numerics(tf.multiply(upstream, float("nan")), _REMEDY)
     return upstream
 
 
+def _is_drawn_in_its_graph(seed: tf.Tensor) -> bool:
+    pending, seen = [seed.op], {seed.op}
+    while pending:
+        op = pending.pop()
+        if op.type.startswith("Random") or op.type == "RngReadAndSkip":
+            return True
+        # Keras's generator counts in a variable.
+        if op.type == "ReadVariableOp" and any(
+            other.type.startswith("Assign") for other in op.inputs[0].consumers()
+        ):
+            return True
+        sources = {x.op for x in op.inputs} - seen
+        seen |= sources
+        pending += sources
+    return False
+
+
 def _kind(frame: FrameType) -> tuple[str | None, str]:
-    return frame.f_globals.get("__name__"), frame.f_code.co_name
+    kind = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return _NEW_GRAPH if kind == _VECTORIZED else kind
 
 
 def _frames() -> Iterator[FrameType]:

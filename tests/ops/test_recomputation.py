@@ -35,6 +35,11 @@ def assert_both_passes_agree(linear, mode):
     assert len(set(totals[:, 0])) > 1, "every step dropped the same"
 
 
+def assert_refused(inner, mode):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="draw a seed outside"):
+        MODES[mode](lambda x: sum_and_its_gradient(tf.recompute_grad(inner), x))(VALUE)
+
+
 def called_twice(x):
     recomputed = tf.recompute_grad(attend)
     return recomputed(x) + recomputed(recomputed(x))
@@ -120,8 +125,50 @@ def test_the_kernels_also_refuse_it_in_a_function_that_was_traced_earlier(mode):
     inner = tf.function(attend, input_signature=[tf.TensorSpec(X.shape)])
     with tf_fused.backend("native"):
         inner(X)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="draw a seed outside"):
-        MODES[mode](lambda x: sum_and_its_gradient(tf.recompute_grad(inner), x))(VALUE)
+    assert_refused(inner, mode)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_so_does_stochastic_depth(mode):
+    inner = tf.function(stochastic_depth(), input_signature=[tf.TensorSpec(X.shape)])
+    inner(X)
+    assert_refused(inner, mode)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_seed_that_is_drawn_in_a_vectorized_map_is_refused(mode):
+    assert_refused(lambda x: tf.vectorized_map(attend, x[None])[0], mode)
+
+
+def saved_and_loaded(function, folder, variables=()):
+    module = tf.Module()
+    module.kept = [x.value for x in variables]
+    module.function = tf.function(function, input_signature=[tf.TensorSpec(X.shape)])
+    tf.saved_model.save(module, str(folder))
+    loaded = tf.saved_model.load(str(folder))
+    return lambda x: loaded.function(x)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_seed_that_is_drawn_in_a_loaded_function_is_refused(mode, tmp_path):
+    assert_refused(saved_and_loaded(attend, tmp_path / "op"), mode)
+    layer = tf_fused.layers.MultiHeadAttention(2, 4, dropout=0.5)
+    layer(X, X)
+    inner = saved_and_loaded(lambda x: layer(X, x, training=True), tmp_path, layer.variables)
+    assert_refused(inner, mode)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_seed_that_is_drawn_outside_is_the_remedy(mode):
+    @tf.function
+    def inner(x, seed):
+        return tf_fused.attention(X, X, x, dropout_rate=0.5, seed=seed + 1)
+
+    def linear(x):
+        seed = tf.random.uniform([2], maxval=2**40, dtype=tf.int64)
+        return tf.recompute_grad(lambda x: inner(x, seed))(x)
+
+    assert_both_passes_agree(linear, mode)
 
 
 def test_a_function_with_dropout_keeps_its_gradient_outside_recomputation():

@@ -74,7 +74,7 @@ class StochasticDepth(keras.layers.Layer):
         # As keras.random.shuffle draws, which takes no tensor for a seed.
         draws = tf.random.stateless_uniform([batch], tf.cast(seed % (tf.int32.max - 1), tf.int32))
         kept = tf.argsort(draws)[:count]
-        [x] = guarded(seed, [x])
+        [x] = guarded(seed, [x], in_any_trace=True)
         samples = tf.reshape(index_select_cat([x], [kept]), [count, *sample_shape])
         update = self._run_branch(
             samples, None if mask is None else tf.gather(mask, kept), training
