@@ -388,6 +388,43 @@ def test_a_size_that_depends_on_values_works_under_xla():
     assert_same([tf_fused.fuse(tf.function(function, jit_compile=True))(X)], [expected])
 
 
+def kept_rows(x):
+    return tf.boolean_mask(x, x[0, :, 0] > 0, axis=1)
+
+
+def branched(function, x):
+    return tf.cond(tf.size(x) > 1, lambda: function(x), lambda: x)
+
+
+def looped(function, x):
+    return tf.while_loop(lambda _: True, lambda x: [function(x)], [x], maximum_iterations=2)[0]
+
+
+ACROSS_GRAPHS = {
+    "into_a_branch": lambda site, x: branched(site, kept_rows(x)),
+    "out_of_a_branch": lambda site, x: site(branched(kept_rows, x)),
+    "out_of_a_function": lambda site, x: site(tf.function(kept_rows)(x)),
+    "into_a_function": lambda site, x: tf.function(site)(kept_rows(x)),
+    "into_a_loop": lambda site, x: looped(site, kept_rows(x)),
+}
+
+
+@pytest.mark.parametrize("way", ACROSS_GRAPHS)
+def test_such_a_size_is_followed_across_graphs(way):
+    layer = keras.layers.MultiHeadAttention(2, 4)
+    # A layer is traced before its function is given any argument.
+    sees_it = way not in ("into_a_function", "into_a_loop")
+
+    def function(x):
+        y = ACROSS_GRAPHS[way](lambda x: attend(x) + (layer(x, x) if sees_it else 0), x)
+        return tf.reduce_sum(y, 1)
+
+    layer(X, X)
+    expected = function(X)
+    tf_fused.fuse(layer)
+    assert_same([tf_fused.fuse(tf.function(function, jit_compile=True))(X)], [expected])
+
+
 def test_what_is_not_callable_is_refused():
     with pytest.raises(TypeError, match="methods or signatures"):
         tf_fused.fuse(tf.Module())

@@ -41,6 +41,19 @@ def _nodes_of(graph: tf.Graph, name: str) -> Iterator[Any]:
             yield from _nodes_of(graph, node.attr[attribute].func.name)
 
 
+def called_op_types(op: tf.Operation) -> set[str]:
+    """Those in the functions of `op`, at any depth."""
+    names = (op.get_attr(attribute).name for attribute, _ in _ATTRIBUTES.get(op.type, ()))
+    return {node.op for name in names for node in _nodes_of(op.graph, name)}
+
+
+def outer_tensor(placeholder: tf.Tensor) -> tf.Tensor | None:
+    """What a function was given for it. While that is being traced, only captures are known."""
+    captures = getattr(placeholder.graph, "captures", ())
+    captured = (outer for outer, inner in captures if inner is placeholder)
+    return next(captured, getattr(placeholder, "argument", None))
+
+
 class Body:
     """A function that an op calls, as a graph that may be edited."""
 
@@ -49,6 +62,8 @@ class Body:
         # Others may share a function whose graph the op does not hold.
         self.graph: Any = getattr(op, cache, None) or _copy(op, attribute)
         self.original = getattr(self.graph, "original", None)
+        for own, given in zip(self.graph.inputs, op.inputs[op.type.endswith("If") :], strict=False):
+            own.argument = given
 
     @staticmethod
     def all_with(op: tf.Operation, op_types: Sequence[str]) -> list[Body]:

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused.fusion import _ops
+from tf_fused.fusion._bodies import called_op_types, outer_tensor
 from tf_fused.fusion._ops import integers_of, rank_of
 
 
@@ -249,7 +250,7 @@ class Sizes:
         return [flat[tensor.value_index]] if op.type == "Unpack" else flat
 
 
-_SIZED_BY_VALUES = ("Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition")
+_SIZED_BY_VALUES = ("Where", "Unique", "DynamicPartition", "NonMaxSuppression")
 
 
 def depends_on_values(sizes: Iterable[Size]) -> bool:
@@ -258,16 +259,20 @@ def depends_on_values(sizes: Iterable[Size]) -> bool:
     seen = set()
     while pending:
         op = pending.pop().op
-        if op.type in _SIZED_BY_VALUES or op.type.startswith("NonMaxSuppression"):
+        if op in seen:
+            continue
+        seen.add(op)
+        if any(kind.startswith(_SIZED_BY_VALUES) for kind in (op.type, *called_op_types(op))):
             return True
         if op.type in ("Sum", "Max") and op.outputs[0].dtype.is_integer:
             return True
-        if op not in seen:
-            seen.add(op)
-            # An integer may be a size, or a bound of a slice.
-            pending += [
-                x
-                for x in op.inputs
-                if not x.shape.is_fully_defined() or (x.dtype.is_integer and x.shape.rank < 2)
-            ]
+        # An integer may be a size, or a bound of a slice.
+        pending += [
+            x
+            for x in op.inputs
+            if not x.shape.is_fully_defined() or (x.dtype.is_integer and x.shape.rank < 2)
+        ]
+        outer = outer_tensor(op.outputs[0]) if op.type == "Placeholder" else None
+        if outer is not None and tf.is_symbolic_tensor(outer) and outer.shape.rank is not None:
+            pending += [tensor for size in Sizes().of(outer) for tensor in size.sources()]
     return False
