@@ -16,6 +16,10 @@ def _series_of(row: dict[str, str]) -> str:
     return f"{_LABELS[row['contender']]}, {row['dtype']}"
 
 
+def _label_of(workload: str) -> str:
+    return f"{workload}\n(against dense)" if workload.startswith("block_") else workload
+
+
 def main(_: list[str]) -> None:
     from matplotlib.figure import Figure
 
@@ -35,7 +39,7 @@ def main(_: list[str]) -> None:
         bars = axes.barh(places, [float(row["both_ratio"]) for row in own], height, label=label)
         axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
     axes.axvline(1, color="gray", linestyle="--")
-    axes.set_yticks(range(len(workloads)), workloads)
+    axes.set_yticks(range(len(workloads)), list(map(_label_of, workloads)))
     axes.set_xlabel("times faster than the better of tf.function and XLA, forward and backward")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
