@@ -380,7 +380,7 @@ def test_a_size_that_depends_on_values_works_under_xla():
     layer = keras.layers.MultiHeadAttention(2, 4)
 
     def function(x):
-        kept = tf.boolean_mask(x, x[0, :, 0] > 0, axis=1)
+        kept = kept_rows(x)
         return tf.reduce_sum(attend(kept) + layer(kept, kept), 1)
 
     expected = function(X)

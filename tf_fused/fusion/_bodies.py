@@ -12,6 +12,7 @@ from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util_v2, handle_data_util
 
+from tf_fused.fusion._ops import captured_by
 from tf_fused.fusion._private import has_own_gradient, is_on_a_tape, record_again
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -49,9 +50,13 @@ def called_op_types(op: tf.Operation) -> set[str]:
 
 def outer_tensor(placeholder: tf.Tensor) -> tf.Tensor | None:
     """What a function was given for it. While that is being traced, only captures are known."""
-    captures = getattr(placeholder.graph, "captures", ())
-    captured = (outer for outer, inner in captures if inner is placeholder)
-    return next(captured, getattr(placeholder, "argument", None))
+    captured = captured_by(placeholder)
+    return getattr(placeholder, "argument", None) if captured is None else captured
+
+
+def _arguments_of(op: tf.Operation) -> Sequence[tf.Tensor]:
+    """An If keeps its first input, the condition, from its branches."""
+    return op.inputs[op.type.endswith("If") :]
 
 
 class Body:
@@ -62,7 +67,7 @@ class Body:
         # Others may share a function whose graph the op does not hold.
         self.graph: Any = getattr(op, cache, None) or _copy(op, attribute)
         self.original = getattr(self.graph, "original", None)
-        for own, given in zip(self.graph.inputs, op.inputs[op.type.endswith("If") :], strict=False):
+        for own, given in zip(self.graph.inputs, _arguments_of(op), strict=False):
             own.argument = given
 
     @staticmethod
@@ -104,7 +109,7 @@ class Body:
 def _copy(op: tf.Operation, attribute: str) -> Any:
     """A function's definition lacks what only its graph knows, which this puts back."""
     function = _function(op.graph, op.get_attr(attribute).name)
-    inputs = op.inputs[op.type.endswith("If") :]
+    inputs = _arguments_of(op)
     shapes = [x.shape for x in inputs]
     if op.type.endswith("While"):
         shapes = list(map(tf.TensorShape, op.get_attr("output_shapes")))

@@ -68,8 +68,14 @@ def constant_of(tensor: tf.Tensor) -> np.ndarray | None:
         return None
     if not tf.is_symbolic_tensor(tensor) or tensor.op.type == "Const":
         return np.asarray(tf.get_static_value(tensor))
+    outer = captured_by(tensor)
+    return None if outer is None else constant_of(outer)
+
+
+def captured_by(tensor: tf.Tensor) -> tf.Tensor | None:
+    """The tensor outside its function that a placeholder stands for."""
     captures = getattr(tensor.graph, "captures", ()) if tensor.op.type == "Placeholder" else ()
-    return next((constant_of(outer) for outer, inner in captures if inner is tensor), None)
+    return next((outer for outer, inner in captures if inner is tensor), None)
 
 
 def uniform_value(tensor: tf.Tensor) -> float | None:
