@@ -94,13 +94,19 @@ class TaskTimer final : public cpu::ThreadPool {
   std::vector<std::vector<double>> loops;
 };
 
-void Execute(cpu::Kernel kernel, const Call& call, int threads, cpu::ThreadPool& pool) {
-  const int64_t bytes = cpu::ScratchBytes(kernel, call, threads);
-  py::array_t<uint8_t> scratch(SaturatingAdd(bytes, cpu::kCacheLine));
-  uint8_t* start = scratch.mutable_data();
+// It starts on a cache line, as TensorFlow's tensors do.
+py::array NewArray(const py::dtype& dtype, const Shape& shape) {
+  const int64_t bytes = SaturatingMul(shape.elements(), dtype.itemsize());
+  py::array_t<uint8_t> memory(SaturatingAdd(bytes, cpu::kCacheLine));
+  uint8_t* start = memory.mutable_data();
   start += -reinterpret_cast<uintptr_t>(start) % cpu::kCacheLine;
+  return py::array(dtype, std::vector<py::ssize_t>(shape.begin(), shape.end()), start, memory);
+}
+
+void Execute(cpu::Kernel kernel, const Call& call, int threads, cpu::ThreadPool& pool) {
+  py::array scratch = NewArray(py::dtype("uint8"), {cpu::ScratchBytes(kernel, call, threads)});
+  cpu::Context context(threads, pool, scratch.mutable_data());
   const py::gil_scoped_release release;
-  cpu::Context context(threads, pool, start);
   Check(kernel(call, context));
 }
 
@@ -119,11 +125,13 @@ py::list RunOn(cpu::ThreadPool& pool, const std::string& name, const py::dict& n
   }
   Check(Infer(op, storage.call));
 
+  const py::object skipped = named.attr("get")("skip", py::list());
   py::list results;
   for (Tensor& tensor : storage.outputs) {
-    py::array result(py::dtype(NameOf(tensor.dtype)),
-                     std::vector<py::ssize_t>(tensor.shape.begin(), tensor.shape.end()));
-    tensor.data = result.mutable_data();
+    tensor.wanted = !(op.is_gradient() && skipped.contains(results.size()));
+    py::array result =
+        NewArray(py::dtype(NameOf(tensor.dtype)), tensor.wanted ? tensor.shape : Shape{0});
+    if (tensor.wanted) tensor.data = result.mutable_data();
     results.append(result);
   }
   Execute(FindInstructionSet(isa).KernelFor(op), storage.call, threads, pool);

@@ -102,6 +102,23 @@ def test_another_build_is_checked_and_timed(tmp_path):
     assert float(row["both_ms"]) > 0 and float(row["error"]) < 1e-5
 
 
+@pytest.mark.slow
+def test_two_builds_are_compared_in_pairs():
+    installed = Path(tf_fused.__file__).parents[1]
+    flags = ["--workloads=bert", f"--other_build={installed}", "--rounds=6"]
+    output = checks.output_of("benchmarks/paired.py", *flags)
+    cells = re.findall(r"([\d.]+) \(([\d.]+) to ([\d.]+)\)", output)
+    assert len(cells) == 3
+    assert all(float(low) - 0.01 <= float(x) <= float(high) + 0.01 for x, low, high in cells)
+
+
+@pytest.mark.release
+def test_a_kernels_time_is_divided_among_its_parts():
+    output = checks.output_of("benchmarks/kernel_profile.py", "--workloads=plain")
+    products = re.search(r"\| plain \| (\d+)% / (\d+)% ", output)
+    assert min(map(int, products.groups())) > 40
+
+
 def test_the_chart_is_drawn_from_a_benchmarks_file(tmp_path):
     table = tmp_path / "out.csv"
     command = checks.ROOT / "benchmarks/chart.py", "--csv=out.csv", "--plot=out.png"
