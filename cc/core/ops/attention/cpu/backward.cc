@@ -130,8 +130,11 @@ class Worker {
     // The same rows of the chain's unit before this one add to the same rows of a bias.
     if (!dbiases_.empty()) job_.turns.Await(step_, block, schedule_.bands.count() - 1);
     ForEachTile(block, keys, [&](const Tile& tile, const Buffers& buffers) {
-      if (!keeps_weights()) Weigh(tile, buffers);
-      if (needs_dlogits()) DifferentiateLogits(tile, buffers);
+      // Where nothing is hidden or dropped, the pass that finds the dlogits can weigh as well.
+      const bool weighs_late =
+          !keeps_weights() && needs_dlogits() && tile.whole && !dropout_.drops();
+      if (!keeps_weights()) weighs_late ? Multiply(tile, buffers) : Weigh(tile, buffers);
+      if (needs_dlogits()) DifferentiateLogits(tile, buffers, weighs_late);
       dropout_.DropMarked(tile, buffers.weights);
       dvalue_.Add(tile, upstream_, buffers.weights, visible_, lookahead_);
     });
@@ -142,11 +145,14 @@ class Worker {
     job_.turns.Pass(step_, block);
   }
 
-  void DifferentiateLogits(const Tile& tile, const Buffers& buffers) {
+  void DifferentiateLogits(const Tile& tile, const Buffers& buffers, bool weighs) {
     const Matrix<T> dlogits = buffers.dweights;
-    softmax_.Differentiate(tile, buffers.weights, dlogits);
+    // A whole tile's dlogits go to one bias straight from the registers.
+    T* const* const dbias = tile.whole ? dbiases_.RowsOfFirst(tile) : nullptr;
+    softmax_.Differentiate(tile, buffers.weights, dlogits, weighs, dbias);
+    if (weighs) visible_.Hide(tile, buffers.weights, 0);
     visible_.Hide(tile, dlogits, 0);
-    dbiases_.Add(tile, dlogits);
+    dbiases_.Add(tile, dlogits, dbias ? 1 : 0);
     dtable_.Add(tile, dlogits);
     if (terms_.caps()) {
       terms_.Uncap(tile, buffers.slopes, dlogits);
@@ -156,22 +162,26 @@ class Worker {
     if (dquery_) keys_.MultiplyAdd(tile, dlogits, dquery_sums_, lookahead_);
   }
 
-  // Recomputes the weights, and finds their gradient.
-  void Weigh(const Tile& tile, const Buffers& buffers) {
-    const Matrix<T> weights = buffers.weights, dweights = buffers.dweights;
+  // Recomputes the logits, in the place of the weights, and finds the weights' gradient.
+  void Multiply(const Tile& tile, const Buffers& buffers) {
+    const Matrix<T> logits = buffers.weights;
     // By the forward pass's own route: one rounding of a huge logit would change its weight wholly.
-    terms_.Compute(tile, weights, buffers.slopes, [&](const Addends<T>& addends) {
+    terms_.Compute(tile, logits, buffers.slopes, [&](const Addends<T>& addends) {
       IsDecoding(problem_)
-          ? decoding_.ComputeLogits(tile, addends, weights, lookahead_)
-          : key_columns_.Multiply(tile, queries_.by_row(), &addends, weights, lookahead_);
+          ? decoding_.ComputeLogits(tile, addends, logits, lookahead_)
+          : key_columns_.Multiply(tile, queries_.by_row(), &addends, logits, lookahead_);
     });
-    softmax_.Weigh(tile, weights);
-    visible_.Hide(tile, weights, 0);
-    if (needs_dlogits()) {
-      value_columns_.Multiply(tile, upstream_.by_row(), nullptr, dweights, lookahead_);
-      visible_.Hide(tile, dweights, 0);
-    }
-    dropout_.Mark(tile, weights, dweights);
+    if (needs_dlogits())
+      value_columns_.Multiply(tile, upstream_.by_row(), nullptr, buffers.dweights, lookahead_);
+  }
+
+  // Recomputes the weights, and takes their gradient back through dropout.
+  void Weigh(const Tile& tile, const Buffers& buffers) {
+    Multiply(tile, buffers);
+    softmax_.Weigh(tile, buffers.weights);
+    visible_.Hide(tile, buffers.weights, 0);
+    if (needs_dlogits()) visible_.Hide(tile, buffers.dweights, 0);
+    dropout_.Mark(tile, buffers.weights, buffers.dweights);
   }
 
   void FindMeans() {
@@ -293,8 +303,9 @@ class Worker {
     }
     if (next_ && block == Max(reach_.begin, reach_.end - 2)) {
       for (int input : {kQuery, kUpstream}) lookahead_.AddRows(&call_.input(input), next_->band);
-      if (!schedule_.means_from_weights)
+      if (SizeOf(call_.input(kQuery).dtype) == sizeof(T))
         lookahead_.AddRows(&call_.input(kSavedOutput), next_->band);
+      lookahead_.AddRows(&call_.input(kSavedStatistics), next_->band);
     }
     lookahead_.SpreadOver(WorkOfProduct(keys) * (keeps_weights() ? 3 : 5));
   }

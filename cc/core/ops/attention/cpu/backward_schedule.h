@@ -35,7 +35,7 @@ class BackwardSchedule {
   // `trained` are the biases whose gradients are summed.
   BackwardSchedule(const Problem& p, Span<const LogitTerm* const> trained, DType dtype, int workers)
       : problem_(p) {
-    blocks = Partition::AtMost(p.keys, kMaxBlock, kBlockMultiple);
+    blocks = Partition::AtMost(p.keys, MaxBlock(p), kBlockMultiple);
     CutBands();
     CutChunks(trained, SizeOf(AccumulatorOf(dtype)));
     const int64_t wanted = kEnoughSteps / (UnitsOf(p) * bands.count());
@@ -89,8 +89,12 @@ class BackwardSchedule {
   int64_t most_blocks;
 
  private:
-  // A block's three packed operands and two sums stay in L2, beside a band's three.
-  static constexpr int64_t kMaxBlock = 128;
+  // A block's three packed operands and two sums stay in L2, beside a band's three. Narrow
+  // heads have room for more keys, over which each strip's set-up is spread.
+  static int64_t MaxBlock(const Problem& p) {
+    return Clamp((8 << 10) / Max(1, p.key_size + p.value_size), 128, 384);
+  }
+
   static constexpr int64_t kEnoughSteps = 64;
   static constexpr int64_t kLogitsInCache = 1 << 15;
   static constexpr int64_t kMaxKeptLogits = 1 << 20;

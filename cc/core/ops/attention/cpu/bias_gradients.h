@@ -87,15 +87,20 @@ class BiasGradients {
     for (const Bias& bias : biases_) Zero(bias.own, bias.own_rows);
   }
 
-  [[gnu::noinline]] void Add(const Tile& tile, Matrix<T> dlogits) const {
-    for (const Bias& bias : biases_) {
-      const LogitTerm& term = *bias.sums->bias;
-      for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
-        T* const to = bias.own_rows ? bias.own.row(rows_[row].head % bias.own_rows) +
-                                          (tile.keys.begin - keys_.begin)
-                                    : bias.entry + rows_.OffsetIn(term, row) + tile.keys.begin;
-        AddRow(dlogits.row(row - tile.rows.begin), to, tile.keys.size(),
-               kBackwardStrip * term.query_stride);
+  // Where each line of the tile is summed for the first bias, or null if there is none.
+  T* const* RowsOfFirst(const Tile& tile) {
+    if (empty()) return nullptr;
+    for (int64_t line = 0; line < tile.rows.size(); ++line)
+      rows_of_first_[line] = RowOf(biases_[0], tile, line);
+    return rows_of_first_;
+  }
+
+  // Adds to the biases from `first` on.
+  [[gnu::noinline]] void Add(const Tile& tile, Matrix<T> dlogits, int first) const {
+    for (int i = first; i < biases_.size(); ++i) {
+      for (int64_t line = 0; line < tile.rows.size(); ++line) {
+        AddRow(dlogits.row(line), RowOf(biases_[i], tile, line), tile.keys.size(),
+               kBackwardStrip * biases_[i].sums->bias->query_stride);
       }
     }
   }
@@ -120,6 +125,13 @@ class BiasGradients {
     T* entry;  // Where the step's batch entry starts in its copy.
   };
 
+  TF_FUSED_INLINE T* RowOf(const Bias& bias, const Tile& tile, int64_t line) const {
+    const int64_t row = tile.rows.begin + line;
+    return bias.own_rows
+               ? bias.own.row(rows_[row].head % bias.own_rows) + (tile.keys.begin - keys_.begin)
+               : bias.entry + rows_.OffsetIn(*bias.sums->bias, row) + tile.keys.begin;
+  }
+
   TF_FUSED_INLINE static void AddRow(const T* from, T* to, int64_t size, int64_t ahead) {
     ForEachVector<T>(size, [=](int64_t i, int64_t count) TF_FUSED_LAMBDA {
       PrefetchIntoL2(to + i, ahead);
@@ -131,6 +143,7 @@ class BiasGradients {
   const Problem& problem_;
   InlineVector<Bias, kMaxBiases> biases_;
   Range keys_ = {};
+  T* rows_of_first_[kBackwardStrip] = {};
 };
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

@@ -80,7 +80,7 @@ class Lookahead {
   }
 
   const Problem& problem_;
-  InlineVector<Stream, 8> streams_;
+  InlineVector<Stream, 9> streams_;
   Stream current_ = {};
   int next_stream_ = 0;
   int64_t pieces_ = 0, credit_ = -kMaxSize, work_per_piece_ = 0;

@@ -53,7 +53,7 @@ class SoftmaxGradient {
       ForEachChunk<T>(tile.keys.size(), [&](int64_t i, auto& x) TF_FUSED_LAMBDA {
         LoadChunk(line + i, x);
         TF_FUSED_UNROLL
-        for (Vec<T>& each : x) each = Exp<kPrecision>(each - state.largest) * state.inverse_total;
+        for (Vec<T>& each : x) each = state.WeightsOf(each);
         StoreChunk(line + i, x);
       });
     }
@@ -99,22 +99,12 @@ class SoftmaxGradient {
     }
   }
 
-  // Turns dweights into dlogits.
-  [[gnu::noinline]] void Differentiate(const Tile& tile, Matrix<T> weights,
-                                       Matrix<T> dweights) const {
-    for (int64_t line = 0; line < tile.rows.size(); ++line) {
-      const int64_t row = tile.rows.begin + line;
-      const T pivot = states_[row].pivot, rest = MeanBeyondPivot(row) - states_[row].dlogsumexp;
-      T* const to = dweights.row(line);
-      const T* const from = weights.row(line);
-      ForEachChunk<T>(tile.keys.size(), [&](int64_t i, auto& x) TF_FUSED_LAMBDA {
-        LoadChunk(to + i, x);
-        const T* weight = from + i - kLanes<T>;
-        TF_FUSED_UNROLL
-        for (Vec<T>& each : x) each = (each - pivot - rest) * Abs(Load(weight += kLanes<T>));
-        StoreChunk(to + i, x);
-      });
-    }
+  // Turns dweights into dlogits. With `weighs` it first does what Weigh does, and with `sums` it
+  // adds each line to the row that those point to. One pass hides its loads and stores behind exp.
+  void Differentiate(const Tile& tile, Matrix<T> weights, Matrix<T> dweights, bool weighs,
+                     T* const* sums) const {
+    weighs ? Differentiate<true>(tile, weights, dweights, sums)
+           : Differentiate<false>(tile, weights, dweights, sums);
   }
 
  private:
@@ -126,7 +116,33 @@ class SoftmaxGradient {
     // Taken off the dweights first, so that what is left of their mean is small and rounds finely.
     T pivot;
     MeanSums mean;
+
+    TF_FUSED_INLINE Vec<T> WeightsOf(Vec<T> logits) const {
+      return Exp<kPrecision>(logits - largest) * inverse_total;
+    }
   };
+
+  template <bool kWeighs>
+  [[gnu::noinline]] void Differentiate(const Tile tile, const Matrix<T> weights,
+                                       const Matrix<T> dweights, T* const* sums) const {
+    for (int64_t line = 0; line < tile.rows.size(); ++line) {
+      const int64_t row = tile.rows.begin + line;
+      const State state = states_[row];
+      const T rest = MeanBeyondPivot(row) - state.dlogsumexp;
+      T *const weight = weights.row(line), *const dweight = dweights.row(line);
+      T* const sum = sums ? sums[line] : nullptr;
+      const T* const later_sum = sums ? sums[Min(line + 2, tile.rows.size() - 1)] : nullptr;
+      ForEachVector<T>(tile.keys.size(), [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
+        Vec<T> x = Load(weight + i);
+        if constexpr (kWeighs) Store(weight + i, x = state.WeightsOf(x));
+        const Vec<T> dlogits = (Load(dweight + i) - state.pivot - rest) * (kWeighs ? x : Abs(x));
+        Store(dweight + i, dlogits);
+        if (!sum) return;
+        __builtin_prefetch(later_sum + i);
+        Store(sum + i, Load(sum + i, count) + dlogits, count);
+      });
+    }
+  }
 
   T MeanBeyondPivot(int64_t row) const {
     const State& state = states_[row];
