@@ -28,6 +28,11 @@ _REMEDY = (
 )
 
 
+def is_recomputing() -> bool:
+    """Whether either pass of a `tf.recompute_grad` is on the call stack."""
+    return any(_kind(frame) != _NEW_GRAPH for frame in _frames())
+
+
 def seed_for_both_passes(draw: Callable[[], tf.Tensor]) -> tf.Tensor:
     """`draw()`, or in a second pass what that gave in the first."""
     if getattr(tf.compat.v1.get_default_graph(), "name", "").startswith(_SCRATCH_GRAPH):

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fused
+from tf_fused._recomputation import is_recomputing
 
 X, VALUE = (checks.random_tensor((4, 12, 2, 8), tf.float32, seed) for seed in range(2))
 MODES = {
@@ -38,6 +39,19 @@ def assert_both_passes_agree(linear, mode):
 def assert_refused(inner, mode):
     with pytest.raises(tf.errors.InvalidArgumentError, match="draw a seed outside"):
         MODES[mode](lambda x: sum_and_its_gradient(tf.recompute_grad(inner), x))(VALUE)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_both_passes_show_on_the_call_stack(mode):
+    """This fails if TensorFlow renames the private functions that run them."""
+    seen = []
+
+    def note(x):
+        seen.append(is_recomputing())
+        return 2 * x
+
+    MODES[mode](lambda x: sum_and_its_gradient(lambda x: note(tf.recompute_grad(note)(x)), x))(X)
+    assert seen == [True, False, True]
 
 
 def called_twice(x):
