@@ -8,7 +8,7 @@ from tf_fused import reference
 from tf_fused._backend import backend
 from tf_fused._block_layout import BlockLayout
 from tf_fused._explain import explain
-from tf_fused.fusion.fuse import fuse, fusion_report
+from tf_fused.frontends import fuse, fusion_report
 from tf_fused.ops import _protein  # noqa: F401 (a loaded model needs its gradients)
 from tf_fused.ops.additive_scores import additive_scores
 from tf_fused.ops.attention import attention

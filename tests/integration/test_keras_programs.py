@@ -20,7 +20,7 @@ KERAS_HUB = (
     "tokenizers<1",
     "tensorflow-text=={}.{}.*".format(*tf.__version__.split(".")),
 )
-LAYER_TESTS = ["tests/layers"]
+LAYER_TESTS = ["tests/layers", "tests/frontends/test_keras3.py"]
 
 
 def with_packages(folder, *packages):

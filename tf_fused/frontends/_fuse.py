@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused._backend import is_reference
-from tf_fused.fusion import _private
+from tf_fused.frontends import _private
 from tf_fused.fusion._region import Region
 from tf_fused.fusion._report import Report
 
@@ -34,7 +34,7 @@ def fuse(model: Any) -> Any:
     _require_callable("model", model)
     warn = _WarnOnce()
     if _is_a_keras_layer(model):
-        from tf_fused.layers._fuse import fuse_layers
+        from tf_fused.frontends._keras3 import fuse_layers
 
         return fuse_layers(model, lambda call: _fusing(call, warn))
     if isinstance(model, _private.FunctionWithTwin):
