@@ -1,0 +1,5 @@
+from absl import app
+
+from .command import main
+
+app.run(main)
