@@ -305,11 +305,39 @@ def test_padded_positions_keep_their_results(make, dropout):
     assert_close(tf_fused.fuse(model)(batch), expected)
 
 
-def test_it_warns_of_an_unbuilt_model_and_refuses_other_objects(caplog):
-    tf_fused.fuse(keras.Sequential([keras.layers.Dense(1)], name="early"))
-    assert "early is not built" in caplog.text
-    with pytest.raises(TypeError, match="model is a Module"):
-        tf_fused.fuse(tf.Module())
+class MakesLayersLate(keras.layers.Layer):
+    def __init__(self, depth):
+        super().__init__()
+        self.depth = depth
+
+    def build(self, shape):
+        if self.depth:
+            self.inner = MakesLayersLate(self.depth - 1)
+        else:
+            self.inner = keras.layers.AdditiveAttention(use_scale=False)
+
+    def call(self, x):
+        return self.inner(x if self.depth else [x, x])
+
+
+def test_layers_that_are_made_after_fuse_are_switched_too(caplog):
+    model, x = tf_fused.fuse(MakesLayersLate(1)), random(2, 5, 8)
+    assert fused_ops(model, x) == ["AdditiveScores"]
+    sequence = tf_fused.fuse(keras.Sequential())
+    sequence.add(MakesLayersLate(0))
+    assert fused_ops(sequence, x) == ["AdditiveScores"]
+    assert not caplog.records
+
+
+def test_a_model_with_nothing_to_fuse_is_warned_of_once_when_all_of_it_is_traced(caplog):
+    part, x = keras.Sequential([keras.Input((5, 8)), keras.layers.Dense(8)]), random(2, 5, 8)
+    model = tf_fused.fuse(keras.Sequential([keras.Input((5, 8)), part], name="plain"))
+    model(x)
+    assert fused_ops(part, x) == []
+    assert not caplog.records
+    for batch in (x, x[:1]):
+        fused_ops(model, batch)
+    assert caplog.messages == ["fuse found nothing to fuse in plain, which runs as before"]
 
 
 def test_an_export_on_the_reference_backend_has_stock_ops_only(tmp_path):

@@ -1,47 +1,47 @@
-"""`fuse` for Keras: turns attention layers into their stand-ins, and watches all others' calls."""
+"""`fuse` for Keras 3: turns attention layers into their stand-ins, and watches the others."""
 
 from __future__ import annotations
 
+import functools
 import inspect
-import logging
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import keras
 
 from tf_fused import layers
+from tf_fused.frontends import _layers
+from tf_fused.frontends._tracing import Warnings
 from tf_fused.layers._stand_in import StandIn
 
-_LOGGER = logging.getLogger("tf_fused")
 _STAND_INS = (layers.MultiHeadAttention, layers.GroupQueryAttention, layers.AdditiveAttention)
-# Where Keras, and KerasHub for the last, keep a model's traces.
-_TRACES = ("train_function", "test_function", "predict_function", "generate_function")
 
 
-def fuse_layers(model: keras.layers.Layer, fusing: Callable[[Any], Any]) -> keras.layers.Layer:
-    """`fusing` wraps a call, so that the attention which it traces is rewritten."""
-    for layer in model._flatten_layers():
+def fuse_layers(model: keras.layers.Layer) -> None:
+    warnings = Warnings(model.name)
+    treated: weakref.WeakValueDictionary[int, keras.layers.Layer] = weakref.WeakValueDictionary()
+
+    def treat(layer: keras.layers.Layer) -> None:
+        treated[id(layer)] = layer
         stand_in = _stand_in_for(layer)
         if stand_in and _can_switch(layer, stand_in):
             _switch(layer, _fused_class(type(layer), stand_in))
-        # Not the model alone, since `generate` and the like call its layers directly.
-        if (layer is model or _may_attend(layer)) and not hasattr(layer.call, "is_fusing"):
-            call = fusing(layer.call)
-            call.is_fusing = True
-            object.__setattr__(layer, "call", call)
+        if isinstance(layer, StandIn):
+            warnings.saw_a_candidate()
+        if layer is model or _layers.may_attend(layer, "keras", bool(layer._layers)):
+            on_report = warnings.on_whole if layer is model else warnings.on_part
+            # Each call first treats the sublayers that are new, as those that `build` has made.
+            _layers.watch_call(layer, on_report, functools.partial(treat_sublayers, layer))
         if isinstance(layer, keras.Model):
-            _forget_traces(layer)
-    if not model.built and not isinstance(model, StandIn):
-        _LOGGER.warning(
-            "%s is not built, so layers that it has yet to make are fused only in graphs",
-            model.name,
-        )
-    return model
+            _layers.forget_traces(layer)
+        treat_sublayers(layer)
 
+    def treat_sublayers(layer: keras.layers.Layer) -> None:
+        for sublayer in layer._layers:
+            if id(sublayer) not in treated:
+                treat(sublayer)
 
-def _may_attend(layer: keras.layers.Layer) -> bool:
-    is_builtin = type(layer).__module__.startswith("keras.")
-    return not is_builtin or bool(layer._layers) or isinstance(layer, keras.layers.Attention)
+    treat(model)
 
 
 def _stand_in_for(layer: keras.layers.Layer) -> type[StandIn] | None:
@@ -84,9 +84,3 @@ def _switch(layer: keras.layers.Layer, fused_class: type) -> None:
     # Keras binds arguments by the signature that it saw at construction.
     layer._call_signature = inspect.signature(layer.call)
     layer.call_signature_parameters = list(layer._call_signature.parameters)
-
-
-def _forget_traces(model: keras.Model) -> None:
-    for name in _TRACES:
-        if getattr(model, name, None) is not None:
-            setattr(model, name, None)

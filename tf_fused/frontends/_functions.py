@@ -1,0 +1,112 @@
+"""`fuse` for functions, methods and every other callable that is not a Keras layer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fused._backend import is_reference
+from tf_fused.frontends import _libraries, _private
+from tf_fused.frontends._tracing import Warnings, fusing, without_wrappers
+
+
+class FusedFunction(_private.FunctionWithTwin):
+    """A `tf.function` whose traces are rewritten, except under the reference backend."""
+
+    # The object that `fuse` was given, whose public attributes stay within reach.
+    _original: Any = None
+    # Whether `fuse` made a `tf.function` of a `call` that was not one.
+    _is_a_plain_call = False
+    # Whether a call runs the Python function in place, as Keras would have.
+    _is_inlined = False
+
+    def uses_twin(self) -> bool:
+        return is_reference()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_inlined:
+            method = _private.python_function_of(self)
+            if tf.inside_function():
+                method = _private.converted_like_the_caller(method)
+            return method(*args, **kwargs)
+        if args and self._is_under_a_method_of(args[0]):
+            return self.__get__(args[0], type(args[0]))(*args[1:], **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def _is_under_a_method_of(self, instance: object) -> bool:
+        """A `@tf.function` above `@fuse` passes the instance as an argument, and binds nothing."""
+        methods = (vars(owner).get(self.__name__) for owner in type(instance).__mro__)
+        return any(isinstance(x, _private.Function) and x.python_function is self for x in methods)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        method = super().__get__(instance, owner)
+        # Keras masks, `add_loss` and an inherited `training` do not pass through a `tf.function`.
+        if self._is_a_plain_call and _libraries.is_keras_layer(instance):
+            method._is_inlined = True
+        return method
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._original, name):
+            raise AttributeError(f"the fused function {self.name} has no attribute {name!r}")
+        return getattr(self._original, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is fused anew, since this function's closures and traces hold the old weights."""
+        wrapper: Any = _private.python_function_of(self)
+        if wrapper is not self.python_function:
+            return getattr, (wrapper.__self__, self.__name__)
+        original = None if isinstance(self._original, _private.Function) else self._original
+        return _fused_copy, (without_wrappers(wrapper), _private.options_of(self), original)
+
+
+def fuse_callable(target: Callable[..., Any]) -> FusedFunction:
+    if isinstance(target, FusedFunction):
+        return target
+    return _fused(*unwrapped(target), target)
+
+
+def is_traced(call: object) -> bool:
+    """Whether calling `call` runs a graph of its own."""
+    is_inlined = isinstance(call, FusedFunction) and call._is_inlined
+    return isinstance(call, _private.Function) and not is_inlined
+
+
+def unwrapped(target: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Returns what to trace in place of `target`, and the options of `tf.function` to use."""
+    if type(target) in (_private.Function, FusedFunction):
+        return _private.python_function_of(target), _private.options_of(target)
+    if isinstance(target, _private.Function):
+        # A subclass, such as that of loaded functions, may do more than trace its Python function.
+        return target, _private.options_of(target)
+    if isinstance(target, tf.types.experimental.ConcreteFunction):
+        # The original takes every shape that fits its signature without another trace.
+        return target, {"reduce_retracing": True}
+    instance: Any = target
+    if not inspect.isclass(instance) and isinstance(instance.__call__, _private.Function):
+        return unwrapped(instance.__call__)
+    return target, {}
+
+
+def as_function(wrapper: Callable[..., Any], options: dict[str, Any]) -> FusedFunction:
+    """`wrapper` comes from `fusing`."""
+    return _private.decorate(wrapper, FusedFunction(wrapper, wrapper.__name__, **options))
+
+
+def _fused_copy(function: Any, options: dict[str, Any], original: Any) -> FusedFunction:
+    """Pickle restores a method by its name, which may give a `tf.function` again."""
+    return _fused(unwrapped(function)[0], options, original)
+
+
+def _fused(function: Callable[..., Any], options: dict[str, Any], original: Any) -> FusedFunction:
+    named = function if original is None else original
+    warnings = Warnings(getattr(named, "__qualname__", type(named).__name__))
+    fused = as_function(fusing(function, warnings.on_whole), options)
+    fused._original = original
+    fused._is_a_plain_call = inspect.isfunction(original) and original.__name__ == "call"
+    for attribute in ("__module__", "__qualname__"):
+        if hasattr(function, attribute):
+            setattr(fused, attribute, getattr(function, attribute))
+    return fused

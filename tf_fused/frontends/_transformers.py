@@ -1,0 +1,145 @@
+"""Lets the eager `generate` of the package `transformers` reach the kernels.
+
+Its loop calls the model eagerly for each token, and only traces are rewritten. So the loop stays
+as it is, and each call that it makes of the model or its encoder runs a trace. A trace leaves the
+batch size and the lengths open, so two or three serve every prompt.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fused._backend import is_reference
+from tf_fused.frontends._tracing import is_wrapper, standing_for, without_wrappers
+
+# The families whose code is tested to compute the same in such a trace as it does eagerly.
+FAMILIES = ("bart", "gpt2", "t5", "whisper")
+# The axes that a trace leaves open in each argument. In any other, the batch axis alone is open.
+_OPEN_AXES: dict[str, tuple[int, ...]] = {"past_key_values": (-4, -2), "encoder_outputs": (0, 1)}
+_SETTINGS = (bool, int, float, str)
+_PARTS = (tf.Module, tf.Variable, tf.Tensor, types.FunctionType, types.MethodType)
+
+
+def trace_steps_of_generate(model: Any) -> None:
+    """Does nothing unless `model` generates, and is of one of `FAMILIES`."""
+    is_known = type(model).__module__.startswith(
+        tuple(f"transformers.models.{x}." for x in FAMILIES)
+    )
+    if not (is_known and hasattr(model, "generate") and model.can_generate()):
+        return
+    if is_wrapper(model.generate):
+        return
+    steps = _Steps(model)
+    for layer in [model, model.get_encoder()] if model.config.is_encoder_decoder else [model]:
+        if inspect.ismethod(layer.call):
+            object.__setattr__(layer, "call", steps.tracing(layer.call))
+    object.__setattr__(model, "generate", steps.around(model.generate))
+
+
+class _Steps:
+    """The traces of one model's calls, which are used only during its eager `generate`."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._thread = threading.local()
+        self._functions: dict[Callable[..., Any], Any] = {}
+        self._state: list[Any] = []
+
+    def around(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+        def generating(*args: Any, **kwargs: Any) -> Any:
+            if not (tf.executing_eagerly() and self._may_trace()):
+                return generate(*args, **kwargs)
+            if not _is_same(self._state, _state_of(self._model)):
+                self._functions = {}
+            self._thread.is_generating = True
+            try:
+                return generate(*args, **kwargs)
+            finally:
+                self._thread.is_generating = False
+                # Taken afterwards, because a first call builds layers.
+                self._state = _state_of(self._model)
+
+        return standing_for(generate, generating)
+
+    def tracing(self, call: types.MethodType) -> Callable[..., Any]:
+        def step(_layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if tf.executing_eagerly() and getattr(self._thread, "is_generating", False):
+                return self._run_traced(call, args, kwargs)
+            return call(*args, **kwargs)
+
+        return types.MethodType(standing_for(call.__func__, step), call.__self__)
+
+    def _may_trace(self) -> bool:
+        """A layer of the user's may have effects in Python, which a trace would not repeat."""
+        if tf.config.functions_run_eagerly() or is_reference():
+            return False
+        return not self._model.run_eagerly and all(map(_is_stock, self._model._flatten_layers()))
+
+    def _run_traced(
+        self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if call not in self._functions:
+
+            def with_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+                return call(*args, **kwargs)
+
+            self._functions[call] = tf.function(with_arguments)
+        args, kwargs = tf.nest.map_structure(_as_tensor, (args, kwargs))
+        specs = _specs_of("", args), {name: _specs_of(name, x) for name, x in kwargs.items()}
+        return self._functions[call].get_concrete_function(*specs)(args, kwargs)
+
+
+def _as_tensor(value: Any) -> Any:
+    return tf.convert_to_tensor(value) if isinstance(value, np.ndarray) else value
+
+
+def _specs_of(name: str, argument: Any) -> Any:
+    def spec_of(value: Any) -> Any:
+        if not isinstance(value, tf.Tensor):
+            return value
+        if name.endswith("head_mask"):
+            return tf.TensorSpec.from_tensor(value)
+        shape: list[int | None] = list(value.shape)
+        open_axes = _OPEN_AXES.get(name, (0,) if shape else ())
+        # A decoding step has one token, for which the models take a shorter way.
+        if (not value.dtype.is_floating or "mask" in name) and shape[1:] not in ([], [1]):
+            open_axes = tuple(range(len(shape)))
+        for axis in open_axes:
+            shape[axis] = None
+        return tf.TensorSpec(shape, value.dtype)
+
+    return tf.nest.map_structure(spec_of, argument)
+
+
+def _is_stock(layer: Any) -> bool:
+    """Whether all of the layer's code, and of its activations, is a library's."""
+    functions = [x for x in vars(layer).values() if inspect.isfunction(x) or inspect.ismethod(x)]
+    owners = [type(layer), *map(without_wrappers, functions)]
+    return all(
+        x.__module__.startswith(("transformers.", "tf_keras.", "tensorflow.")) for x in owners
+    )
+
+
+def _state_of(model: Any) -> list[Any]:
+    """All that a trace takes as fixed: each layer's settings, variables and sublayers."""
+    state: list[Any] = [repr(vars(model.config))]
+    for layer in model._flatten_layers():
+        state += [layer, layer.dtype_policy.name]
+        for name, value in vars(layer).items():
+            if not name.startswith("_") and isinstance(value, _SETTINGS + _PARTS):
+                state += [name, value]
+    return state
+
+
+def _is_same(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(
+        x is y or (isinstance(x, _SETTINGS) and type(x) is type(y) and x == y)
+        for x, y in zip(old, new, strict=True)
+    )
