@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_fused import _conversion as convert
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike
+from tf_fused._hiding import Hiding
 from tf_fused._recomputation import guarded, seed_for_both_passes
 
 UNBOUNDED = -1
@@ -22,18 +23,19 @@ def attention(
     value: TensorLike,
     biases: Any,
     *,
-    mask: TensorLike | None,
-    scale: float | None,
-    causal: bool,
-    query_offset: TensorLike,
-    dropout_rate: float,
-    seed: TensorLike | None,
-    window: Any,
-    segment_ids: Any,
-    relative_bias: TensorLike | None,
-    soft_cap: float | None,
-    sinks: TensorLike | None,
-    return_logsumexp: bool,
+    mask: TensorLike | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    query_offset: TensorLike = 0,
+    dropout_rate: float = 0.0,
+    seed: TensorLike | None = None,
+    window: Any = None,
+    segment_ids: Any = None,
+    relative_bias: TensorLike | None = None,
+    soft_cap: float | None = None,
+    sinks: TensorLike | None = None,
+    return_logsumexp: bool = False,
+    hiding: Hiding | None = None,
 ) -> Arguments:
     query, key, value = convert.to_floats({"query": query, "key": key, "value": value})
     rate = convert.to_real("dropout_rate", dropout_rate)
@@ -66,6 +68,24 @@ def attention(
         "window": [] if window is None else _window(window),
         "soft_cap": "" if soft_cap is None else repr(_soft_cap(soft_cap)),
         "with_logsumexp": convert.to_flag("return_logsumexp", return_logsumexp),
+        **_hiding(hiding, query.dtype),
+    }
+
+
+def _hiding(hiding: Hiding | None, dtype: tf.DType) -> Arguments:
+    if hiding is None:
+        inputs: Arguments = {"hidden_biases": [], "ceiling": [], "faint": []}
+        return inputs | {"hidden_adds": False, "hidden_zeroes": False}
+    wide = convert.accumulator_of(dtype)
+    ceiling, faint = convert.to_typed("ceiling", hiding.ceiling, (wide,), wide), hiding.faint
+    return {
+        "hidden_biases": [
+            _term(f"hidden_biases[{i}]", bias, dtype) for i, bias in enumerate(hiding.biases)
+        ],
+        "ceiling": [tf.stop_gradient(ceiling)],
+        "faint": [] if faint is None else [convert.to_typed("faint", faint, (tf.bool,))],
+        "hidden_adds": convert.to_flag("adds", hiding.adds),
+        "hidden_zeroes": convert.to_flag("zeroes", hiding.zeroes),
     }
 
 

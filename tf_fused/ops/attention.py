@@ -7,9 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused import _attention_arguments, _recomputation, reference
+from tf_fused import _attention_arguments, _recomputation
 from tf_fused._backend import stock_attention_wins, uses_native_kernels
 from tf_fused._conversion import TensorLike, accumulator_of, to_floats
+from tf_fused._hiding import Hiding
 from tf_fused._library import raw_ops
 from tf_fused._private import unconverted
 from tf_fused.ops import _higher_derivatives as higher
@@ -21,8 +22,18 @@ from tf_fused.ops._gradients import (
     named_inputs,
 )
 from tf_fused.reference._attention import attend
+from tf_fused.reference._attention import attention_with_hiding as reference_with_hiding
 
-_ATTRIBUTES = ("scale", "causal", "dropout_rate", "window", "soft_cap", "with_logsumexp")
+_ATTRIBUTES = (
+    "scale",
+    "causal",
+    "dropout_rate",
+    "window",
+    "soft_cap",
+    "with_logsumexp",
+    "hidden_adds",
+    "hidden_zeroes",
+)
 
 
 @unconverted
@@ -94,16 +105,31 @@ def attention(
         "sinks": sinks,
         "return_logsumexp": return_logsumexp,
     }
+    return attention_with_hiding(query, key, value, biases, hiding=None, name=name, **options)
+
+
+@unconverted
+def attention_with_hiding(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    biases: TensorLike | Sequence[TensorLike | None] = (),
+    *,
+    hiding: Hiding | None,
+    name: str | None = None,
+    **options: Any,
+) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+    """`attention`, with its options, in which `hiding` says what becomes of hidden keys."""
     query, key, value = to_floats({"query": query, "key": key, "value": value})
     logits_shape = [*query.shape[:-1], *key.shape[-3:-2]]
     if stock_attention_wins(query.dtype, logits_shape) or not uses_native_kernels(
         "attention", query, key, value
     ):
-        return reference.attention(query, key, value, biases, **options, name=name)
-    arguments = _attention_arguments.attention(query, key, value, biases, **options)
+        return reference_with_hiding(query, key, value, biases, hiding=hiding, name=name, **options)
+    arguments = _attention_arguments.attention(query, key, value, biases, hiding=hiding, **options)
     accumulator = accumulator_of(arguments["query"].dtype)
     results = raw_ops.tf_fused_attention(**arguments, Taccumulator=accumulator, name=name)
-    if not return_logsumexp:
+    if not arguments["with_logsumexp"]:
         return results.output
     # The first statistic carries the whole gradient of the log-sum-exp.
     largest, total = tf.unstack(results.statistics, 2, -1)

@@ -3,12 +3,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_fused import _attention_arguments
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike
+from tf_fused._hiding import Hiding
 from tf_fused._private import unconverted
 from tf_fused._shapes import (
     Size,
@@ -47,28 +49,47 @@ def attention(
     name: str | None = None,
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
     """`tf_fused.attention` in stock ops."""
+    return attention_with_hiding(
+        query,
+        key,
+        value,
+        biases,
+        mask=mask,
+        scale=scale,
+        causal=causal,
+        query_offset=query_offset,
+        dropout_rate=dropout_rate,
+        seed=seed,
+        window=window,
+        segment_ids=segment_ids,
+        relative_bias=relative_bias,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        return_logsumexp=return_logsumexp,
+        hiding=None,
+        name=name,
+    )
+
+
+@unconverted
+def attention_with_hiding(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    biases: TensorLike | Sequence[TensorLike | None] = (),
+    *,
+    hiding: Hiding | None,
+    name: str | None = None,
+    **options: Any,
+) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+    """`attention`, in which `hiding` says what becomes of hidden keys. It skips none of them."""
     with tf.name_scope(name or "attention"):
         arguments = _attention_arguments.attention(
-            query,
-            key,
-            value,
-            biases,
-            mask=mask,
-            scale=scale,
-            causal=causal,
-            query_offset=query_offset,
-            dropout_rate=dropout_rate,
-            seed=seed,
-            window=window,
-            segment_ids=segment_ids,
-            relative_bias=relative_bias,
-            soft_cap=soft_cap,
-            sinks=sinks,
-            return_logsumexp=return_logsumexp,
+            query, key, value, biases, hiding=hiding, **options
         )
         check("Attention", arguments)
         results = _attend(arguments)
-        return tuple(results) if return_logsumexp else results[0]
+        return tuple(results) if arguments["with_logsumexp"] else results[0]
 
 
 def attend(arguments: Arguments) -> list[tf.Tensor]:
@@ -91,7 +112,7 @@ def attend(arguments: Arguments) -> list[tf.Tensor]:
         name: batched(arguments[name], *_split_shape(arguments[name])[1])
         for name in ("query", "key", "value")
     }
-    for name in ("biases", "mask"):
+    for name in ("biases", "hidden_biases", "mask"):
         ranked[name] = [batched(x, heads, queries, keys) for x in arguments[name]]
     for name, tail in ("query_offset", []), ("query_ids", [queries]), ("key_ids", [keys]):
         ranked[name] = [batched(x, *tail) for x in arguments[name]]
@@ -131,37 +152,54 @@ def _attend(arguments: Arguments) -> list[tf.Tensor]:
     def like_logits(name: str, term: tf.Tensor) -> tf.Tensor:
         return tf.reshape(expand(name, term, logits_shape), as_shape([batch, heads, queries, keys]))
 
+    def each_bias(name: str) -> list[tf.Tensor]:
+        biases = enumerate(arguments[name])
+        return [like_logits(f"{name}[{i}]", tf.cast(bias, q.dtype)) for i, bias in biases]
+
     q, k, v = (_per_query_head(x, batch, heads) for x in (query, key, value))
     positions = Positions(arguments, leading, queries, keys)
     rules = positions.visibility()
     # Where queries differ in what they see, it is not enough to clear the keys that none sees.
     isolates = bool(rules) or any(x.shape[-2:-1].num_elements() != 1 for x in arguments["mask"])
     rules += [like_logits("mask", mask) for mask in arguments["mask"]]
+    # Hidden keys that stay in the softmax may keep their products, and their weights.
+    stays = bool(rules and arguments["hidden_biases"])
+    hides_products = bool(rules) and not (stays and arguments["hidden_adds"])
+    hides_values = bool(rules) and (not stays or arguments["hidden_zeroes"])
+    zero = tf.zeros([], q.dtype)
     visible = None
     if rules:
         visible = functools.reduce(tf.logical_and, rules)
         visible = tf.broadcast_to(visible, as_shape([batch, heads, queries, keys]))
         # A weight of zero would not cancel a NaN in a hidden key or query.
         seen = tf.expand_dims(tf.reduce_any(visible, -2), -1)
-        k, v = (tf.where(seen, x, tf.zeros([], x.dtype)) for x in (k, v))
-        q = tf.where(tf.reduce_any(visible, -1, keepdims=True), q, tf.zeros([], q.dtype))
+        if hides_products:
+            k = tf.where(seen, k, zero)
+            q = tf.where(tf.reduce_any(visible, -1, keepdims=True), q, zero)
+        if hides_values:
+            v = tf.where(seen, v, zero)
+    isolates_products, isolates_values = isolates and hides_products, isolates and hides_values
 
     if arguments["scale"]:
         scale = tf.constant(float(arguments["scale"]), q.dtype)
     else:
         scale = tf.cast(1 / tf.sqrt(tf.maximum(tf.cast(key_size, tf.float64), 1.0)), q.dtype)
-    logits = (_isolation.products(q, k) if isolates else tf.matmul(q, k, transpose_b=True)) * scale
+    logits = _isolation.products(q, k) if isolates_products else tf.matmul(q, k, transpose_b=True)
+    logits *= scale
     if arguments["soft_cap"]:
         cap = float(arguments["soft_cap"])
-        if isolates:
+        if isolates_products:
             # The slope at a hidden NaN would be NaN.
-            logits = tf.where(visible, logits, tf.zeros([], q.dtype))
+            logits = tf.where(visible, logits, zero)
         logits = cap * tf.tanh(logits / cap)
-    for table in arguments["relative_bias"]:
-        logits += positions.look_up(tf.cast(table, q.dtype), heads)
-    for i, bias in enumerate(arguments["biases"]):
-        logits += like_logits(f"biases[{i}]", tf.cast(bias, q.dtype))
-    if visible is not None:
+    # The product comes last, so that biases which cancel do not round it away.
+    tables = [positions.look_up(tf.cast(x, q.dtype), heads) for x in arguments["relative_bias"]]
+    if terms := each_bias("biases") + tables:
+        logits += functools.reduce(tf.add, terms)
+    if stays:
+        fill = functools.reduce(tf.add, each_bias("hidden_biases"))
+        logits = tf.where(visible, logits, fill if hides_products else fill + logits)
+    elif visible is not None:
         logits = tf.where(visible, logits, tf.constant(-math.inf, q.dtype))
 
     weights, sees_nothing = _softmax(logits)
@@ -169,11 +207,13 @@ def _attend(arguments: Arguments) -> list[tf.Tensor]:
     if sinks or arguments["with_logsumexp"]:
         share, sums = _share_and_logsumexp(logits, sinks[0][:, None, None] if sinks else None)
         weights = weights * share if sinks else weights
+    if stays and hides_values:
+        weights = tf.where(visible, weights, zero)
     if rate := float(arguments["dropout_rate"]):
         kept = kept_weights(seeds[0], [batch, heads, queries, keys], rate)
-        weights = tf.where(kept, weights / (1 - rate), tf.zeros([], q.dtype))
-    output = _isolation.weighted_values(weights, v, visible) if isolates else weights @ v
-    output = tf.where(sees_nothing, tf.zeros([], q.dtype), output)
+        weights = tf.where(kept, weights / (1 - rate), zero)
+    output = _isolation.weighted_values(weights, v, visible) if isolates_values else weights @ v
+    output = tf.where(sees_nothing, zero, output)
     output = tf.cast(tf.transpose(output, [0, 2, 1, 3]), query.dtype)
     results = [tf.reshape(output, as_shape([*leading, queries, heads, value_size]))]
     if arguments["with_logsumexp"]:

@@ -18,7 +18,7 @@ enum class TypeRule {
 };
 
 // Of what SavedModels hold of the ops.
-inline constexpr int kFormatVersion = 2;
+inline constexpr int kFormatVersion = 4;
 
 enum class Arity { kOne, kOptional, kList };
 
@@ -72,7 +72,7 @@ struct AttributeValue {
   double RealOr(double fallback) const;
 };
 
-inline constexpr int kMaxArguments = 16;
+inline constexpr int kMaxArguments = 20;
 
 // One use of an op. Each field is indexed like the op's signature.
 struct Call {

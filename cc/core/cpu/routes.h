@@ -40,6 +40,9 @@
   X(ScatteredIds, "attention: an id in several runs")                       \
   X(SoftCap, "attention: soft cap")                                         \
   X(RelativeBias, "attention: relative bias")                               \
+  X(FaintKeys, "attention: faint keys")                                     \
+  X(ExactRows, "attention: rows that weigh hidden or faint keys")           \
+  X(HiddenProducts, "attention: products in such rows")                     \
   X(RowGradients, "attention backward: sinks, and biases of whole rows")    \
   X(BiasInPlace, "attention: a bias read in place")                         \
   X(BiasCopied, "attention: a bias copied first")                           \

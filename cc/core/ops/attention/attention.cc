@@ -19,9 +19,13 @@ struct Sizes {
   Shape Statistics() const { return leading.Append({queries, heads, 2}); }
 };
 
-const Tensor* Option(const Call& call, Options option) {
-  return call.optional_input(call.inputs.size() - kOptionCount + option);
+int PositionOf(const Call& call, Options option) {
+  return call.inputs.size() - kOptionCount + option;
 }
+const Tensor* Option(const Call& call, Options option) {
+  return call.optional_input(PositionOf(call, option));
+}
+Span<Tensor> HiddenBiases(const Call& call) { return call.inputs[PositionOf(call, kHiddenBiases)]; }
 
 Status CheckOperands(const Call& call, Sizes& sizes) {
   const Shape& query = call.input(kQuery).shape;
@@ -64,25 +68,50 @@ Status CheckTermType(const Call& call, Name name, const Tensor& term) {
   return {};
 }
 
+Status CheckBiases(const Call& call, const char* name, Span<Tensor> biases, const Shape& logits) {
+  for (int i = 0; i < biases.size(); ++i) {
+    TF_FUSED_TRY(CheckTermType(call, Entry{name, i}, biases[i]));
+    TF_FUSED_REQUIRE(Broadcasts(biases[i].shape, logits), Entry{name, i}, " has shape ",
+                     biases[i].shape,
+                     ", but must broadcast to the logits [..., H, Lq, Lk] = ", logits);
+  }
+  return {};
+}
+
+Status CheckMask(const char* name, const Tensor* mask, const Shape& logits) {
+  if (!mask) return {};
+  const int rank = mask->shape.rank();
+  TF_FUSED_REQUIRE(rank == 1 || rank == 2 || rank == logits.rank(), name, " has shape ",
+                   mask->shape, ", but must have rank 1, 2 or that of the logits ", logits,
+                   "; give a [B, Lq, Lk] mask its head axis with mask[:, None]");
+  TF_FUSED_REQUIRE(Broadcasts(mask->shape, logits), name, " has shape ", mask->shape,
+                   ", but must broadcast to the logits [..., H, Lq, Lk] = ", logits);
+  return {};
+}
+
 Status CheckBiasesAndMask(const Call& call, const Shape& logits) {
   const Span<Tensor> biases = call.inputs[kBiases];
   TF_FUSED_REQUIRE(biases.size() <= kMaxBiases, "biases holds ", biases.size(),
                    " tensors, but the limit is ", kMaxBiases);
-  for (int i = 0; i < biases.size(); ++i) {
-    TF_FUSED_TRY(CheckTermType(call, Entry{"biases", i}, biases[i]));
-    TF_FUSED_REQUIRE(Broadcasts(biases[i].shape, logits), Entry{"biases", i}, " has shape ",
-                     biases[i].shape,
-                     ", but must broadcast to the logits [..., H, Lq, Lk] = ", logits);
-  }
-  if (const Tensor* mask = call.optional_input(kMask)) {
-    const int rank = mask->shape.rank();
-    TF_FUSED_REQUIRE(rank == 1 || rank == 2 || rank == logits.rank(), "mask has shape ",
-                     mask->shape, ", but must have rank 1, 2 or that of the logits ", logits,
-                     "; give a [B, Lq, Lk] mask its head axis with mask[:, None]");
-    TF_FUSED_REQUIRE(Broadcasts(mask->shape, logits), "mask has shape ", mask->shape,
-                     ", but must broadcast to the logits [..., H, Lq, Lk] = ", logits);
-  }
-  return {};
+  TF_FUSED_TRY(CheckBiases(call, "biases", biases, logits));
+  return CheckMask("mask", call.optional_input(kMask), logits);
+}
+
+Status CheckHiding(const Call& call, const Shape& logits) {
+  const Span<Tensor> biases = HiddenBiases(call);
+  const int count = call.inputs[kBiases].size() + biases.size();
+  TF_FUSED_REQUIRE(count <= kMaxBiases, "biases and hidden_biases hold ", count,
+                   " tensors, but the limit is ", kMaxBiases);
+  TF_FUSED_TRY(CheckBiases(call, "hidden_biases", biases, logits));
+  TF_FUSED_TRY(CheckMask("faint", Option(call, kFaint), logits));
+  const Tensor* ceiling = Option(call, kCeiling);
+  TF_FUSED_REQUIRE(ceiling || (biases.empty() && !Option(call, kFaint)),
+                   "ceiling is missing, but hidden_biases and faint need one");
+  if (!ceiling) return {};
+  const DType accumulator = AccumulatorOf(call.input(kQuery).dtype);
+  TF_FUSED_REQUIRE(ceiling->dtype == accumulator, "ceiling has type ", ceiling->dtype,
+                   ", but must be ", accumulator);
+  return RequireShape("ceiling", *ceiling, {});
 }
 
 Status CheckOptions(const Call& call, const Shape& leading) {
@@ -149,6 +178,7 @@ Status CheckLogitOptions(const Call& call, const Sizes& sizes) {
 Status CheckInputs(const Call& call, Sizes& sizes) {
   TF_FUSED_TRY(CheckOperands(call, sizes));
   TF_FUSED_TRY(CheckBiasesAndMask(call, sizes.Logits()));
+  TF_FUSED_TRY(CheckHiding(call, sizes.Logits()));
   TF_FUSED_TRY(CheckVisibility(call, sizes));
   TF_FUSED_TRY(CheckLogitOptions(call, sizes));
   return CheckOptions(call, sizes.leading);
@@ -199,7 +229,10 @@ LogitTerm BroadcastOwnAxis(const Tensor* tensor, const Shape& ones, int logits_r
   {"query_ids", TypeRule::kIndex, Arity::kOptional, 2},            \
       {"key_ids", TypeRule::kIndex, Arity::kOptional, 2},          \
       {"relative_bias", TypeRule::kAnyFloat, Arity::kOptional, 2}, \
-      {"sinks", TypeRule::kAnyFloat, Arity::kOptional, 2}
+      {"sinks", TypeRule::kAnyFloat, Arity::kOptional, 2},         \
+      {"hidden_biases", TypeRule::kAnyFloat, Arity::kList, 4},     \
+      {"ceiling", TypeRule::kAnyFloat, Arity::kOptional, 4},       \
+      {"faint", TypeRule::kBool, Arity::kOptional, 4}
 
 constexpr Input kInputs[] = {TF_FUSED_OPERANDS, TF_FUSED_OPTIONS};
 constexpr Input kGradientInputs[] = {TF_FUSED_OPERANDS,
@@ -214,14 +247,17 @@ constexpr Output kGradients[] = {GradientOf(kQuery, "dquery"),
                                  GradientOf(kValue, "dvalue"),
                                  GradientOf(kBiases, "dbiases"),
                                  GradientOf(kDLogSumExp + 1 + kRelativeBias, "drelative_bias"),
-                                 GradientOf(kDLogSumExp + 1 + kSinks, "dsinks")};
+                                 GradientOf(kDLogSumExp + 1 + kSinks, "dsinks"),
+                                 GradientOf(kDLogSumExp + 1 + kHiddenBiases, "dhidden_biases")};
 constexpr Attribute kAttributes[] = {{"scale", AttributeKind::kReal},
                                      {"causal", AttributeKind::kBool},
                                      {"dropout_rate", AttributeKind::kReal},
                                      {"window", AttributeKind::kIntegers, 2},
                                      {"soft_cap", AttributeKind::kReal, 2},
                                      // Whether the statistics are a result too, with a gradient.
-                                     {"with_logsumexp", AttributeKind::kBool, 2}};
+                                     {"with_logsumexp", AttributeKind::kBool, 2},
+                                     {"hidden_adds", AttributeKind::kBool, 4},
+                                     {"hidden_zeroes", AttributeKind::kBool, 4}};
 
 }  // namespace
 
@@ -247,6 +283,9 @@ Problem::Problem(const Call& call) {
   const int rank = query.rank();
   for (const Tensor& bias : call.inputs[kBiases])
     biases.push_back(Broadcast(bias, bias.shape, rank));
+  own_biases = biases.size();
+  for (const Tensor& bias : HiddenBiases(call)) biases.push_back(Broadcast(bias, bias.shape, rank));
+  if (const Tensor* given = Option(call, kFaint)) faint = Broadcast(*given, given->shape, rank);
   for (const Tensor& given : call.inputs[kMask]) mask = Broadcast(given, given.shape, rank);
   query_ids = BroadcastOwnAxis(Option(call, kQueryIds), {1, 1}, rank);
   key_ids = BroadcastOwnAxis(Option(call, kKeyIds), {1, 1}, rank);
@@ -255,6 +294,12 @@ Problem::Problem(const Call& call) {
   if (const Tensor* given = Option(call, kSinks)) sinks = Broadcast(*given, {heads, 1, 1}, rank);
   query_offset = call.optional_input(kQueryOffset);
   seed = call.optional_input(kSeed);
+  ceiling = Option(call, kCeiling);
+  if (biases.size() > own_biases && keys > 0 &&
+      (mask.tensor || window.bounded() || key_ids.tensor)) {
+    hiding = {true, call.attributes[kHiddenAdds].integer != 0,
+              call.attributes[kHiddenZeroes].integer != 0};
+  }
 }
 
 int64_t Problem::BatchOffset(const LogitTerm& term, int64_t batch) const {

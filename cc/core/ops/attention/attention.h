@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cc/core/base/op.h"
+#include "cc/core/ops/attention/hiding.h"
 #include "cc/core/ops/attention/visibility.h"
 
 namespace tf_fused::attention {
@@ -21,13 +22,32 @@ enum Inputs {
   kDLogSumExp,
 };
 // Both ops' inputs end with these.
-enum Options { kQueryIds, kKeyIds, kRelativeBias, kSinks, kOptionCount };
+enum Options {
+  kQueryIds,
+  kKeyIds,
+  kRelativeBias,
+  kSinks,
+  kHiddenBiases,
+  kCeiling,
+  kFaint,
+  kOptionCount
+};
 // The statistics are [..., Lq, H, 2]: each row's largest logit, and its sum of exp(logit - that).
 // Kept apart, neither can swallow the other. A sink counts as a logit.
 enum Outputs { kOutput, kStatistics };
-enum Gradients { kDQuery, kDKey, kDValue, kDBiases, kDRelativeBias, kDSinks };
-enum Attributes { kScale, kCausal, kDropoutRate, kWindow, kSoftCap, kWithLogSumExp };
+enum Gradients { kDQuery, kDKey, kDValue, kDBiases, kDRelativeBias, kDSinks, kDHiddenBiases };
+enum Attributes {
+  kScale,
+  kCausal,
+  kDropoutRate,
+  kWindow,
+  kSoftCap,
+  kWithLogSumExp,
+  kHiddenAdds,
+  kHiddenZeroes
+};
 
+// Of both kinds together.
 inline constexpr int kMaxBiases = 32;
 inline constexpr int kMaxGpuHeadSize = 256;
 
@@ -56,6 +76,13 @@ struct Problem {
   bool is_trivial() const {
     return tokens() == 0 || (value_size == 0 && !with_logsumexp) || (keys == 0 && !sinks.tensor);
   }
+  // Whether some row may need keys that others skip.
+  bool may_be_exact() const { return hiding.stays || faint.tensor; }
+  // Null if it is unwanted.
+  const Tensor* BiasGradient(const Call& call, int bias) const {
+    return bias < own_biases ? call.wanted_output(kDBiases, bias)
+                             : call.wanted_output(kDHiddenBiases, bias - own_biases);
+  }
 
   Shape leading;
   int64_t batches;
@@ -71,8 +98,12 @@ struct Problem {
   double soft_cap;  // 0 for none.
   Window window;    // It includes the causal limit.
   bool with_logsumexp;
+  // The first `own_biases` are the ordinary ones, and the rest the hidden ones.
   InlineVector<LogitTerm, kMaxBiases> biases;
-  LogitTerm mask;
+  int own_biases;
+  LogitTerm mask, faint;
+  Hiding hiding;
+  const Tensor* ceiling;
   // Each of these has only its leading strides and its head stride. Its last axis is its own.
   LogitTerm query_ids, key_ids, relative_bias;
   int64_t table_size;

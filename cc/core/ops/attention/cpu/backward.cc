@@ -9,6 +9,7 @@
 #include "cc/core/ops/attention/cpu/bias_gradients.h"
 #include "cc/core/ops/attention/cpu/decoding_products.h"
 #include "cc/core/ops/attention/cpu/dropped_weights.h"
+#include "cc/core/ops/attention/cpu/exact_rows.h"
 #include "cc/core/ops/attention/cpu/key_gradient.h"
 #include "cc/core/ops/attention/cpu/logit_terms.h"
 #include "cc/core/ops/attention/cpu/packed_keys.h"
@@ -33,7 +34,7 @@ struct Job {
         segments(problem, context),
         bias_sums(call, problem, schedule, context),
         table_sums(call, problem, schedule, context),
-        row_gradients(call, problem, context.arena),
+        row_gradients(call, problem, schedule.spans.count(), context.arena),
         tokens(problem.tokens()),
         spans(schedule.spans.count()),
         dqueries(context.arena.Take<T>(spans > 1 ? spans * tokens : 0, problem.key_size)),
@@ -78,8 +79,9 @@ class Worker {
         pass_(pass),
         block_size_(schedule_.blocks.step),
         rows_(problem_, schedule_.bands.step, arena),
-        visible_(rows_, job.segments, block_size_, arena),
-        terms_(rows_, kBackwardStrip, block_size_, arena),
+        visible_(rows_, job.segments, Faint::kSkipped, block_size_, arena),
+        exact_(rows_, visible_, job.segments, kBackwardStrip, block_size_, arena),
+        terms_(rows_, Terms::kOwn, kBackwardStrip, block_size_, arena),
         dropout_(rows_, arena),
         softmax_(rows_, arena),
         queries_(rows_, call_.input(kQuery), arena),
@@ -94,7 +96,11 @@ class Worker {
               job.dkeys, arena),
         dvalue_(call_.wanted_output(kDValue), dropout_.factor(), rows_, schedule_, job.dvalues,
                 arena),
-        dbiases_(job.bias_sums, rows_, block_size_, arena),
+        dbiases_(job.bias_sums, Terms::kOwn, rows_, block_size_, arena),
+        dhidden_(job.bias_sums, Terms::kHidden, rows_, block_size_, arena),
+        hidden_dlogits_(
+            TakeMatrix<T>(arena, problem_.hiding.stays ? kBackwardStrip : 0, block_size_)),
+        row_sums_(arena.Take<RowSums>(problem_.hiding.stays ? rows_.capacity() : 0)),
         dtable_(job.table_sums, rows_, arena),
         tiles_{TakeTiles(true, arena), TakeTiles(true, arena), TakeTiles(terms_.caps(), arena)},
         lookahead_(problem_) {}
@@ -113,6 +119,9 @@ class Worker {
   }
 
  private:
+  using Work = TileWork<T>;
+  using RowSums = typename ExactRows<T>::RowSums;
+
   // What is computed for a tile.
   struct Buffers {
     Matrix<T> weights;
@@ -126,58 +135,77 @@ class Worker {
     dkey_.SelectBlock(block);
     dvalue_.SelectBlock(block);
     dbiases_.SelectKeys(keys);
+    const bool trains_hidden = exact_.any() && !dhidden_.empty();
+    if (trains_hidden) dhidden_.SelectKeys(keys);
     LookAheadFrom(block, keys);
     // The same rows of the chain's unit before this one add to the same rows of a bias.
-    if (!dbiases_.empty()) job_.turns.Await(step_, block, schedule_.bands.count() - 1);
-    ForEachTile(block, keys, [&](const Tile& tile, const Buffers& buffers) {
+    if (!dbiases_.empty() || trains_hidden)
+      job_.turns.Await(step_, block, schedule_.bands.count() - 1);
+    ForEachTile(block, keys, [&](const Tile& tile, const Work& work, const Buffers& buffers) {
       // Where nothing is hidden or dropped, the pass that finds the dlogits can weigh as well.
       const bool weighs_late =
           !keeps_weights() && needs_dlogits() && tile.whole && !dropout_.drops();
-      if (!keeps_weights()) weighs_late ? Multiply(tile, buffers) : Weigh(tile, buffers);
-      if (needs_dlogits()) DifferentiateLogits(tile, buffers, weighs_late);
+      if (!keeps_weights())
+        weighs_late ? Multiply(tile, work, buffers) : Weigh(tile, work, buffers);
+      if (needs_dlogits()) DifferentiateLogits(tile, work, buffers, weighs_late);
+      if (!work.needs_values) return;
+      if (work.mixes && problem_.hiding.zeroes) exact_.Clear(work, buffers.weights);
       dropout_.DropMarked(tile, buffers.weights);
-      dvalue_.Add(tile, upstream_, buffers.weights, visible_, lookahead_);
+      dvalue_.Add(tile, upstream_, buffers.weights, *work.of_values, lookahead_);
     });
     job_.turns.Await(step_, block);
     dkey_.FinishBlock(step_);
     dvalue_.FinishBlock(step_);
     dbiases_.FinishKeys();
+    if (trains_hidden) dhidden_.FinishKeys();
     job_.turns.Pass(step_, block);
   }
 
-  void DifferentiateLogits(const Tile& tile, const Buffers& buffers, bool weighs) {
+  void DifferentiateLogits(const Tile& tile, const Work& work, const Buffers& buffers,
+                           bool weighs) {
     const Matrix<T> dlogits = buffers.dweights;
     // A whole tile's dlogits go to one bias straight from the registers.
-    T* const* const dbias = tile.whole ? dbiases_.RowsOfFirst(tile) : nullptr;
+    T* const* const dbias = tile.whole && !work.mixes ? dbiases_.RowsOfFirst(tile) : nullptr;
     softmax_.Differentiate(tile, buffers.weights, dlogits, weighs, dbias);
     if (weighs) visible_.Hide(tile, buffers.weights, 0);
     visible_.Hide(tile, dlogits, 0);
+    if (work.mixes) {
+      exact_.Split(tile, dlogits, hidden_dlogits_, row_sums_);
+      dhidden_.Add(tile, hidden_dlogits_, 0);
+    }
+    if (!work.needs_keys) return;
     dbiases_.Add(tile, dlogits, dbias ? 1 : 0);
     dtable_.Add(tile, dlogits);
     if (terms_.caps()) {
       terms_.Uncap(tile, buffers.slopes, dlogits);
       visible_.Hide(tile, dlogits, 0);
+      if (work.mixes && problem_.hiding.replaces()) exact_.Clear(work, dlogits);
     }
-    dkey_.Add(tile, queries_, dlogits, visible_, lookahead_);
+    dkey_.Add(tile, queries_, dlogits, *work.of_keys, lookahead_);
     if (dquery_) keys_.MultiplyAdd(tile, dlogits, dquery_sums_, lookahead_);
   }
 
   // Recomputes the logits, in the place of the weights, and finds the weights' gradient.
-  void Multiply(const Tile& tile, const Buffers& buffers) {
+  void Multiply(const Tile& tile, const Work& work, const Buffers& buffers) {
     const Matrix<T> logits = buffers.weights;
     // By the forward pass's own route: one rounding of a huge logit would change its weight wholly.
-    terms_.Compute(tile, logits, buffers.slopes, [&](const Addends<T>& addends) {
-      IsDecoding(problem_)
-          ? decoding_.ComputeLogits(tile, addends, logits, lookahead_)
-          : key_columns_.Multiply(tile, queries_.by_row(), &addends, logits, lookahead_);
-    });
-    if (needs_dlogits())
+    if (work.needs_keys) {
+      terms_.Compute(tile, logits, buffers.slopes, [&](const Addends<T>& addends) {
+        IsDecoding(problem_)
+            ? decoding_.ComputeLogits(tile, addends, logits, lookahead_)
+            : key_columns_.Multiply(tile, queries_.by_row(), &addends, logits, lookahead_);
+      });
+    }
+    if (work.mixes) exact_.Fill(work, logits);
+    if (!needs_dlogits()) return;
+    if (work.needs_values)
       value_columns_.Multiply(tile, upstream_.by_row(), nullptr, buffers.dweights, lookahead_);
+    if (work.mixes && problem_.hiding.zeroes) exact_.Clear(work, buffers.dweights);
   }
 
   // Recomputes the weights, and takes their gradient back through dropout.
-  void Weigh(const Tile& tile, const Buffers& buffers) {
-    Multiply(tile, buffers);
+  void Weigh(const Tile& tile, const Work& work, const Buffers& buffers) {
+    Multiply(tile, work, buffers);
     softmax_.Weigh(tile, buffers.weights);
     visible_.Hide(tile, buffers.weights, 0);
     if (needs_dlogits()) visible_.Hide(tile, buffers.dweights, 0);
@@ -205,8 +233,8 @@ class Worker {
       lookahead_.Clear();
       if (block + 1 < reach_.end) ExpectBlock(step_.band, block + 1);
       lookahead_.SpreadOver(WorkOfProduct(keys) * 2);
-      ForEachTile(block, keys, [&](const Tile& tile, const Buffers& buffers) {
-        Weigh(tile, buffers);
+      ForEachTile(block, keys, [&](const Tile& tile, const Work& work, const Buffers& buffers) {
+        Weigh(tile, work, buffers);
         softmax_.AddToMeans(tile, buffers.weights, buffers.dweights);
       });
     }
@@ -223,13 +251,18 @@ class Worker {
     step_ = step, next_ = next;
     rows_.Select(step.band);
     span_ = BlocksIn(schedule_.blocks, schedule_.spans[step.span]);
-    reach_ = Overlap(span_, BlocksIn(schedule_.blocks, visible_.SelectRows()));
-    softmax_.SelectRows(call_, [&](int64_t row) { visible_.HideRow(row); });
+    const Range seen = visible_.SelectRows();
+    const Range weighed = exact_.SelectRows(
+        call_.input(kSavedStatistics).template as<Statistics<T>>(), schedule_.blocks);
+    reach_ = Overlap(span_, BlocksIn(schedule_.blocks, Hull(seen, weighed)));
+    softmax_.SelectRows(call_, [&](int64_t row) { exact_.HideRow(row); });
+    if (problem_.hiding.stays) std::fill_n(row_sums_, rows_.count(), RowSums{});
     if (schedule_.means_from_weights)
       softmax_.TakePivotsFrom(call_.input(kSavedOutput), call_.input(kUpstream));
     terms_.SelectRows();
     dropout_.SelectRows();
     dbiases_.SelectRows(step.chunk);
+    dhidden_.SelectRows(step.chunk);
     dtable_.SelectRows({reach_.begin * block_size_, Min(reach_.end * block_size_, problem_.keys)});
     queries_.Pack(visible_.hides_any());
     upstream_.Pack(visible_.hides_any());
@@ -240,7 +273,7 @@ class Worker {
   // Returns the keys of the block that the band's tiles lie in.
   Range SelectKeys(int64_t block, bool weighs) {
     if (block < reach_.begin || block >= reach_.end) return {};
-    const Range keys = visible_.SelectBlock(schedule_.blocks[block]);
+    const Range keys = exact_.SelectBlock(schedule_.blocks[block]);
     if (keys.size() == 0 || !weighs) return keys;
     terms_.SelectKeys(keys);
     if (!IsDecoding(problem_)) key_columns_.Pack(keys);
@@ -251,11 +284,14 @@ class Worker {
   template <class Visit>
   void ForEachTile(int64_t block, Range keys, const Visit& visit) const {
     for (int64_t row = 0; keys.size() > 0 && row < rows_.count(); row += kBackwardStrip) {
-      const Tile tile = visible_.TileOf({row, Min(row + kBackwardStrip, rows_.count())});
-      if (tile.hidden()) continue;
-      const int64_t place = keeps_weights() ? (block - reach_.begin) * rows_.capacity() + row : 0;
-      visit(tile, Buffers{tiles_.weights.From(place), tiles_.dweights.From(place),
-                          tiles_.slopes.From(terms_.caps() ? place : 0)});
+      const Range strip = {row, Min(row + kBackwardStrip, rows_.count())};
+      exact_.ForEachTile(strip, [&](const Tile& tile, const Work& work) {
+        const int64_t place =
+            keeps_weights() ? (block - reach_.begin) * rows_.capacity() + tile.rows.begin : 0;
+        visit(tile, work,
+              Buffers{tiles_.weights.From(place), tiles_.dweights.From(place),
+                      tiles_.slopes.From(terms_.caps() ? place : 0)});
+      });
     }
   }
 
@@ -270,6 +306,9 @@ class Worker {
     for (int64_t row = 0;
          job_.row_gradients.needs_means() && step_.span == 0 && row < rows_.count(); ++row) {
       job_.row_gradients.SaveMean(rows_[row].token, softmax_.MeanOf(row));
+    }
+    for (int64_t row = 0; job_.row_gradients.needs_sums() && row < rows_.count(); ++row) {
+      job_.row_gradients.SaveSums(rows_[row].token, step_.span, row_sums_[row]);
     }
     if (!dtable_.wanted()) return;
     job_.turns.Await(step_, schedule_.blocks.count());
@@ -319,9 +358,12 @@ class Worker {
 
   bool needs_dlogits() const {
     return dquery_ || dkey_.target() || !dbiases_.empty() || dtable_.wanted() ||
-           job_.row_gradients.needs_means();
+           job_.row_gradients.needs_means() || job_.row_gradients.needs_sums() || !dhidden_.empty();
   }
-  bool keeps_weights() const { return schedule_.keeps_weights && needs_dlogits(); }
+  // Exact rows reach beyond a window, and so may not fit.
+  bool keeps_weights() const {
+    return schedule_.keeps_weights && needs_dlogits() && reach_.size() <= schedule_.most_blocks;
+  }
 
   const Job<Math>& job_;
   const Call& call_;
@@ -331,6 +373,7 @@ class Worker {
   const int64_t block_size_;
   Rows rows_;
   VisibleKeys<T> visible_;
+  ExactRows<T> exact_;
   LogitTerms<T> terms_;
   DroppedWeights<T> dropout_;
   SoftmaxGradient<T, Math::kPrecision> softmax_;
@@ -341,7 +384,9 @@ class Worker {
   const Tensor* dquery_;
   Matrix<T> dquery_sums_;
   KeyGradient<Math> dkey_, dvalue_;
-  BiasGradients<T> dbiases_;
+  BiasGradients<T> dbiases_, dhidden_;
+  Matrix<T> hidden_dlogits_;
+  RowSums* row_sums_;
   TableGradient<T> dtable_;
   Buffers tiles_;
   Lookahead lookahead_;
@@ -356,7 +401,7 @@ template <class Math>
 void RunWith(const Call& call, const Problem& problem, Context& context) {
   if (problem.keys == 0) {
     static_cast<void>(ZeroOutputs(call, context));
-    return RowGradients<typename Math::Sum>(call, problem, context.arena).Finish(context);
+    return RowGradients<typename Math::Sum>(call, problem, 1, context.arena).Finish(context);
   }
   const int workers = context.WorkersFor(2.5 * ForwardCycles(problem));
   const Job<Math> job(call, problem, workers, context);

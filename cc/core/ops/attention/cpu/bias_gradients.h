@@ -3,7 +3,7 @@
 
 #include "cc/core/cpu/simd/streaming.h"
 #include "cc/core/ops/attention/cpu/backward_schedule.h"
-#include "cc/core/ops/attention/cpu/lookahead.h"
+#include "cc/core/ops/attention/cpu/logit_terms.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
@@ -12,7 +12,7 @@ inline InlineVector<const LogitTerm*, kMaxBiases> TrainedBiases(const Call& call
                                                                 const Problem& p) {
   InlineVector<const LogitTerm*, kMaxBiases> trained;
   for (int b = 0; b < p.biases.size(); ++b) {
-    if (call.wanted_output(kDBiases, b) && p.biases[b].key_stride) trained.push_back(&p.biases[b]);
+    if (p.BiasGradient(call, b) && p.biases[b].key_stride) trained.push_back(&p.biases[b]);
   }
   return trained;
 }
@@ -30,8 +30,7 @@ class BiasSums {
 
   BiasSums(const Call& call, const Problem& p, const BackwardSchedule& schedule, Context& context) {
     for (const LogitTerm* bias : TrainedBiases(call, p)) {
-      const Tensor* gradient =
-          call.wanted_output(kDBiases, static_cast<int>(bias - p.biases.begin()));
+      const Tensor* gradient = p.BiasGradient(call, static_cast<int>(bias - p.biases.begin()));
       Sums sums = {bias, gradient, gradient->shape.elements(),
                    schedule.IsShared(*bias) ? schedule.chunks.count() : 1};
       sums.data = InPlace(sums) ? gradient->as<T>() : context.arena.Take<T>(sums.copies, sums.size);
@@ -63,9 +62,12 @@ class BiasSums {
 template <class T>
 class BiasGradients {
  public:
-  BiasGradients(const BiasSums<T>& sums, const Rows& rows, int64_t max_block, Arena& arena)
+  BiasGradients(const BiasSums<T>& sums, Terms terms, const Rows& rows, int64_t max_block,
+                Arena& arena)
       : rows_(rows), problem_(rows.problem()) {
     for (const auto& each : sums.all()) {
+      const bool is_own = each.bias - problem_.biases.begin() < problem_.own_biases;
+      if (is_own != (terms == Terms::kOwn)) continue;
       const int64_t own_rows = each.bias->query_stride  ? 0
                                : each.bias->head_stride ? problem_.group
                                                         : 1;

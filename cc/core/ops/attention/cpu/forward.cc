@@ -1,9 +1,11 @@
 // Attention, forward: a running softmax over blocks of keys. Only one tile of logits ever exists.
+#include <atomic>
 #include <cmath>
 
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/attention/cpu/decoding_products.h"
 #include "cc/core/ops/attention/cpu/dropped_weights.h"
+#include "cc/core/ops/attention/cpu/exact_rows.h"
 #include "cc/core/ops/attention/cpu/forward_schedule.h"
 #include "cc/core/ops/attention/cpu/logit_terms.h"
 #include "cc/core/ops/attention/cpu/packed_products.h"
@@ -22,68 +24,120 @@ struct Results {
   int64_t tokens;  // In one copy.
 };
 
+// The first pass skips hidden and faint keys. If that leaves rows that need them, a second does
+// those rows again. It cannot follow at once, since only all of a row's spans together can tell.
+struct Passes {
+  template <class T>
+  void Note(const Problem& problem, Statistics<T> row) {
+    if (NeedsEveryKey(problem, row) && !needs_second.load(std::memory_order_relaxed))
+      needs_second.store(true, std::memory_order_relaxed);
+  }
+
+  bool is_second = false;
+  std::atomic<bool> needs_second = false;
+};
+
 template <class Products>
 class Worker {
  public:
   using T = typename Products::T;
 
   Worker(const Call& call, const Problem& problem, const ForwardSchedule& schedule,
-         const Segments& segments, const Results& results, Arena& arena)
+         const Segments& segments, const Results& results, Passes& passes, Arena& arena)
       : call_(call),
         problem_(problem),
         schedule_(schedule),
         results_(results),
+        passes_(passes),
         rows_(problem, schedule.max_rows(), arena),
-        visible_(rows_, segments, schedule.blocks.step, arena),
-        terms_(rows_, schedule.strip(), schedule.blocks.step, arena),
+        visible_(rows_, segments, Faint::kSkipped, schedule.blocks.step, arena),
+        exact_(rows_, visible_, segments, schedule.strip(), schedule.blocks.step, arena),
+        terms_(rows_, Terms::kOwn, schedule.strip(), schedule.blocks.step, arena),
         dropout_(rows_, arena),
         products_(call, rows_, schedule.strip(), schedule.blocks.step, arena),
         softmax_(schedule.max_rows(), products_.sum_columns(), arena),
         lookahead_(problem),
         logits_(TakeMatrix<T>(arena, schedule.strip(), schedule.blocks.step)),
         non_finite_(TakeMatrix<T>(arena, schedule.max_rows(), problem.value_size)),
-        unfinished_(arena.Take<bool>(schedule.max_rows())) {}
+        unfinished_(arena.Take<bool>(schedule.max_rows())),
+        redone_(arena.Take<bool>(problem.may_be_exact() ? schedule.max_rows() : 0)) {}
 
   void Run(int64_t index) {
     task_ = schedule_[index];
     for (band_ = task_.bands.begin; band_ < task_.bands.end; ++band_) {
       rows_.Select(schedule_.BandOf(task_, band_));
-      blocks_ =
-          BlocksIn(schedule_.blocks, Overlap(visible_.SelectRows(), schedule_.spans[task_.span]));
+      Range reach = visible_.SelectRows();
+      if (passes_.is_second && !SelectRowsToRedo(reach)) continue;
+      blocks_ = BlocksIn(schedule_.blocks, Overlap(reach, schedule_.spans[task_.span]));
       terms_.SelectRows();
       dropout_.SelectRows();
       products_.SelectRows();
       Attend(0);
-      if (!Write({0, rows_.count()}, 1)) AttendWithCare();
+      if (!(passes_.is_second ? WriteRedoneRows() : Write({0, rows_.count()}, 1))) AttendWithCare();
+      if (problem_.may_be_exact() && !passes_.is_second && schedule_.spans.count() == 1) {
+        for (int64_t row = 0; row < rows_.count(); ++row)
+          passes_.Note(problem_, softmax_.StatisticsOf(row));
+      }
     }
   }
 
  private:
+  // Returns whether there are any. Those that turn out to see nothing are written too, since the
+  // merge of the spans reads them.
+  bool SelectRowsToRedo(Range& reach) {
+    const auto* statistics = call_.output(kStatistics).template as<Statistics<T>>();
+    bool any = false;
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      any |= redone_[row] = NeedsEveryKey(problem_, statistics[rows_[row].token]);
+    }
+    if (!any) return false;
+    reach = exact_.SelectRows(statistics, schedule_.blocks);
+    exact_.HideOtherRows();
+    return true;
+  }
+
+  bool WriteRedoneRows() const {
+    bool finite = true;
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      if (redone_[row]) finite &= Write({row, row + 1}, 1);
+    }
+    return finite;
+  }
+
   // With a `finite_factor`, the sums get that times the values' finite part.
   void Attend(T finite_factor) {
     softmax_.Reset(rows_.count());
     if (task_.span == 0) softmax_.StartFromSinks(rows_);
     for (int64_t block = blocks_.begin; block < blocks_.end; ++block) {
-      const Range keys = visible_.SelectBlock(schedule_.blocks[block]);
+      const Range keys = exact_.SelectBlock(schedule_.blocks[block]);
       if (keys.size() == 0) continue;
       terms_.SelectKeys(keys);
       products_.SelectKeys(keys, finite_factor);
       LookAheadFrom(block, keys);
       const Partition strips = {rows_.count(), schedule_.strip()};
       for (int64_t strip = 0; strip * strips.step < strips.total; ++strip) {
-        const Tile tile = visible_.TileOf(strips[strip]);
-        if (tile.hidden()) continue;
-        terms_.Compute(tile, logits_, {}, [&](const Addends<T>& addends) {
-          products_.ComputeLogits(tile, addends, logits_, lookahead_);
+        exact_.ForEachTile(strips[strip], [&](const Tile& tile, const TileWork<T>& work) {
+          AttendTo(tile, work, finite_factor);
         });
-        visible_.Hide(tile, logits_, -kInfinity<T>);
-        softmax_.Absorb(tile, logits_);
-        dropout_.Drop(tile, logits_);
-        products_.AddValues(tile, logits_, softmax_.sums(), lookahead_);
-        if (finite_factor) AddNonFiniteValues(tile);
       }
     }
     products_.Settle(softmax_.sums());
+  }
+
+  void AttendTo(const Tile& tile, const TileWork<T>& work, T finite_factor) {
+    if (work.needs_keys) {
+      terms_.Compute(tile, logits_, {}, [&](const Addends<T>& addends) {
+        products_.ComputeLogits(tile, addends, logits_, lookahead_);
+      });
+    }
+    if (work.mixes) exact_.Fill(work, logits_);
+    visible_.Hide(tile, logits_, -kInfinity<T>);
+    softmax_.Absorb(tile, logits_);
+    if (!work.needs_values) return;
+    if (work.mixes && problem_.hiding.zeroes) exact_.Clear(work, logits_);
+    dropout_.Drop(tile, logits_);
+    products_.AddValues(tile, logits_, softmax_.sums(), lookahead_);
+    if (finite_factor) AddNonFiniteValues(tile, *work.of_values);
   }
 
   // For rows whose sums were not finite. They may have overflowed before being divided, or have met
@@ -91,7 +145,8 @@ class Worker {
   [[gnu::noinline]] void AttendWithCare() {
     const Matrix<T> sums = softmax_.sums();
     for (int64_t row = 0; row < rows_.count(); ++row) {
-      unfinished_[row] = softmax_.StatisticsOf(row).total > 0 && !HasFiniteSums(row);
+      unfinished_[row] = (!passes_.is_second || redone_[row]) &&
+                         softmax_.StatisticsOf(row).total > 0 && !HasFiniteSums(row);
     }
     // Shrinking would flush tiny values, so it comes second.
     const T shrunk = std::ldexp(T{1}, -std::ilogb(static_cast<double>(problem_.keys)) - 2);
@@ -115,7 +170,7 @@ class Worker {
     return IsFinite<PlainMath<T>>(softmax_.sums().From(row), 1, problem_.value_size);
   }
 
-  [[gnu::noinline]] void AddNonFiniteValues(const Tile& tile) const {
+  [[gnu::noinline]] void AddNonFiniteValues(const Tile& tile, const VisibleKeys<T>& visible) const {
     const Tensor& value = call_.input(kValue);
     const int64_t size = problem_.value_size;
     WithOperandType<PlainMath<T>>(value.dtype, [&](auto tag) {
@@ -123,7 +178,7 @@ class Worker {
         const int64_t head = rows_[row].head / problem_.group - rows_.band().key_heads.begin;
         T* const sums = non_finite_.row(row);
         for (int64_t key = tile.keys.begin; key < tile.keys.end && unfinished_[row]; ++key) {
-          if (!(visible_.BitsFrom(row, key) & 1)) continue;
+          if (!(visible.BitsFrom(row, key) & 1)) continue;
           const auto* from = value.as<TF_FUSED_TYPE_OF(tag)>() +
                              (rows_.band().KeyToken(problem_, key) + head) * size;
           ForEachVector<T>(size, [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
@@ -175,8 +230,10 @@ class Worker {
   const Problem& problem_;
   const ForwardSchedule& schedule_;
   const Results& results_;
+  Passes& passes_;
   Rows rows_;
   VisibleKeys<T> visible_;
+  ExactRows<T> exact_;
   LogitTerms<T> terms_;
   DroppedWeights<T> dropout_;
   Products products_;
@@ -186,6 +243,8 @@ class Worker {
   // For AttendWithCare: the infinities and NaNs that each row sees, and which rows it is for.
   Matrix<T> non_finite_;
   bool* unfinished_;
+  // The rows that the second pass writes.
+  bool* redone_;
 
   ForwardSchedule::Task task_ = {};
   int64_t band_ = 0;
@@ -194,7 +253,8 @@ class Worker {
 
 // Each span's output is a mean of its values, so the whole is a mean of those.
 template <class T>
-void MergeSpans(const Results& parts, int64_t spans, const Call& call, Context& context) {
+void MergeSpans(const Results& parts, int64_t spans, const Call& call, const Problem& problem,
+                Passes& passes, Context& context) {
   Report(Route::kSplitKeys);
   const Tensor& output = call.output(kOutput);
   const int64_t size = output.shape.dim(-1);
@@ -203,8 +263,10 @@ void MergeSpans(const Results& parts, int64_t spans, const Call& call, Context& 
   context.ParallelFor(tasks.count(), workers, [&](int64_t task) {
     for (int64_t token = tasks[task].begin; token < tasks[task].end; ++token) {
       Statistics<T>* shares = static_cast<Statistics<T>*>(parts.statistics) + token;
-      call.output(kStatistics).as<Statistics<T>>()[token] =
-          MergeStates(shares, spans, parts.tokens);
+      Statistics<T>& whole = call.output(kStatistics).as<Statistics<T>>()[token];
+      if (passes.is_second && !NeedsEveryKey(problem, whole)) continue;
+      whole = MergeStates(shares, spans, parts.tokens);
+      if (problem.may_be_exact()) passes.Note(problem, whole);
       for (int64_t i = 0; i < size; i += kLanes<T>) {
         const T* means = static_cast<const T*>(parts.output) + token * size + i;
         Vec<T> sum = {};
@@ -232,10 +294,17 @@ void RunWith(const Call& call, const Problem& problem, Context& context) {
                  : Results{AccumulatorOf(output.dtype),
                            context.arena.Take<T>(spans * tokens, problem.value_size),
                            context.arena.Take<Statistics<T>>(spans, tokens), tokens};
-  context.ParallelForWithScratch(schedule.count(), workers, [&](Arena& arena) {
-    return Worker<Products>(call, problem, schedule, segments, results, arena);
-  });
-  if (spans > 1) MergeSpans<T>(results, spans, call, context);
+  Passes passes;
+  const auto run = [&] {
+    context.ParallelForWithScratch(schedule.count(), workers, [&](Arena& arena) {
+      return Worker<Products>(call, problem, schedule, segments, results, passes, arena);
+    });
+    if (spans > 1) MergeSpans<T>(results, spans, call, problem, passes, context);
+  };
+  run();
+  // It takes the same scratch as the first, so the counting run need not reach it.
+  passes.is_second = passes.needs_second;
+  if (passes.is_second) run();
 }
 
 }  // namespace

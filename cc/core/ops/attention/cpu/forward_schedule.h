@@ -81,7 +81,7 @@ class ForwardSchedule {
     blocks = Partition::AtMost(p.keys, 128, kBlockMultiple);
     CutSpans(kEnoughBands / p.batches, 256);
     // A tile spans what all the band's heads see, so heads that differ must not follow the threads.
-    if (p.mask.head_stride) workers = kEnoughBands / 16;
+    if (p.mask.head_stride || p.faint.head_stride) workers = kEnoughBands / 16;
     const int64_t wanted = workers > 1 ? CeilDiv(2 * workers, p.batches * spans.count()) : 1;
     rows_ = Partition::Into(RowsOf(p), 1);
     key_heads_ =

@@ -1,8 +1,7 @@
 // Logit terms: what turns a product into a logit. Both directions use this code, so the backward
 // pass recomputes the forward's logits bit for bit.
 //
-//   logit = cap(scale * product) + (the biases that a band's rows share) + each other bias
-//           + the relative bias
+//   logit = cap(scale * product) + (((first bias + second) + ...) + the relative bias)
 #pragma once
 
 #include "cc/core/ops/attention/cpu/rows.h"
@@ -23,30 +22,39 @@ struct RelativeRow {
   int64_t entry;
 };
 
+// Those of a key that is seen, or the hidden biases.
+enum class Terms { kOwn, kHidden };
+
 template <class T>
 class LogitTerms {
  public:
-  LogitTerms(const Rows& rows, int64_t max_strip, int64_t max_block, Arena& arena)
+  LogitTerms(const Rows& rows, Terms terms, int64_t max_strip, int64_t max_block, Arena& arena)
       : rows_(rows),
         problem_(rows.problem()),
+        caps_(terms == Terms::kOwn && problem_.soft_cap > 0),
+        has_table_(terms == Terms::kOwn && problem_.table_size > 0),
         shared_sum_(arena.Take<T>(RoundUp(max_block, kLanes<T>))),
         zeros_(arena.Take<T>(caps() ? RoundUp(max_block, kLanes<T>) : 0)),
-        relative_(
-            TakeMatrix<T>(arena, problem_.table_size ? max_strip : 0, max_block + kLanes<T>)) {
+        relative_(TakeMatrix<T>(arena, has_table_ ? max_strip : 0, max_block + kLanes<T>)) {
     // A band has one query head if there are no groups, and if it has one key head.
     const bool one_head = problem_.group == 1 && !IsDecoding(problem_);
-    for (const LogitTerm& bias : problem_.biases) {
-      if (bias.query_stride == 0 && (bias.head_stride == 0 || one_head)) {
+    const int first = terms == Terms::kOwn ? 0 : problem_.own_biases;
+    const int end = terms == Terms::kOwn ? problem_.own_biases : problem_.biases.size();
+    for (int b = first; b < end; ++b) {
+      const LogitTerm& bias = problem_.biases[b];
+      // What the rows share is summed once, and first. Only the first two biases commute.
+      const bool may_lead = per_row_.empty() || b == first + 1;
+      if (may_lead && bias.query_stride == 0 && (bias.head_stride == 0 || one_head)) {
         shared_.push_back({&bias});
       } else {
         per_row_.push_back({&bias, TakeMatrix<T>(arena, max_strip, max_block)});
         of_rows_.push_back({arena.Take<const T*>(max_strip)});
       }
     }
-    if (problem_.table_size) of_rows_.push_back({arena.Take<const T*>(max_strip)});
+    if (has_table_) of_rows_.push_back({arena.Take<const T*>(max_strip)});
   }
 
-  bool caps() const { return problem_.soft_cap > 0; }
+  bool caps() const { return caps_; }
 
   void SelectRows() {
     for (auto* biases : {&shared_, &per_row_}) {
@@ -69,7 +77,7 @@ class LogitTerms {
   template <class Multiply>
   void Compute(const Tile& tile, Matrix<T> logits, Matrix<T> slopes, const Multiply& multiply) {
     for (int i = 0; i < per_row_.size(); ++i) Locate(per_row_[i], tile, of_rows_[i]);
-    if (problem_.table_size) SpellOutRelativeBias(tile, of_rows_.back().starts);
+    if (has_table_) SpellOutRelativeBias(tile, of_rows_.back().starts);
     const T* shared = shared_sum_ + tile.keys.begin - first_key_;
     if (!caps()) return multiply({static_cast<T>(problem_.scale), shared, of_rows_.span()});
     multiply({static_cast<T>(problem_.scale / problem_.soft_cap), zeros_});
@@ -183,6 +191,7 @@ class LogitTerms {
 
   const Rows& rows_;
   const Problem& problem_;
+  bool caps_, has_table_;
   InlineVector<Bias, kMaxBiases> shared_, per_row_;
   InlineVector<typename Addends<T>::OfRows, kMaxBiases + 1> of_rows_;
   T *shared_sum_, *zeros_;

@@ -2,10 +2,12 @@
 //
 // A row's dlogits, with its sink's among them, sum to dlogsumexp. So a bias that is the same for
 // all keys has that gradient, less the sink's; and without either of the two, exactly none.
+//
+// An exact row shares that sum between its hidden biases and its own, so it saves the two parts.
 #pragma once
 
 #include "cc/core/cpu/simd/streaming.h"
-#include "cc/core/ops/attention/cpu/softmax.h"
+#include "cc/core/ops/attention/cpu/exact_rows.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
@@ -27,28 +29,40 @@ void SumInFloat64(const Tensor& gradient, Context& context, const Add& add) {
 template <class T>
 class RowGradients {
  public:
-  RowGradients(const Call& call, const Problem& problem, Arena& arena)
-      : call_(call), problem_(problem), dlogsumexp_(call.optional_input(kDLogSumExp)) {
+  using RowSums = typename ExactRows<T>::RowSums;
+
+  RowGradients(const Call& call, const Problem& problem, int64_t spans, Arena& arena)
+      : call_(call),
+        problem_(problem),
+        spans_(spans),
+        dlogsumexp_(call.optional_input(kDLogSumExp)) {
     for (int b = 0; b < problem.biases.size(); ++b) {
-      const Tensor* gradient = call.wanted_output(kDBiases, b);
-      if (gradient && !problem.biases[b].key_stride)
-        targets_.push_back({&problem.biases[b], gradient});
+      const Tensor* gradient = problem.BiasGradient(call, b);
+      if (!gradient || problem.biases[b].key_stride) continue;
+      const bool is_hidden = b >= problem.own_biases;
+      const bool is_split = is_hidden ? problem.hiding.stays : problem.hiding.replaces();
+      targets_.push_back({&problem.biases[b], gradient, is_hidden, is_split});
+      needs_sums_ |= is_split;
     }
     if (const Tensor* gradient = call.wanted_output(kDSinks))
       targets_.push_back({&problem.sinks, gradient});
     means_ = arena.Take<T>(needs_means() ? problem.tokens() : 0);
+    sums_ = arena.Take<RowSums>(needs_sums_ ? spans : 0, problem.tokens());
   }
 
   bool needs_means() const {
     return problem_.sinks.tensor && !targets_.empty() && problem_.keys > 0;
   }
   void SaveMean(int64_t token, T mean) const { means_[token] = mean; }
+  bool needs_sums() const { return needs_sums_; }
+  void SaveSums(int64_t token, int64_t span, RowSums sums) const {
+    sums_[token * spans_ + span] = sums;
+  }
 
   void Finish(Context& context) const {
     for (const Target& target : targets_) {
-      if (problem_.sinks.tensor || dlogsumexp_) {
-        SumInFloat64<T>(*target.gradient, context,
-                        [&](double* sums) { AddRows(*target.term, sums); });
+      if (target.is_split || (!target.is_hidden && (problem_.sinks.tensor || dlogsumexp_))) {
+        SumInFloat64<T>(*target.gradient, context, [&](double* sums) { AddRows(target, sums); });
       } else {
         FillWithZeros(*target.gradient, context);
       }
@@ -59,11 +73,15 @@ class RowGradients {
   struct Target {
     const LogitTerm* term;
     const Tensor* gradient;
+    bool is_hidden = false;
+    // Whether an exact row gives it only one part of its sum.
+    bool is_split = false;
   };
 
-  void AddRows(const LogitTerm& term, double* sums) const {
+  void AddRows(const Target& target, double* sums) const {
     Report(Route::kRowGradients);
     const Problem& p = problem_;
+    const LogitTerm& term = *target.term;
     for (int64_t slice = 0; slice < p.batches * p.heads; ++slice) {
       const int64_t batch = slice / p.heads, head = slice % p.heads;
       const T sink = SinkOf<T>(p, head);
@@ -72,6 +90,12 @@ class RowGradients {
         const int64_t token = (batch * p.queries + query) * p.heads + head;
         const auto saved = call_.input(kSavedStatistics).template as<Statistics<T>>()[token];
         if (saved.total == 0) continue;
+        if (target.is_split && NeedsEveryKey(p, saved)) {
+          for (int64_t i = token * spans_; i < (token + 1) * spans_; ++i)
+            to[query * term.query_stride] += target.is_hidden ? sums_[i].hidden : sums_[i].seen;
+          continue;
+        }
+        if (target.is_hidden) continue;
         const double dlogsumexp = dlogsumexp_ ? dlogsumexp_->as<T>()[token] : 0;
         const double dsink =
             WeightOf(sink, saved) * (dlogsumexp - (needs_means() ? means_[token] : 0));
@@ -82,9 +106,12 @@ class RowGradients {
 
   const Call& call_;
   const Problem& problem_;
+  int64_t spans_;
   const Tensor* dlogsumexp_;
   InlineVector<Target, kMaxBiases + 1> targets_;
   T* means_;
+  bool needs_sums_ = false;
+  RowSums* sums_;
 };
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

@@ -6,8 +6,9 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// logit[row][key] = scale * product + of_keys[key], plus each of `of_rows` in turn. Rows and keys
-// are counted within a tile.
+// logit[row][key] = scale * product + (of_keys[key], plus each of `of_rows` in turn). The product
+// comes last, so that biases which cancel do not round it away. Rows and keys are counted within a
+// tile.
 template <class T>
 struct Addends {
   struct OfRows {
@@ -22,22 +23,43 @@ struct Addends {
 
   template <int kRows, int kVectors>
   TF_FUSED_INLINE void AddTo(Vec<T> (&sums)[kRows][kVectors], int64_t row, int64_t column) const {
+    if (of_rows.empty()) {
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec<T> of_key = Load(of_keys + column + v * kLanes<T>);
+        TF_FUSED_UNROLL
+        for (int r = 0; r < kRows; ++r) sums[r][v] = Fma(sums[r][v], Splat(scale), of_key);
+      }
+      return;
+    }
+    const OfRows first = of_rows[0];
+    TF_FUSED_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      Vec<T> biases[kVectors];
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kVectors; ++v) biases[v] = Load(of_keys + column + v * kLanes<T>);
+      Add(first, row + r, column, biases);
+      for (int i = 1; i < of_rows.size(); ++i) Add(of_rows[i], row + r, column, biases);
+      TF_FUSED_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = Fma(sums[r][v], Splat(scale), biases[v]);
+    }
+  }
+
+  // A vector of the biases alone.
+  TF_FUSED_INLINE Vec<T> SumAt(int64_t row, int64_t column) const {
+    Vec<T> sum[] = {Load(of_keys + column)};
+    for (const OfRows& term : of_rows) Add(term, row, column, sum);
+    return sum[0];
+  }
+
+  template <int kVectors>
+  TF_FUSED_INLINE static void Add(const OfRows& term, int64_t row, int64_t column,
+                                  Vec<T> (&sums)[kVectors]) {
+    const T* from = term.starts[row] + column;
     TF_FUSED_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Vec<T> of_key = Load(of_keys + column + v * kLanes<T>);
-      TF_FUSED_UNROLL
-      for (int r = 0; r < kRows; ++r) sums[r][v] = Fma(sums[r][v], Splat(scale), of_key);
-    }
-    for (const OfRows& term : of_rows) {
-      TF_FUSED_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const T* from = term.starts[row + r] + column;
-        TF_FUSED_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          if (v * kVectorBytes % kCacheLine == 0) PrefetchIntoL2(from + v * kLanes<T>, term.ahead);
-          sums[r][v] += Load(from + v * kLanes<T>);
-        }
-      }
+      if (v * kVectorBytes % kCacheLine == 0) PrefetchIntoL2(from + v * kLanes<T>, term.ahead);
+      sums[v] += Load(from + v * kLanes<T>);
     }
   }
 };

@@ -30,18 +30,24 @@ TF_FUSED_INLINE uint64_t BitsOfFlags(const uint8_t* flags, int64_t count) {
 #endif
 }
 
+// What becomes of the keys that the caller marks as faint.
+enum class Faint { kSkipped, kSeen };
+
 template <class T>
 class VisibleKeys {
  public:
-  VisibleKeys(const Rows& rows, const Segments& segments, int64_t max_block, Arena& arena)
+  VisibleKeys(const Rows& rows, const Segments& segments, Faint faint, int64_t max_block,
+              Arena& arena)
       : rows_(rows),
         problem_(rows.problem()),
         segments_(segments),
+        skips_faint_(faint == Faint::kSkipped && problem_.faint.tensor),
         words_(CeilDiv(max_block, 64)),
         ranges_(arena.Take<Range>(rows.capacity())),
         in_block_(arena.Take<Sight>(rows.capacity())),
         mask_bits_(arena.Take<uint64_t>(problem_.mask.tensor ? rows.capacity() : 0, words_)),
-        id_bits_(arena.Take<uint64_t>(segments.given() ? rows.capacity() : 0, words_)) {}
+        id_bits_(arena.Take<uint64_t>(segments.given() ? rows.capacity() : 0, words_)),
+        faint_bits_(arena.Take<uint64_t>(skips_faint_ ? rows.capacity() : 0, words_)) {}
 
   // Returns the keys that the rows may see, whatever the mask says.
   Range SelectRows() {
@@ -50,7 +56,8 @@ class VisibleKeys {
       ranges_[row] = rule.KeysOf({rows_[row].query, rows_[row].query + 1}, problem_.keys);
     }
     if (segments_.given()) KeepWithinSegments();
-    hides_any_ = problem_.window.bounded() || problem_.mask.tensor || segments_.given();
+    hides_any_ =
+        problem_.window.bounded() || problem_.mask.tensor || segments_.given() || skips_faint_;
     if (!hides_any_) return {0, problem_.keys};
     return std::accumulate(ranges_, ranges_ + rows_.count(), Range{}, Hull);
   }
@@ -71,7 +78,13 @@ class VisibleKeys {
     }
     if (problem_.mask.tensor) ApplyMask();
     if (ids_have_holes_) ApplyIds();
+    if (skips_faint_) SkipFaint();
     return TileOf({0, rows_.count()}).keys;
+  }
+
+  // Lets a hidden row see what it does in `other`'s block, or without one the whole block.
+  void Show(int64_t row, const VisibleKeys* other) {
+    in_block_[row] = other ? other->SightOf(row) : Sight{block_, nullptr};
   }
 
   // A tile starts with a panel of packed keys, and ends with a word of packed values.
@@ -112,8 +125,16 @@ class VisibleKeys {
   }
 
   // A bit for each key that the row sees, from `key` at least to the end of its vector.
-  uint64_t BitsFrom(int64_t row, int64_t key) const {
-    return BitsFrom(hides_any_ ? in_block_[row] : Sight{block_, nullptr}, key);
+  uint64_t BitsFrom(int64_t row, int64_t key) const { return BitsFrom(SightOf(row), key); }
+  // Calls visit(position among the keys, those bits) for each vector. The keys start a word.
+  template <class Visit>
+  TF_FUSED_INLINE void ForEachVectorOf(int64_t row, const Range keys, const Visit& visit) const {
+    const Sight sight = SightOf(row);
+    for (int64_t word = 0; word < keys.size(); word += 64) {
+      uint64_t bits = BitsFrom(sight, keys.begin + word);
+      for (int64_t i = word; i < Min(word + 64, keys.size()); i += kLanes<T>, bits >>= kLanes<T>)
+        visit(i, bits);
+    }
   }
 
  private:
@@ -123,6 +144,8 @@ class VisibleKeys {
     // A bit for each key of the block; null unless the range has holes.
     const uint64_t* bits;
   };
+
+  Sight SightOf(int64_t row) const { return hides_any_ ? in_block_[row] : Sight{block_, nullptr}; }
 
   TF_FUSED_INLINE uint64_t BitsFrom(const Sight& sight, int64_t key) const {
     const uint64_t in_range = LowBits(sight.keys.end - key) & ~LowBits(sight.keys.begin - key);
@@ -211,13 +234,39 @@ class VisibleKeys {
     }
   }
 
+  void SkipFaint() {
+    Report(Route::kFaintKeys);
+    const LogitTerm& faint = problem_.faint;
+    const uint8_t* entry =
+        faint.tensor->as<uint8_t>() + problem_.BatchOffset(faint, rows_.band().batch);
+    std::pair<const uint8_t*, const uint64_t*> given = {};
+    Sight allowed = {};
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      const Sight sight = in_block_[row];
+      if (sight.keys.size() <= 0) continue;
+      const uint8_t* flags = entry + rows_.OffsetIn(faint, row);
+      if (const std::pair now(flags, sight.bits); now != std::exchange(given, now)) {
+        uint64_t* const bits = faint_bits_ + row * words_;
+        for (int64_t key = block_.begin, i = 0; key < block_.end; key += 64, ++i) {
+          const int64_t left = block_.end - key;
+          const uint64_t set =
+              faint.key_stride ? BitsOfFlags(flags + key, left) : LowBits(*flags ? 64 : 0);
+          bits[i] = ~set & (sight.bits ? sight.bits[i] : LowBits(left));
+        }
+        allowed = SightOf(bits);
+      }
+      in_block_[row] = {Overlap(sight.keys, allowed.keys), allowed.bits};
+    }
+  }
+
   const Rows& rows_;
   const Problem& problem_;
   const Segments& segments_;
+  bool skips_faint_;
   int64_t words_;
   Range* ranges_;
   Sight* in_block_;
-  uint64_t *mask_bits_, *id_bits_;
+  uint64_t *mask_bits_, *id_bits_, *faint_bits_;
   int64_t first_id_ = 0;
   bool ids_have_holes_ = false;
   Range block_ = {};

@@ -72,6 +72,7 @@ Status CheckHeadSizes(const attention::Problem& problem) {
   TF_FUSED_REQUIRE(Max(problem.key_size, problem.value_size) <= attention::kMaxGpuHeadSize,
                    "key and value have head sizes ", problem.key_size, " and ", problem.value_size,
                    ", but on a GPU the limit is ", attention::kMaxGpuHeadSize, kWayOut);
+  TF_FUSED_REQUIRE(!problem.ceiling, "the GPU kernels take no ceiling", kWayOut);
   return {};
 }
 

@@ -1,0 +1,212 @@
+// The rows of a band that cannot skip their hidden and faint keys (see ../hiding.h).
+//
+// Such a row *weighs* more keys than it *sees*. The kernels' own VisibleKeys holds those that are
+// weighed. A second one here holds those that are seen, and tells the two kinds of logit apart.
+#pragma once
+
+#include "cc/core/ops/attention/cpu/logit_terms.h"
+#include "cc/core/ops/attention/cpu/softmax.h"
+#include "cc/core/ops/attention/cpu/visible_keys.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA::attending {
+
+// For a call that `may_be_exact`. Both passes decide by this.
+template <class T>
+bool NeedsEveryKey(const Problem& p, Statistics<T> row) {
+  // The row sees nothing, so all its weights would be zeroed.
+  if (row.total == 0 && p.hiding.zeroes && !p.with_logsumexp && !p.faint.tensor) return false;
+  return !Outweighs(row.largest, row.total, *p.ceiling->as<T>());
+}
+
+// What is done for a tile, beyond its softmax.
+template <class T>
+struct TileWork {
+  // Whether it has exact rows in which hidden keys stay.
+  bool mixes;
+  // If so, the same tile, but whole only if its rows see every key.
+  Tile seen;
+  // Whether it needs the product with the keys, and that with the values.
+  bool needs_keys, needs_values;
+  // The keys that each of the two products reaches.
+  const VisibleKeys<T>*of_keys, *of_values;
+};
+
+template <class T>
+class ExactRows {
+ public:
+  ExactRows(const Rows& rows, VisibleKeys<T>& weighed, const Segments& segments, int64_t max_strip,
+            int64_t max_block, Arena& arena)
+      : rows_(rows), problem_(rows.problem()), weighed_(weighed) {
+    if (!problem_.may_be_exact()) return;
+    seen_.emplace(rows, segments, Faint::kSeen, max_block, arena);
+    terms_.emplace(rows, Terms::kHidden, max_strip, max_block, arena);
+    is_exact_ = arena.Take<bool>(rows.capacity());
+    is_blind_ = arena.Take<bool>(rows.capacity());
+  }
+
+  bool any() const { return any_; }
+
+  // After the weighed keys' SelectRows. Returns the keys that the exact rows may weigh.
+  Range SelectRows(const Statistics<T>* statistics, const Partition& blocks) {
+    any_ = false;
+    if (!seen_) return {};
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      any_ |= is_exact_[row] = NeedsEveryKey(problem_, statistics[rows_[row].token]);
+    }
+    if (!any_) return {};
+    const Range reach = seen_->SelectRows();
+    if (problem_.hiding.zeroes && !problem_.with_logsumexp) DropBlindRows(blocks, reach);
+    if (!any_) return {};
+    terms_->SelectRows();
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      if (is_exact_[row]) weighed_.HideRow(row);
+    }
+    return problem_.hiding.stays ? Range{0, problem_.keys} : reach;
+  }
+
+  // Leaves a row out altogether. After SelectRows.
+  void HideRow(int64_t row) {
+    weighed_.HideRow(row);
+    if (!any_) return;
+    seen_->HideRow(row);
+    is_exact_[row] = false;
+  }
+  void HideOtherRows() {
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      if (!is_exact_[row]) HideRow(row);
+    }
+  }
+
+  // In place of the weighed keys' own.
+  Range SelectBlock(Range block) {
+    const Range keys = weighed_.SelectBlock(block);
+    if (!any_) return keys;
+    block_ = block;
+    seen_->SelectBlock(block);
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      if (is_exact_[row]) weighed_.Show(row, problem_.hiding.stays ? nullptr : &*seen_);
+    }
+    if (weighed_.TileOf({0, rows_.count()}).hidden()) return {};
+    if (problem_.hiding.stays) terms_->SelectKeys(block);
+    return block;
+  }
+
+  // Calls visit(tile, work) for a strip. Exact rows get tiles of their own, to within a few rows,
+  // so that the others stay sparse. Decoding's products take only all rows at once.
+  template <class Visit>
+  void ForEachTile(Range strip, const Visit& visit) const {
+    for (int64_t begin = strip.begin, end; begin < strip.end; begin = end) {
+      end = strip.end;
+      bool exact = false;
+      if (any_) {
+        const int64_t step = IsDecoding(problem_) ? strip.size() : kTileRows;
+        const auto has_exact = [&](int64_t row) {
+          return std::count(is_exact_ + row, is_exact_ + Min(row + step, strip.end), true) > 0;
+        };
+        exact = has_exact(end = begin);
+        while (end < strip.end && has_exact(end) == exact) end = Min(end + step, strip.end);
+      }
+      Tile tile = weighed_.TileOf({begin, end});
+      if (tile.hidden()) continue;
+      TileWork<T> work = {false, tile, true, true, &weighed_, &weighed_};
+      if (exact) Widen(tile, work);
+      visit(tile, work);
+    }
+  }
+
+  // Gives the hidden keys of a tile that mixes their logits.
+  void Fill(const TileWork<T>& work, Matrix<T> logits) {
+    const Tile& tile = work.seen;
+    if (tile.whole) return;
+    terms_->Compute(tile, {}, {}, [&](const Addends<T>& biases) { Fill(tile, biases, logits); });
+  }
+
+  // Puts zeros wherever a key is hidden, in a tile that mixes.
+  void Clear(const TileWork<T>& work, Matrix<T> matrix) const { seen_->Hide(work.seen, matrix, 0); }
+
+  // A row's sums of dlogits over the keys that it sees, and over the others.
+  struct RowSums {
+    T seen, hidden;
+  };
+  // Copies the hidden keys' dlogits, and clears them unless the ordinary terms share them.
+  [[gnu::noinline]] void Split(const Tile tile, Matrix<T> dlogits, Matrix<T> of_hidden,
+                               RowSums* sums) const {
+    const bool adds = problem_.hiding.adds;
+    for (int64_t line = 0; line < tile.rows.size(); ++line) {
+      const int64_t row = tile.rows.begin + line;
+      Vec<T> seen_sum = {}, hidden_sum = {};
+      seen_->ForEachVectorOf(row, tile.keys, [&](int64_t i, uint64_t bits) TF_FUSED_LAMBDA {
+        const Vec<T> x = Load(dlogits.row(line) + i);
+        const Vec<T> seen = SelectByBits(bits, x, Vec<T>{});
+        const Vec<T> hidden = SelectByBits(bits, Vec<T>{}, x);
+        Store(dlogits.row(line) + i, adds ? x : seen);
+        Store(of_hidden.row(line) + i, hidden);
+        seen_sum += seen, hidden_sum += hidden;
+      });
+      sums[row].seen += SumOfLanes(seen_sum);
+      sums[row].hidden += SumOfLanes(hidden_sum);
+    }
+  }
+
+ private:
+  // An exact tile spans its block, so that its sums do not depend on which rows share it.
+  void Widen(Tile& tile, TileWork<T>& work) const {
+    Report(Route::kExactRows);
+    const auto widened = [&](const Tile& x) {
+      return Tile{x.rows, block_, x.whole && x.keys.size() == block_.size()};
+    };
+    tile = widened(tile);
+    const Hiding hiding = problem_.hiding;
+    if (hiding.stays) {
+      const Tile seen = seen_->TileOf(tile.rows);
+      work = {true,
+              widened(seen),
+              hiding.adds || !seen.hidden(),
+              !hiding.zeroes || !seen.hidden(),
+              hiding.adds ? &weighed_ : &*seen_,
+              hiding.zeroes ? &*seen_ : &weighed_};
+    }
+    if (work.needs_keys) Report(Route::kHiddenProducts);
+  }
+
+  // Finds the exact rows that see no key, from the masks alone. Their output is zero as it is.
+  void DropBlindRows(const Partition& blocks, Range reach) {
+    const int64_t count = rows_.count();
+    std::copy_n(is_exact_, count, is_blind_);
+    for (int64_t key = reach.begin; key < reach.end;) {
+      const Range block = blocks[key / blocks.step];
+      seen_->SelectBlock(block);
+      for (int64_t row = 0; row < count; ++row) {
+        is_blind_[row] = is_blind_[row] && seen_->TileOf({row, row + 1}).hidden();
+      }
+      if (std::count(is_blind_, is_blind_ + count, true) == 0) return;
+      key = block.end;
+    }
+    any_ = false;
+    for (int64_t row = 0; row < count; ++row) any_ |= is_exact_[row] &= !is_blind_[row];
+  }
+
+  [[gnu::noinline]] void Fill(const Tile tile, const Addends<T> biases, Matrix<T> logits) const {
+    const bool adds = problem_.hiding.adds;
+    for (int64_t line = 0; line < tile.rows.size(); ++line) {
+      T* const row = logits.row(line);
+      seen_->ForEachVectorOf(tile.rows.begin + line, tile.keys,
+                             [&](int64_t i, uint64_t bits) TF_FUSED_LAMBDA {
+                               const Vec<T> own = Load(row + i), sum = biases.SumAt(line, i);
+                               Store(row + i, SelectByBits(bits, own, adds ? sum + own : sum));
+                             });
+    }
+  }
+
+  const Rows& rows_;
+  const Problem& problem_;
+  VisibleKeys<T>& weighed_;
+  // Only for a call that may be exact.
+  std::optional<VisibleKeys<T>> seen_;
+  std::optional<LogitTerms<T>> terms_;
+  bool *is_exact_ = nullptr, *is_blind_ = nullptr;
+  bool any_ = false;
+  Range block_ = {};
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA::attending
