@@ -74,16 +74,17 @@ def attention(
 
 def _hiding(hiding: Hiding | None, dtype: tf.DType) -> Arguments:
     if hiding is None:
-        inputs: Arguments = {"hidden_biases": [], "ceiling": [], "faint": []}
+        inputs: Arguments = {"hidden_biases": [], "ceiling": [], "faint": [], "query_mask": []}
         return inputs | {"hidden_adds": False, "hidden_zeroes": False}
     wide = convert.accumulator_of(dtype)
-    ceiling, faint = convert.to_typed("ceiling", hiding.ceiling, (wide,), wide), hiding.faint
+    ceiling = convert.to_typed("ceiling", hiding.ceiling, (wide,), wide)
+    masks = {"faint": hiding.faint, "query_mask": hiding.query_mask}
     return {
         "hidden_biases": [
             _term(f"hidden_biases[{i}]", bias, dtype) for i, bias in enumerate(hiding.biases)
         ],
         "ceiling": [tf.stop_gradient(ceiling)],
-        "faint": [] if faint is None else [convert.to_typed("faint", faint, (tf.bool,))],
+        **{n: [] if x is None else [convert.to_typed(n, x, (tf.bool,))] for n, x in masks.items()},
         "hidden_adds": convert.to_flag("adds", hiding.adds),
         "hidden_zeroes": convert.to_flag("zeroes", hiding.zeroes),
     }

@@ -23,6 +23,8 @@ class Hiding:
       zeroes: Whether hidden keys' weights become 0 after the softmax, as in Keras's `Softmax`.
       faint: Bool, shaped like a mask. True for keys that are visible, but under the ceiling. Like
         the ceiling, it saves work and changes no result for finite inputs.
+      query_mask: Bool `[..., Lq]`, which broadcasts along the leading dimensions. Where it is
+        False a query has no key at all, not even a hidden one, and so gives zeros at no cost.
     """
 
     ceiling: tf.Tensor
@@ -30,3 +32,4 @@ class Hiding:
     adds: bool = False
     zeroes: bool = False
     faint: tf.Tensor | None = None
+    query_mask: tf.Tensor | None = None

@@ -93,7 +93,16 @@ def _with_empty_defaults(raw_op: Callable[..., Any], added: list[str]) -> Callab
     return call
 
 
-_OPTIONS = ["query_ids", "key_ids", "relative_bias", "sinks", "hidden_biases", "ceiling", "faint"]
+_OPTIONS = [
+    "query_ids",
+    "key_ids",
+    "relative_bias",
+    "sinks",
+    "hidden_biases",
+    "ceiling",
+    "faint",
+    "query_mask",
+]
 for _names, _added in (
     (("tf_fused_attention", "TfFusedAttention"), _OPTIONS),
     (("tf_fused_attention_grad", "TfFusedAttentionGrad"), [*_OPTIONS, "dlogsumexp"]),

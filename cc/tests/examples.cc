@@ -56,6 +56,14 @@ Example DrawAttention() {
     example.attributes["with_logsumexp"] = {true};
     example.inputs["dlogsumexp"] = {{{batch, queries, heads}}};
   }
+  if (Rarely()) {
+    example.inputs["ceiling"] = {{Shape()}};
+    if (Coin()) example.inputs["hidden_biases"] = {{Broadcasting(logits)}, {Broadcasting(logits)}};
+    if (Coin()) example.inputs["faint"] = {{Broadcasting(logits)}};
+    if (Rarely()) example.inputs["query_mask"] = {{Broadcasting({batch}).Append({queries})}};
+    example.attributes["hidden_adds"] = {Coin()};
+    example.attributes["hidden_zeroes"] = {Coin()};
+  }
   return example;
 }
 

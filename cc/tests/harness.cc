@@ -82,7 +82,10 @@ class Session {
     for (const Op* op : {example_.forward, example_.backward}) {
       for (const Input& input : op->inputs) {
         if (!named_[input.name].empty()) continue;
-        for (const Operand& given : example_.inputs[input.name]) Add(input.name, input.type, given);
+        // The signature cannot say that an optional input has the accumulation type.
+        const TypeRule rule =
+            std::string_view(input.name) == "ceiling" ? TypeRule::kAccumulator : input.type;
+        for (const Operand& given : example_.inputs[input.name]) Add(input.name, rule, given);
       }
     }
   }

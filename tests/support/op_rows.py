@@ -3,16 +3,17 @@
 A new form of an op is a new row.
 """
 
-import dataclasses
 import functools
 
 import numpy as np
 from row_makers import (
+    Hiding,
     additive_scores,
     attention,
     block_einsum,
     block_method,
     einsum,
+    extended,
     index_select_cat,
     qkv_projection,
     random_ids,
@@ -55,6 +56,16 @@ SMALL = {
         soft_cap=1.5,
         sinks=True,
         return_logsumexp=True,
+    ),
+    "attention_finite_hiding": attention(
+        (2, 3, 2, 2),
+        (2, 4, 1, 2),
+        biases=[(4,), (3, 1)],
+        mask=random_mask((2, 1, 3, 4)),
+        causal=True,
+        hiding=Hiding(
+            [(), (3, 4)], -1, zeroes=True, faint=np.arange(4) == 1, query_mask=np.arange(3) != 1
+        ),
     ),
     "qkv": qkv_projection((2, 3, 4), (2, 3)),
     "qkv_heads_first": qkv_projection((2, 3, 4), (2, 3), heads_first=True, with_residual=True),
@@ -142,6 +153,23 @@ LARGE = {
     "attention_decoding_mask_of_each_head": attention(
         (1, 1, 8, 64), (1, 500, 8, 64), mask=np.arange(500) > 50 * np.arange(8).reshape(1, 8, 1, 1)
     ),
+    # The first queries see no key, or only faint ones.
+    "attention_left_padded": attention(
+        (2, 200, 1, 16),
+        biases=[(200,)],
+        mask=np.arange(200) >= np.reshape([0, 31], (2, 1, 1, 1)),
+        causal=True,
+        hiding=Hiding([(), (200,)], faint=np.arange(200) < 45),
+    ),
+    "attention_decoding_an_empty_cache": extended(
+        attention(
+            (2, 1, 4, 8),
+            (2, 1100, 2, 8),
+            causal=True,
+            query_offset=[600, -1],
+            hiding=Hiding([(4, 1, 1)], adds=True),
+        )
+    ),
     "qkv_blocks": qkv_projection((3, 90, 130), (5, 20), heads_first=True, with_residual=True),
     "qkv_many_tokens": qkv_projection((5, 900, 24), [(4, 8), (1, 8), (1, 5)], "keras"),
     "qkv_few_tokens": qkv_projection((2, 2, 70), (4, 67)),
@@ -182,6 +210,9 @@ EMPTY = {
     "attention_no_batch": attention((0, 3, 2, 4), biases=[(3, 3)]),
     "attention_no_queries": attention((2, 0, 2, 4), (2, 3, 2, 4), biases=[(3,)]),
     "attention_no_keys": attention((2, 3, 2, 4), (2, 0, 2, 4), biases=[(3, 1)]),
+    "attention_no_keys_to_hide": attention(
+        (2, 3, 2, 4), (2, 0, 2, 4), causal=True, sinks=True, hiding=Hiding([(3, 1)])
+    ),
     "attention_no_heads": attention((2, 3, 0, 4), biases=[(3, 3)]),
     "attention_no_head_size": attention((2, 3, 2, 0), biases=[(3, 3)], value_size=2),
     "attention_no_value_size": attention((2, 3, 2, 4), value_size=0),
@@ -244,25 +275,10 @@ def _hard(name, make, shifts, peak):
     }
 
 
-def _extended(oracle):
-    """Where sums cancel, an oracle in float64 errs as much as the float64 call that it judges."""
-
-    def cast(arrays, dtype):
-        return [np.asarray(x, dtype) for x in arrays]
-
-    def in_long_double(*inputs):
-        results, backward = oracle(*cast(inputs, np.longdouble))
-        return cast(results, float), lambda *us: cast(backward(*cast(us, np.longdouble)), float)
-
-    return in_long_double
-
-
 def _hard_attention(name, query, key):
     make = functools.partial(attention, query, key, biases=[(query[-3], key[-3])])
     rows = _hard(name, make, (0, 10, 10, 0), (3, 12))
-    return {
-        name: dataclasses.replace(row, oracle=_extended(row.oracle)) for name, row in rows.items()
-    }
+    return {name: extended(row) for name, row in rows.items()}
 
 
 _BLOCKS = random_layout(4, 5, 16, 0.6)

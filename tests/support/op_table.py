@@ -18,7 +18,9 @@ import tensorflow as tf
 
 import tf_fused
 from tf_fused._conversion import accumulator_of
+from tf_fused._hiding import Hiding
 from tf_fused.ops import _protein
+from tf_fused.ops.attention import attention_with_hiding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +41,16 @@ class Case:
 def _attention(shapes, **options):
     (*leading, queries, heads, size), (*_, keys, key_heads, _) = shapes[:2]
     shape = (*leading, heads, queries, keys)
+    hiding = options.get("hiding")
 
     def fused(q, k, v, *terms):
-        biases, *optional = oracles.attention_terms(terms, **options)
-        named = {n: x[0] for n, x in zip(row_makers.TERM_NAMES[1:], optional, strict=True) if x}
-        results = tf_fused.attention(q, k, v, biases, **options | named)
+        biases, *optional, hidden = oracles.attention_terms(terms, **options)
+        named = {n: x[0] for n, x in zip(row_makers.TERM_NAMES[1:3], optional, strict=True) if x}
+        if hiding:
+            ceiling = tf.constant(hiding.ceiling, accumulator_of(q.dtype))
+            named["hiding"] = Hiding(ceiling, hidden, *hiding[2:])
+        attend = attention_with_hiding if hiding else tf_fused.attention
+        results = attend(q, k, v, biases, **options | named)
         if not options.get("return_logsumexp"):
             return results
         output, sums = results
@@ -53,7 +60,7 @@ def _attention(shapes, **options):
 
     def stock(q, k, v, *terms):
         terms = [tf.cast(x, q.dtype) for x in terms]
-        biases, tables, sinks = oracles.attention_terms(terms, **options)
+        biases, tables, sinks, hidden = oracles.attention_terms(terms, **options)
         visible, dropout = oracles.attention_patterns(shape, **options)
         k, v = (tf.gather(x, np.arange(heads) * key_heads // heads, axis=-2) for x in (k, v))
         logits = tf.einsum("...qhd,...khd->...hqk", q, k)
@@ -68,17 +75,22 @@ def _attention(shapes, **options):
             logits += tf.cast(tf.gather(flat, entries), q.dtype)
         for bias in biases:
             logits += bias
-        logits = tf.where(visible, tf.cast(logits, wide), tf.constant(-3e4, wide))
+        logits, fill = tf.cast(logits, wide), tf.constant(-3e4, wide)
+        if hidden:
+            fill = sum(tf.cast(x, wide) for x in hidden) + (logits if hiding.adds else 0)
+        real = oracles.real_queries(**options)
+        logits = tf.where(real, tf.where(visible, logits, fill), tf.constant(-3e4, wide))
         columns = [
             tf.cast(x, wide)[:, None, None] + tf.zeros((*shape[:-1], 1), wide) for x in sinks
         ]
         logits = tf.concat([logits, *columns], -1)
         weights = tf.cast(tf.nn.softmax(logits)[..., :keys], q.dtype)
-        weights *= tf.cast(visible * dropout, q.dtype)
+        weights *= tf.cast((visible | bool(hidden and not hiding.zeroes)) * real * dropout, q.dtype)
         output = tf.einsum("...hqk,...khd->...qhd", weights, v)
         if not options.get("return_logsumexp"):
             return output
-        sums = tf.reduce_logsumexp(logits, -1) * tf.cast(visible.any(-1) | bool(sinks), wide)
+        has_logits = ((visible | bool(hidden)) & real).any(-1) | bool(sinks)
+        sums = tf.reduce_logsumexp(logits, -1) * tf.cast(has_logits, wide)
         return output, tf.cast(tf.linalg.matrix_transpose(sums), q.dtype)
 
     return fused, stock
@@ -288,6 +300,7 @@ ONE_OF_EACH = {
     for name in (
         "attention_every_option",
         "attention_by_position",
+        "attention_finite_hiding",
         "qkv_heads_first",
         "einsum_broadcast",
         "block_scores",

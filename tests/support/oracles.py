@@ -3,6 +3,7 @@
 Each returns its results, and a function from their upstream gradients to the inputs' gradients.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -59,6 +60,12 @@ def attention_patterns(shape, mask=None, causal=False, window=None, segment_ids=
     return visible, dropout_keeps(options["seed"], shape, rate) / (1 - rate)
 
 
+def real_queries(hiding=None, **_):
+    """The query mask, such that it broadcasts to the logits."""
+    mask = hiding and hiding.query_mask
+    return np.array([True]) if mask is None else mask[..., None, :, None]
+
+
 def _distances(shape, query_offset=0, **_):
     positions = np.arange(shape[-2])[:, None] + np.asarray(query_offset)[..., None, None, None]
     return np.arange(shape[-1]) - positions
@@ -78,11 +85,12 @@ def _summed_at(entries, terms, table):
     return sums.astype(np.float64).reshape(table.shape)
 
 
-def attention_terms(terms, relative_bias=None, sinks=False, **_):
-    """The float inputs after the values, as three lists: the biases, the table and the sinks."""
-    end = len(terms) - sinks
+def attention_terms(terms, relative_bias=None, sinks=False, hiding=None, **_):
+    """The float inputs after the values, as lists: the biases, table, sinks and hidden biases."""
+    last = len(terms) - (len(hiding.biases) if hiding else 0)
+    end = last - sinks
     start = end - (relative_bias is not None)
-    return list(terms[:start]), list(terms[start:end]), list(terms[end:])
+    return list(terms[:start]), list(terms[start:end]), list(terms[end:last]), list(terms[last:])
 
 
 def _unrounded(x):
@@ -91,7 +99,8 @@ def _unrounded(x):
 
 def attention(q, k, v, *terms, r=_unrounded, **options):
     """`r` is applied to every intermediate. A log-sum-exp of -inf is given as 0."""
-    biases, tables, sinks = attention_terms(terms, **options)
+    biases, tables, sinks, hidden = attention_terms(terms, **options)
+    adds, zeroes = (bool(hidden) and getattr(options["hiding"], x) for x in ("adds", "zeroes"))
     scale, cap = options.get("scale", max(q.shape[-1], 1) ** -0.5), options.get("soft_cap")
     key_heads, keys = k.shape[-2], k.shape[-3]
     group = q.shape[-2] // max(key_heads, 1)
@@ -99,6 +108,9 @@ def attention(q, k, v, *terms, r=_unrounded, **options):
 
     def product(equation, a, b):
         return r(np.einsum(equation, a, b, optimize=True))
+
+    def total(addends):
+        return functools.reduce(lambda a, b: r(a + r(b)), addends, 0)
 
     def per_key_head(x):
         return r(x.reshape(*x.shape[:-2], key_heads, group, x.shape[-1]).sum(-2))
@@ -108,11 +120,13 @@ def attention(q, k, v, *terms, r=_unrounded, **options):
         squashed = r(np.tanh(r(logits / cap)))
         logits, slope = r(cap * squashed), r(1 - r(squashed**2))
     entries = [table_entries(logits.shape, table.shape, **options) for table in tables]
-    for bias in [*map(np.take, tables, entries), *biases]:
-        logits = r(logits + r(bias))
+    logits = r(logits + total([*biases, *map(np.take, tables, entries)]))
     visible, dropout = attention_patterns(logits.shape, **options)
     columns = [np.broadcast_to(r(x)[:, None, None], (*logits.shape[:-1], 1)) for x in sinks]
-    logits = np.concatenate([np.where(visible, logits, -np.inf), *columns], -1)
+    fill = r(total(hidden) + adds * logits) if hidden else -np.inf
+    logits = np.where(real_queries(**options), np.where(visible, logits, fill), -np.inf)
+    logits = np.concatenate([logits, *columns], -1)
+    dropout = dropout * visible if zeroes else dropout
     weights = r(softmax(logits))
     kept = r(weights[..., :keys] * r(dropout))
     results = [product("...hqk,...khd->...qhd", kept, v)]
@@ -130,6 +144,8 @@ def attention(q, k, v, *terms, r=_unrounded, **options):
         if dlogsumexp is not None:
             centred = r(centred + dlogsumexp.swapaxes(-1, -2)[..., None])
         dlogits, dcolumns = np.split(r(weights * centred), [keys], -1)
+        dhidden = np.where(visible, 0, dlogits)
+        dlogits = np.where(visible | adds, dlogits, 0)
         dproducts = r(scale * r(slope * dlogits))
         return [
             product("...hqk,...khd->...qhd", dproducts, k),
@@ -138,6 +154,7 @@ def attention(q, k, v, *terms, r=_unrounded, **options):
             *(r(sum_to_shape(dlogits, bias.shape)) for bias in biases),
             *(r(_summed_at(at, dlogits, x)) for at, x in zip(entries, tables, strict=True)),
             *(r(sum_to_shape(dcolumns, (len(x), 1, 1)).ravel()) for x in sinks),
+            *(r(sum_to_shape(dhidden, bias.shape)) for bias in hidden),
         ]
 
     return results, backward

@@ -45,25 +45,65 @@ def _makes_rows(make):
     @functools.wraps(make)
     def maker(*arguments, scales=(), transform=None, **options):
         row = make(*arguments, **options)
-        scales = scales or row.scales
+        scales, transform = scales or row.scales, transform or row.transform
         return dataclasses.replace(row, kind=make.__name__, scales=scales, transform=transform)
 
     return maker
 
 
-TERM_NAMES = ("biases", "relative_bias", "sinks")
+def extended(row):
+    """Where sums cancel, an oracle in float64 errs as much as the float64 call that it judges."""
+
+    def cast(arrays, dtype):
+        return [np.asarray(x, dtype) for x in arrays]
+
+    def in_long_double(*inputs):
+        results, backward = row.oracle(*cast(inputs, np.longdouble))
+        return cast(results, float), lambda *us: cast(backward(*cast(us, np.longdouble)), float)
+
+    return dataclasses.replace(row, oracle=in_long_double)
+
+
+TERM_NAMES = ("biases", "relative_bias", "sinks", "hidden_biases")
+
+
+class Hiding(NamedTuple):
+    """As `tf_fused._hiding.Hiding`, but the biases are shapes."""
+
+    biases: tuple = ()
+    # Added to the first of them, and where `faint` is True to the first ordinary bias.
+    fill: float = -1024
+    adds: bool = False
+    zeroes: bool = False
+    faint: np.ndarray | None = None
+    query_mask: np.ndarray | None = None
+
+    @property
+    def ceiling(self):
+        """Drawn logits stay within this margin."""
+        return self.fill + 30.0
+
+    def lowered(self, *inputs):
+        inputs = list(inputs)
+        if self.biases:
+            inputs[-len(self.biases)] = inputs[-len(self.biases)] + self.fill
+        if self.faint is not None:
+            inputs[3] = inputs[3] + self.fill * self.faint
+        return inputs
 
 
 @_makes_rows
 def attention(query, key=None, biases=(), value_size=None, float32_biases=False, **options):
     """`options` are `tf_fused.attention`'s, but `relative_bias` is a shape and `sinks` a flag.
 
-    The float inputs are the query, key, value, biases, table and sinks.
+    The float inputs are the query, key, value, biases, table, sinks and the biases of `hiding`.
     """
     key = key or query
     value = (*key[:-1], key[-1] if value_size is None else value_size)
     tables = [options["relative_bias"]] if "relative_bias" in options else []
     terms = [*biases, *tables, *[query[-2:-1]] * options.get("sinks", False)]
+    hiding = options.get("hiding")
+    terms += hiding.biases if hiding else ()
 
     def operands(q, k, v, *terms):
         given = dict(options)
@@ -73,6 +113,11 @@ def attention(query, key=None, biases=(), value_size=None, float32_biases=False,
             given["query_ids"], given["key_ids"] = ids if isinstance(ids, tuple) else (ids, ids)
         given["window"] = [-1 if x is None else x for x in given.get("window", ())]
         given["with_logsumexp"] = given.pop("return_logsumexp", False)
+        if given.pop("hiding", None):
+            given["ceiling"] = np.array(hiding.ceiling, np.float32)
+            masks = {"faint": hiding.faint, "query_mask": hiding.query_mask}
+            given |= {name: mask for name, mask in masks.items() if mask is not None}
+            given |= {"hidden_adds": hiding.adds, "hidden_zeroes": hiding.zeroes}
         named = zip(TERM_NAMES, oracles.attention_terms(terms, **options), strict=True)
         return {"query": q, "key": k, "value": v, **given, **dict(named)}
 
@@ -83,6 +128,7 @@ def attention(query, key=None, biases=(), value_size=None, float32_biases=False,
         operands,
         options,
         functools.partial(plain.attention, **options),
+        transform=hiding and hiding.lowered,
         float32_inputs=tuple(range(3, 3 + len(terms))) if float32_biases else (),
     )
 

@@ -116,6 +116,7 @@ def attend(arguments: Arguments) -> list[tf.Tensor]:
         ranked[name] = [batched(x, heads, queries, keys) for x in arguments[name]]
     for name, tail in ("query_offset", []), ("query_ids", [queries]), ("key_ids", [keys]):
         ranked[name] = [batched(x, *tail) for x in arguments[name]]
+    ranked["query_mask"] = [batched(x, queries) for x in arguments["query_mask"]]
     ranked["relative_bias"] = [
         batched(x, heads, tf.shape(x, tf.int64)[-1]) for x in arguments["relative_bias"]
     ]
@@ -201,6 +202,11 @@ def _attend(arguments: Arguments) -> list[tf.Tensor]:
         logits = tf.where(visible, logits, fill if hides_products else fill + logits)
     elif visible is not None:
         logits = tf.where(visible, logits, tf.constant(-math.inf, q.dtype))
+    for mask in arguments["query_mask"]:
+        mask = with_sizes("query_mask", mask, [*sizes_of(mask)[:-1], queries])
+        mask = expand("query_mask", mask, [*leading, queries])
+        mask = tf.reshape(mask, as_shape([batch, 1, queries, 1]))
+        logits = tf.where(mask, logits, tf.constant(-math.inf, q.dtype))
 
     weights, sees_nothing = _softmax(logits)
     sinks = [with_sizes("sinks", tf.cast(x, q.dtype), [heads]) for x in arguments["sinks"]]

@@ -127,12 +127,15 @@ Status CheckOptions(const Call& call, const Shape& leading) {
   return seed ? RequireShape("seed", *seed, {2}) : Status();
 }
 
+bool HasOneForEach(const Shape& shape, const Shape& leading, int64_t length) {
+  return shape.rank() > 0 && Broadcasts(shape.DropLast(1), leading) && Unify(length, shape.dim(-1));
+}
+
 Status CheckIds(const char* name, const Tensor& ids, const Shape& leading, int64_t length) {
   const Shape& shape = ids.shape;
   TF_FUSED_REQUIRE(
-      shape.rank() > 0 && Broadcasts(shape.DropLast(1), leading) && Unify(length, shape.dim(-1)),
-      "segment_ids for the ", name, " have shape ", shape, ", but must have shape ",
-      leading.Append({length}),
+      HasOneForEach(shape, leading, length), "segment_ids for the ", name, " have shape ", shape,
+      ", but must have shape ", leading.Append({length}),
       " or broadcast along the leading dimensions; where the lengths differ, pass (query_ids, "
       "key_ids)");
   return {};
@@ -143,6 +146,12 @@ Status CheckVisibility(const Call& call, const Sizes& sizes) {
   TF_FUSED_REQUIRE(
       window.empty() || (window.size() == 2 && Min(window[0], window[1]) >= kUnbounded),
       "window must be empty, or two bounds that are each 0 or more, or -1 for none");
+  if (const Tensor* mask = Option(call, kQueryMask)) {
+    TF_FUSED_REQUIRE(HasOneForEach(mask->shape, sizes.leading, sizes.queries),
+                     "query_mask has shape ", mask->shape, ", but must have shape ",
+                     sizes.leading.Append({sizes.queries}),
+                     " or broadcast along the leading dimensions");
+  }
   const Tensor *query_ids = Option(call, kQueryIds), *key_ids = Option(call, kKeyIds);
   TF_FUSED_REQUIRE(!query_ids == !key_ids, "query_ids and key_ids must be given together");
   if (!query_ids) return {};
@@ -232,7 +241,8 @@ LogitTerm BroadcastOwnAxis(const Tensor* tensor, const Shape& ones, int logits_r
       {"sinks", TypeRule::kAnyFloat, Arity::kOptional, 2},         \
       {"hidden_biases", TypeRule::kAnyFloat, Arity::kList, 4},     \
       {"ceiling", TypeRule::kAnyFloat, Arity::kOptional, 4},       \
-      {"faint", TypeRule::kBool, Arity::kOptional, 4}
+      {"faint", TypeRule::kBool, Arity::kOptional, 4},             \
+      {"query_mask", TypeRule::kBool, Arity::kOptional, 4}
 
 constexpr Input kInputs[] = {TF_FUSED_OPERANDS, TF_FUSED_OPTIONS};
 constexpr Input kGradientInputs[] = {TF_FUSED_OPERANDS,
@@ -289,6 +299,7 @@ Problem::Problem(const Call& call) {
   for (const Tensor& given : call.inputs[kMask]) mask = Broadcast(given, given.shape, rank);
   query_ids = BroadcastOwnAxis(Option(call, kQueryIds), {1, 1}, rank);
   key_ids = BroadcastOwnAxis(Option(call, kKeyIds), {1, 1}, rank);
+  query_mask = BroadcastOwnAxis(Option(call, kQueryMask), {1, 1}, rank);
   relative_bias = BroadcastOwnAxis(Option(call, kRelativeBias), {1}, rank);
   table_size = relative_bias.tensor ? relative_bias.tensor->shape.dim(-1) : 0;
   if (const Tensor* given = Option(call, kSinks)) sinks = Broadcast(*given, {heads, 1, 1}, rank);

@@ -30,6 +30,7 @@ enum Options {
   kHiddenBiases,
   kCeiling,
   kFaint,
+  kQueryMask,
   kOptionCount
 };
 // The statistics are [..., Lq, H, 2]: each row's largest logit, and its sum of exp(logit - that).
@@ -67,6 +68,11 @@ struct Problem {
   // Where entry `batch` of the flattened leading dimensions starts in `term`.
   int64_t BatchOffset(const LogitTerm& term, int64_t batch) const;
   int64_t QueryOffset(int64_t batch) const;
+  // Whether the query mask leaves a query no key at all, not even a hidden one. On the host.
+  bool IsPadding(int64_t batch, int64_t query) const {
+    return query_mask.tensor &&
+           !query_mask.tensor->as<uint8_t>()[BatchOffset(query_mask, batch) + query];
+  }
   Visibility VisibilityOf(int64_t batch) const {
     return {window, QueryOffset(batch), queries, keys};
   }
@@ -105,7 +111,7 @@ struct Problem {
   Hiding hiding;
   const Tensor* ceiling;
   // Each of these has only its leading strides and its head stride. Its last axis is its own.
-  LogitTerm query_ids, key_ids, relative_bias;
+  LogitTerm query_ids, key_ids, relative_bias, query_mask;
   int64_t table_size;
   LogitTerm sinks;
   const Tensor* query_offset;

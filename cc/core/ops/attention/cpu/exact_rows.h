@@ -12,10 +12,11 @@ namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
 // For a call that `may_be_exact`. Both passes decide by this.
 template <class T>
-bool NeedsEveryKey(const Problem& p, Statistics<T> row) {
+bool NeedsEveryKey(const Problem& p, int64_t token, Statistics<T> row) {
   // The row sees nothing, so all its weights would be zeroed.
   if (row.total == 0 && p.hiding.zeroes && !p.with_logsumexp && !p.faint.tensor) return false;
-  return !Outweighs(row.largest, row.total, *p.ceiling->as<T>());
+  return !Outweighs(row.largest, row.total, *p.ceiling->as<T>()) &&
+         !p.IsPadding(token / p.heads / p.queries, token / p.heads % p.queries);
 }
 
 // What is done for a tile, beyond its softmax.
@@ -51,7 +52,8 @@ class ExactRows {
     any_ = false;
     if (!seen_) return {};
     for (int64_t row = 0; row < rows_.count(); ++row) {
-      any_ |= is_exact_[row] = NeedsEveryKey(problem_, statistics[rows_[row].token]);
+      any_ |= is_exact_[row] =
+          NeedsEveryKey(problem_, rows_[row].token, statistics[rows_[row].token]);
     }
     if (!any_) return {};
     const Range reach = seen_->SelectRows();

@@ -28,8 +28,8 @@ struct Results {
 // those rows again. It cannot follow at once, since only all of a row's spans together can tell.
 struct Passes {
   template <class T>
-  void Note(const Problem& problem, Statistics<T> row) {
-    if (NeedsEveryKey(problem, row) && !needs_second.load(std::memory_order_relaxed))
+  void Note(const Problem& problem, int64_t token, Statistics<T> row) {
+    if (NeedsEveryKey(problem, token, row) && !needs_second.load(std::memory_order_relaxed))
       needs_second.store(true, std::memory_order_relaxed);
   }
 
@@ -76,7 +76,7 @@ class Worker {
       if (!(passes_.is_second ? WriteRedoneRows() : Write({0, rows_.count()}, 1))) AttendWithCare();
       if (problem_.may_be_exact() && !passes_.is_second && schedule_.spans.count() == 1) {
         for (int64_t row = 0; row < rows_.count(); ++row)
-          passes_.Note(problem_, softmax_.StatisticsOf(row));
+          passes_.Note(problem_, rows_[row].token, softmax_.StatisticsOf(row));
       }
     }
   }
@@ -88,7 +88,7 @@ class Worker {
     const auto* statistics = call_.output(kStatistics).template as<Statistics<T>>();
     bool any = false;
     for (int64_t row = 0; row < rows_.count(); ++row) {
-      any |= redone_[row] = NeedsEveryKey(problem_, statistics[rows_[row].token]);
+      any |= redone_[row] = NeedsEveryKey(problem_, rows_[row].token, statistics[rows_[row].token]);
     }
     if (!any) return false;
     reach = exact_.SelectRows(statistics, schedule_.blocks);
@@ -264,9 +264,9 @@ void MergeSpans(const Results& parts, int64_t spans, const Call& call, const Pro
     for (int64_t token = tasks[task].begin; token < tasks[task].end; ++token) {
       Statistics<T>* shares = static_cast<Statistics<T>*>(parts.statistics) + token;
       Statistics<T>& whole = call.output(kStatistics).as<Statistics<T>>()[token];
-      if (passes.is_second && !NeedsEveryKey(problem, whole)) continue;
+      if (passes.is_second && !NeedsEveryKey(problem, token, whole)) continue;
       whole = MergeStates(shares, spans, parts.tokens);
-      if (problem.may_be_exact()) passes.Note(problem, whole);
+      if (problem.may_be_exact()) passes.Note(problem, token, whole);
       for (int64_t i = 0; i < size; i += kLanes<T>) {
         const T* means = static_cast<const T*>(parts.output) + token * size + i;
         Vec<T> sum = {};

@@ -90,7 +90,7 @@ class RowGradients {
         const int64_t token = (batch * p.queries + query) * p.heads + head;
         const auto saved = call_.input(kSavedStatistics).template as<Statistics<T>>()[token];
         if (saved.total == 0) continue;
-        if (target.is_split && NeedsEveryKey(p, saved)) {
+        if (target.is_split && NeedsEveryKey(p, token, saved)) {
           for (int64_t i = token * spans_; i < (token + 1) * spans_; ++i)
             to[query * term.query_stride] += target.is_hidden ? sums_[i].hidden : sums_[i].seen;
           continue;

@@ -58,6 +58,9 @@ class VisibleKeys {
     if (segments_.given()) KeepWithinSegments();
     hides_any_ =
         problem_.window.bounded() || problem_.mask.tensor || segments_.given() || skips_faint_;
+    for (int64_t row = 0; problem_.query_mask.tensor && row < rows_.count(); ++row) {
+      if (problem_.IsPadding(rows_.band().batch, rows_[row].query)) HideRow(row);
+    }
     if (!hides_any_) return {0, problem_.keys};
     return std::accumulate(ranges_, ranges_ + rows_.count(), Range{}, Hull);
   }
