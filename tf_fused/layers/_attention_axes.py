@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_fused._shapes import sizes_of
 from tf_fused.layers._tensors import share_batch
-from tf_fused.ops.attention import attention
+from tf_fused.ops.attention import attention_with_hiding
 
 
 def attend_over(
@@ -23,7 +23,7 @@ def attend_over(
     mask: tf.Tensor | None,
     **options: Any,
 ) -> tf.Tensor:
-    """`attention` among all the positions along `axes` of `[..., H, D]` tensors.
+    """`attention_with_hiding` among all the positions along `axes` of `[..., H, D]` tensors.
 
     The biases and the mask broadcast to `[other axes..., H, query axes..., key axes...]`.
     """
@@ -33,11 +33,11 @@ def attend_over(
     batch_rank = len(batch_axes)
     query, key, value = share_batch([_permute(x, order) for x in (query, key, value)], batch_rank)
     if len(axes) == 1:
-        result = attention(query, key, value, biases, mask=mask, **options)
+        result = attention_with_hiding(query, key, value, biases, mask=mask, **options)
     else:
         query_shape, key_shape = sizes_of(query), sizes_of(key)
         grids = query_shape[batch_rank:-2], key_shape[batch_rank:-2]
-        result = attention(
+        result = attention_with_hiding(
             *(_merge_positions(x, batch_rank) for x in (query, key, value)),
             [_merge_pairs(bias, *grids) for bias in biases],
             mask=None if mask is None else _merge_pairs(mask, *grids),

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_fused._attention_arguments import query_and_key_ids
 from tf_fused._backend import attention_falls_back
 from tf_fused._conversion import accumulator_of
+from tf_fused._hiding import Hiding
 from tf_fused._recomputation import seed_for_both_passes
 from tf_fused._shapes import sizes_of, widened, with_sizes
 from tf_fused.layers._attention_axes import attend_over
@@ -244,9 +245,10 @@ class DotProductStandIn(StandIn):
         axes, dropout = self._attended_axes(), self._dropout_layer
         rate = dropout.rate if self._configured_dropout() > 0 and training else 0
         query, key, value = (tf.cast(x, self.compute_dtype) for x in projected)
-        may_be_blind = any(x is not None for x in (mask, query_mask, options.get("window")))
-        averages = may_be_blind and self._was_switched and not self._keras_makes_scores(query)
-        results = attend_over(
+        if query_mask is not None:
+            query_mask = tf.cast(query_mask, tf.bool) & tf.ones(sizes_of(query)[1:2], tf.bool)
+        hiding = self._hiding_of_keras(query, query_mask) if self._was_switched else None
+        heads = attend_over(
             axes,
             query,
             key,
@@ -257,21 +259,30 @@ class DotProductStandIn(StandIn):
             causal=causal,
             dropout_rate=rate,
             seed=seed_for_both_passes(dropout.seed_generator.next) if rate else None,
-            return_logsumexp=averages,
+            hiding=hiding,
             **options,
         )
-        heads, sums = results if averages else (results, None)
-        # TFLite cannot slice booleans of unknown size with an ellipsis, but can expand them.
-        sees = [] if query_mask is None else [tf.expand_dims(tf.cast(query_mask, tf.bool), -1)]
-        blind_result = tf.zeros([], heads.dtype)
-        if averages:
-            sees.append(tf.not_equal(sums, -np.inf))
-            mean = tf.cast(tf.reduce_mean(widened(value), 1, keepdims=True), heads.dtype)
-            blind_result = tf.repeat(mean, heads.shape[2] // value.shape[2], 2)
-        if not sees:
+        if query_mask is None or (hiding and hiding.zeroes):
             return heads
-        sees_any = tf.expand_dims(functools.reduce(tf.logical_and, sees), -1)
-        return tf.where(sees_any, heads, blind_result)
+        of_padding = tf.zeros([], heads.dtype)
+        if hiding:
+            # All of a padded query's logits are the fill, so one mean serves every such query.
+            mean = tf.cast(tf.reduce_mean(widened(value), 1, keepdims=True), heads.dtype)
+            of_padding = tf.repeat(mean, heads.shape[2] // value.shape[2], 2)
+        # TFLite cannot slice booleans of unknown size with an ellipsis, but can expand them.
+        return tf.where(tf.expand_dims(tf.expand_dims(query_mask, -1), -1), heads, of_padding)
+
+    def _hiding_of_keras(self, query: tf.Tensor, query_mask: tf.Tensor | None) -> Hiding:
+        """The number that Keras gives a hidden key, and whether it then zeroes its weight."""
+        uses_softmax_layer = self._keras_makes_scores(query)
+        if uses_softmax_layer:
+            dtype = tf.as_dtype(self._softmax.compute_dtype)
+            number = float(dtype.as_numpy_dtype(-3e4 if dtype == tf.float16 else -1e9))
+        else:
+            # `dot_product_attention` masks in at least float32.
+            number = -0.7 * 3.38953e38
+        fill = tf.constant(number, accumulator_of(query.dtype))
+        return Hiding(fill, [fill], zeroes=uses_softmax_layer, query_mask=query_mask)
 
     def _align_mask(self, mask: tf.Tensor | None, logits_rank: int) -> tf.Tensor | None:
         """By Keras's rule, the axes that a mask lacks are the heads and those just before them."""
