@@ -12,7 +12,8 @@ from tf_fused import _conversion as convert
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike
 from tf_fused._hiding import Hiding
-from tf_fused._recomputation import guarded, seed_for_both_passes
+from tf_fused._recomputation import given_seed_for_both_passes, seed_for_both_passes
+from tf_fused._seed_slots import random_seed
 
 UNBOUNDED = -1
 
@@ -41,11 +42,12 @@ def attention(
     rate = convert.to_real("dropout_rate", dropout_rate)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate is {rate}, but must be in [0, 1)")
-    if seed is None and rate > 0:
-        seed = seed_for_both_passes(
-            lambda: tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
+    if seed is not None:
+        seed = convert.to_index("seed", seed)
+    if rate > 0:
+        seed = (
+            seed_for_both_passes(random_seed) if seed is None else given_seed_for_both_passes(seed)
         )
-    query, key, value, *biases = guarded(seed, [query, key, value, *_biases(biases, query.dtype)])
     if tf.is_tensor(query_offset) and tf.as_dtype(query_offset.dtype).is_integer:
         query_offset = tf.cast(query_offset, tf.int64)
     no_offset = isinstance(query_offset, int) and query_offset == 0
@@ -55,10 +57,10 @@ def attention(
         "query": query,
         "key": key,
         "value": value,
-        "biases": biases,
+        "biases": _biases(biases, query.dtype),
         "mask": [] if mask is None else [convert.to_typed("mask", mask, (tf.bool,))],
         "query_offset": [] if no_offset else [convert.to_index("query_offset", query_offset)],
-        "seed": [] if seed is None else [convert.to_index("seed", seed)],
+        "seed": [] if seed is None else [seed],
         "query_ids": ids[:1],
         "key_ids": ids[1:],
         **{name: [] if x is None else [_term(name, x, query.dtype)] for name, x in terms.items()},

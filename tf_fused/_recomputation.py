@@ -1,99 +1,144 @@
 """Gives the second pass of `tf.recompute_grad` the random seeds of the first.
 
-TensorFlow has no hook for that, so this reads the call stack. Each pass is a frame of a private
-function, and the two share the `args` and `kwargs` of one call.
+The first pass records its seeds, and the second replays them. A seed that is needed further in is
+drawn in the pass too, and handed down: to a function through a slot, and to a loop mixed with its
+counter.
 """
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
-_FIRST_PASS = ("tensorflow.python.ops.custom_gradient", "inner")
-_SECOND_PASS = ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad")
-# Traces a tf.function, or a body of control flow.
-_NEW_GRAPH = ("tensorflow.python.framework.func_graph", "func_graph_from_py_func")
-# Traces its body in the graph around it, but then draws anew for the whole batch.
-_VECTORIZED = ("tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl")
+from tf_fused import _call_stack
+from tf_fused._call_stack import Function, Pass, Scope, VectorizedBody
+from tf_fused._private import unconverted
+from tf_fused._seed_slots import EMPTY, Draw, add_slot, fill_slots_with
+
 # Names Keras's trace for shapes, which a layer that is not yet built runs in the first pass alone.
 _SCRATCH_GRAPH = "scratch_graph"
+# Names the op of a seed that needs no further care. Unlike an attribute, a name is saved.
+_SETTLED = "settled_seed"
+_ODD_FACTOR = 0x9E3779B1
 
 _REMEDY = (
     "tf.recompute_grad (or Keras's RematScope) would drop other weights in its second pass than in "
-    "its first, because the seed is drawn in a tf.function or in control flow inside the "
-    "recomputed function. Move the tf.function outside, or draw a seed outside and pass it as seed="
+    "its first, because seed= is drawn in a tf.function or in control flow inside the recomputed "
+    "function. Leave seed=None, or draw a seed outside"
 )
 
 
 def is_recomputing() -> bool:
     """Whether either pass of a `tf.recompute_grad` is on the call stack."""
-    return any(_kind(frame) != _NEW_GRAPH for frame in _frames())
+    return any(isinstance(scope, Pass) for scope in _call_stack.scopes())
 
 
-def seed_for_both_passes(draw: Callable[[], tf.Tensor]) -> tf.Tensor:
-    """`draw()`, or in a second pass what that gave in the first."""
-    if getattr(tf.compat.v1.get_default_graph(), "name", "").startswith(_SCRATCH_GRAPH):
-        return draw()
-    frames = list(_frames())
-    in_this_graph = next((i for i, x in enumerate(frames) if _kind(x) == _NEW_GRAPH), len(frames))
-    is_cut_off = any(_kind(x) != _NEW_GRAPH for x in frames[in_this_graph:])
+@unconverted
+def seed_for_both_passes(draw: Draw) -> tf.Tensor:
+    """`draw()`, or under recomputation a seed that comes from it and is the same in both passes."""
+    return _seed(_scopes(), draw)
 
-    def within(passes: Sequence[FrameType]) -> tf.Tensor:
-        if not passes:
-            seed = draw()
-            if tf.is_symbolic_tensor(seed) and (is_cut_off or not in_this_graph):
-                seed.is_drawn_in_each_pass, seed.is_recomputed = True, is_cut_off
+
+def given_seed_for_both_passes(seed: tf.Tensor) -> tf.Tensor:
+    """A caller's seed cannot be replaced by one of ours. It is replayed, or else refused."""
+    if _call_stack.is_called_from("tf_fused.fusion._emit"):
+        # That is the program's own dropout, which must run wherever it did.
+        return _settled(seed)
+
+    def within(scopes: Sequence[Scope]) -> tf.Tensor:
+        if not scopes:
             return seed
-        state = passes[0].f_locals
-        recorded = _seeds_by_call(passes[0])
-        if _kind(passes[0]) == _SECOND_PASS:
-            seeds = state.setdefault("seeds to replay", iter(recorded.get(id(state["kwargs"]), ())))
-            seed = next(seeds, None)
-            return within(passes[1:]) if seed is None else seed
-        # This replaces the seeds of an earlier call that had the same address.
-        seeds = recorded[id(state["kwargs"])] = state.setdefault("recorded seeds", [])
-        seeds.append(within(passes[1:]))
-        return seeds[-1]
+        scope, *outer = scopes
+        if isinstance(scope, Pass):
+            return _settled(_replayed(scope, lambda: within(outer)))
+        earlier_ops = scope.earlier_ops if isinstance(scope, VectorizedBody) else ()
+        if _is_drawn_in_its_graph(seed, earlier_ops):
+            _handed_down(scopes, None)
+        return _settled(seed)
 
-    return within(frames[:in_this_graph])
+    return within(_scopes())
 
 
-def guarded(
-    seed: tf.Tensor | None, tensors: list[tf.Tensor], in_any_trace: bool = False
-) -> list[tf.Tensor]:
-    """If a second pass will draw `seed` anew, these copies refuse to pass its gradient.
+def checked(seed: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+    """Refuses a second pass through a loaded graph that draws its seed and has no slot for one.
 
-    `in_any_trace` also prepares a function that is traced now and may be recomputed later.
+    It fails when it runs, since a forward call may trace the gradient. Under XLA it gives NaN.
     """
-    if not getattr(seed, "is_drawn_in_each_pass" if in_any_trace else "is_recomputed", False):
-        return tensors
-
-    @tf.custom_gradient
-    def guard(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
-        return tf.identity_n(inputs), lambda *upstreams: [checked(seed, x) for x in upstreams]
-
-    return guard(*tensors)
-
-
-def checked(seed: tf.Tensor | None, upstream: tf.Tensor) -> tf.Tensor:
-    """Fails when it runs, since a forward call may trace the gradient. Under XLA it gives NaN."""
-    kinds = list(map(_kind, _frames()))
-    if _SECOND_PASS not in kinds or not tf.is_symbolic_tensor(seed):
-        return upstream
-    # A function that was loaded has lost the mark, and a caller's own seed never had it.
-    is_inner = _NEW_GRAPH in kinds[: kinds.index(_SECOND_PASS)]
-    if getattr(seed, "is_drawn_in_each_pass", False) or (is_inner and _is_drawn_in_its_graph(seed)):
+    if _is_drawn_in_its_graph(seed) and any(
+        isinstance(scope, Pass) and not scope.is_first for scope in _call_stack.scopes()
+    ):
         return tf.debugging.check_numerics(tf.multiply(upstream, float("nan")), _REMEDY)
     return upstream
 
 
-def _is_drawn_in_its_graph(seed: tf.Tensor) -> bool:
+def _scopes() -> list[Scope]:
+    is_scratch = getattr(tf.compat.v1.get_default_graph(), "name", "").startswith(_SCRATCH_GRAPH)
+    return [] if is_scratch else _call_stack.scopes()
+
+
+def _seed(scopes: Sequence[Scope], draw: Draw) -> tf.Tensor:
+    handed = _handed_down(scopes, draw)
+    if handed is None:
+        return tf.cast(draw(), tf.int64)
+    if _ends_in_a_slot(scopes):
+        handed = tf.where(tf.equal(handed, EMPTY), tf.cast(draw(), tf.int64), handed)
+    return _settled(handed)
+
+
+def _ends_in_a_slot(scopes: Sequence[Scope]) -> bool:
+    return isinstance(next(x for x in scopes if isinstance(x, Pass | Function)), Function)
+
+
+def _handed_down(scopes: Sequence[Scope], draw: Draw | None) -> tf.Tensor | None:
+    """The seed that `scopes` dictate. It is None, or `EMPTY` when it runs, outside recomputation.
+
+    Without `draw`, this only makes every second pass around it fail, now or in a later call.
+    """
+    if not scopes:
+        return None
+    scope, *outer = scopes
+    if isinstance(scope, Pass):
+        if draw:
+            return _replayed(scope, lambda: _seed(outer, draw))
+        if scope.is_first:
+            return _handed_down(outer, None)
+        raise ValueError(_REMEDY)
+    if tf.executing_eagerly() or scope.graph is not tf.compat.v1.get_default_graph():
+        # As in tf.init_scope, the op is no part of that trace.
+        return None
+    if isinstance(scope, Function):
+        slot = add_slot(scope.graph, draw)
+        return slot if draw else None
+    with scope.outside():
+        seed = _handed_down(outer, draw)
+    if seed is None or scope.counter is None:
+        return seed
+    mixed = seed * _ODD_FACTOR + tf.cast(scope.counter, tf.int64) + 1
+    return tf.where(tf.equal(seed, EMPTY), seed, mixed)
+
+
+def _replayed(scope: Pass, draw: Draw) -> tf.Tensor:
+    seed = None if scope.is_first else scope.replay()
+    if seed is None:
+        seed = draw()
+    if scope.is_first:
+        scope.record(seed)
+    return seed
+
+
+def _settled(seed: tf.Tensor) -> tf.Tensor:
+    return tf.identity(seed, _SETTLED) if tf.is_symbolic_tensor(seed) else seed
+
+
+def _is_drawn_in_its_graph(seed: tf.Tensor, earlier_ops: Collection[tf.Operation] = ()) -> bool:
+    if not tf.is_symbolic_tensor(seed):
+        return False
     pending, seen = [seed.op], {seed.op}
     while pending:
         op = pending.pop()
+        if op in earlier_ops or op.name.rpartition("/")[2].startswith(_SETTLED):
+            continue
         if op.type.startswith("Random") or op.type == "RngReadAndSkip":
             return True
         # Keras's generator counts in a variable.
@@ -107,22 +152,4 @@ def _is_drawn_in_its_graph(seed: tf.Tensor) -> bool:
     return False
 
 
-def _kind(frame: FrameType) -> tuple[str | None, str]:
-    kind = frame.f_globals.get("__name__"), frame.f_code.co_name
-    return _NEW_GRAPH if kind == _VECTORIZED else kind
-
-
-def _frames() -> Iterator[FrameType]:
-    """Those of the kinds above, innermost first."""
-    frame = inspect.currentframe()
-    while frame:
-        if _kind(frame) in (_FIRST_PASS, _SECOND_PASS, _NEW_GRAPH):
-            yield frame
-        frame = frame.f_back
-
-
-def _seeds_by_call(frame: FrameType) -> dict[int, list[tf.Tensor]]:
-    """They are kept on an argument, and so go when that does."""
-    state = frame.f_locals
-    tensors = (x for x in tf.nest.flatten(state["args"]) if isinstance(x, tf.Tensor))
-    return vars(next(tensors, state["current_var_scope"])).setdefault("_tf_fused_seeds", {})
+fill_slots_with(lambda draw: _handed_down(_scopes(), draw))

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_fused import _conversion as convert
-from tf_fused._recomputation import guarded, seed_for_both_passes
+from tf_fused._recomputation import seed_for_both_passes
 from tf_fused._shapes import sizes_of
 from tf_fused.layers._masks import set_keras_mask
 from tf_fused.ops.index_select_cat import index_select_cat
@@ -67,14 +67,15 @@ class StochasticDepth(keras.layers.Layer):
         if not (training and self.drop_rate):
             # A copy, so that its mask can be set without touching the caller's tensor.
             update = self._run_branch(tf.identity(x), mask, training)
-            return x + (update if self.scale is None else update * self.scale)
+            return x + (
+                update if self.scale is None else update * self.scale
+            )
         batch, *sample_shape = sizes_of(x)
         count = self._kept_count(batch)
         seed = seed_for_both_passes(self.seed_generator.next)
         # As keras.random.shuffle draws, which takes no tensor for a seed.
         draws = tf.random.stateless_uniform([batch], tf.cast(seed % (tf.int32.max - 1), tf.int32))
         kept = tf.argsort(draws)[:count]
-        [x] = guarded(seed, [x], in_any_trace=True)
         samples = tf.reshape(index_select_cat([x], [kept]), [count, *sample_shape])
         update = self._run_branch(
             samples, None if mask is None else tf.gather(mask, kept), training

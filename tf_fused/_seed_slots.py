@@ -1,0 +1,69 @@
+"""Lets a traced function be handed its seeds, although its Python code does not run again.
+
+A slot is a constant that the function captures. It stays an input through nesting, gradients, XLA
+and SavedModels, so a call can pass another value in its place. TensorFlow has no hook for that, so
+this wraps the one private method that every call of a traced function goes through.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+
+Draw: TypeAlias = Callable[[], tf.Tensor]
+
+# SavedModels hold these three numbers. A slot is known by its value, which is all that they keep.
+EMPTY = 0x7466_6675_7365_6401
+_NOT_OURS = EMPTY + 1
+# TensorFlow copies a constant of up to 128 elements into the graph instead of capturing it.
+_SIZE = 130
+
+
+def random_seed() -> tf.Tensor:
+    return tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
+
+
+def add_slot(graph: tf.Graph, draw: Draw | None) -> tf.Tensor:
+    """Two integers, which are `EMPTY` unless a call fills them from `draw`.
+
+    Without `draw`, the slot only tells calls that the function draws a seed that is not ours.
+    """
+    with tf.init_scope():
+        slot = tf.constant(np.full(_SIZE, EMPTY if draw else _NOT_OURS, np.int64))
+    slot.draw_seed = draw
+    return graph.capture(slot, name="seed_slot")[:2]
+
+
+def fill_slots_with(seed_for: Callable[[Draw | None], tf.Tensor | None]) -> None:
+    """From now on, a call asks `seed_for` about each of its slots. None leaves one empty."""
+    call = ConcreteFunction._call_flat
+
+    @functools.wraps(call)
+    def call_with_seeds(self: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        slots = vars(self).get("_tf_fused_slots")
+        if slots is None:
+            slots = self._tf_fused_slots = _slots_among(captured_inputs)
+        for position, draw in slots:
+            if (seed := seed_for(draw)) is not None:
+                captured_inputs = list(captured_inputs)
+                captured_inputs[position] = tf.tile(seed, [_SIZE // 2])
+        return call(self, tensor_inputs, captured_inputs)
+
+    ConcreteFunction._call_flat = call_with_seeds
+
+
+def _slots_among(captures: Sequence[Any]) -> list[tuple[int, Draw | None]]:
+    slots = []
+    for position, x in enumerate(captures):
+        if isinstance(x, tf.Tensor) and x.dtype == tf.int64 and x.shape == [_SIZE]:
+            value = tf.get_static_value(x)
+            if value is not None and value[0] in (EMPTY, _NOT_OURS):
+                # A function that was loaded no longer knows its layers' generators.
+                default = random_seed if value[0] == EMPTY else None
+                slots.append((position, getattr(x, "draw_seed", default)))
+    return slots
