@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_fused._broadcasting import broadcast, is_half
 from tf_fused._shapes import sizes_of
 from tf_fused.layers._tensors import share_batch
 from tf_fused.ops.attention import attention_with_hiding
@@ -66,7 +67,11 @@ def _merge_pairs(tensor: tf.Tensor, query_grid: list[Any], key_grid: list[Any]) 
         [1] * count if side.num_elements() == 1 else grid
         for side, grid in zip(sides, (query_grid, key_grid), strict=True)
     )
-    # Unlike tf.broadcast_to, tf.tile goes beyond rank 5.
-    sizes = zip([*queries, *keys], sizes_of(tensor)[-2 * count :], strict=True)
-    tensor = tf.tile(tensor, [1] * len(leading) + [full // own for full, own in sizes])
+    shape = [*leading, *queries, *keys]
+    if is_half(tensor):
+        tensor = broadcast("attention_bias", tensor, shape)
+    else:
+        # Unlike tf.broadcast_to, tf.tile goes beyond rank 5.
+        sizes = zip([*queries, *keys], sizes_of(tensor)[-2 * count :], strict=True)
+        tensor = tf.tile(tensor, [1] * len(leading) + [full // own for full, own in sizes])
     return tf.reshape(tensor, [*leading, math.prod(queries), math.prod(keys)])

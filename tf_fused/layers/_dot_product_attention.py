@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_fused import _broadcasting
 from tf_fused._attention_arguments import query_and_key_ids
 from tf_fused._backend import attention_falls_back
 from tf_fused._conversion import accumulator_of
@@ -19,7 +20,7 @@ from tf_fused._recomputation import seed_for_both_passes
 from tf_fused._shapes import sizes_of, widened, with_sizes
 from tf_fused.layers._attention_axes import attend_over
 from tf_fused.layers._stand_in import StandIn
-from tf_fused.layers._tensors import cast_inputs, masked_softmax, to_biases
+from tf_fused.layers._tensors import cast_inputs, masked_softmax, share_batch, to_biases
 from tf_fused.ops.qkv_projection import qkv_projection
 
 
@@ -207,7 +208,7 @@ class DotProductStandIn(StandIn):
             segment_ids=segment_ids,
         )
         if getattr(self, "_use_gate", False) or getattr(self, "use_gate", False):
-            heads *= self._gate_dense(query)
+            heads *= share_batch([heads, self._gate_dense(query)], heads.shape.rank - 2)[1]
         return self._output_dense(heads)
 
     def _window(self) -> tuple[int, int] | None:
@@ -267,10 +268,11 @@ class DotProductStandIn(StandIn):
         of_padding = tf.zeros([], heads.dtype)
         if hiding:
             # All of a padded query's logits are the fill, so one mean serves every such query.
-            mean = tf.cast(tf.reduce_mean(widened(value), 1, keepdims=True), heads.dtype)
-            of_padding = tf.repeat(mean, heads.shape[2] // value.shape[2], 2)
+            mean = tf.reduce_mean(widened(value), 1, keepdims=True)
+            of_padding = tf.cast(tf.repeat(mean, heads.shape[2] // value.shape[2], 2), heads.dtype)
         # TFLite cannot slice booleans of unknown size with an ellipsis, but can expand them.
-        return tf.where(tf.expand_dims(tf.expand_dims(query_mask, -1), -1), heads, of_padding)
+        is_query = tf.expand_dims(tf.expand_dims(query_mask, -1), -1)
+        return (_broadcasting.where if hiding else tf.where)(is_query, heads, of_padding)
 
     def _hiding_of_keras(self, query: tf.Tensor, query_mask: tf.Tensor | None) -> Hiding:
         """The number that Keras gives a hidden key, and whether it then zeroes its weight."""

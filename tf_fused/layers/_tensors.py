@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_fused._broadcasting import broadcast
 from tf_fused._conversion import accumulator_of, to_tensor
 from tf_fused._shapes import sizes_of
 from tf_fused.layers._masks import get_keras_mask, set_keras_mask
@@ -48,7 +49,7 @@ def share_batch(tensors: Sequence[tf.Tensor], batch_rank: int) -> list[tf.Tensor
             if full is not None and tensor.shape[axis] == 1:
                 shape = sizes_of(tensor)
                 shape[axis] = sizes_of(full)[axis]
-                results[i] = tf.broadcast_to(tensor, shape)
+                results[i] = broadcast("an input", tensor, shape)
     return results
 
 

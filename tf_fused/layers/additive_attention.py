@@ -5,6 +5,8 @@ from __future__ import annotations
 import keras
 import tensorflow as tf
 
+from tf_fused._broadcasting import broadcast
+from tf_fused._shapes import sizes_of
 from tf_fused.layers._stand_in import StandIn
 from tf_fused.layers._tensors import share_batch
 from tf_fused.ops.additive_scores import additive_scores
@@ -30,8 +32,7 @@ class AdditiveAttention(StandIn, keras.layers.AdditiveAttention):
         weight = tf.cast(self.scale if self.use_scale else tf.ones([channels]), query.dtype)
         if not (query.shape[:-2] + key.shape[:-2]).is_fully_defined():
             # A size that is unknown may turn out to be 1. If neither does, this copies nothing.
-            batch = tf.broadcast_dynamic_shape(tf.shape(query)[:-2], tf.shape(key)[:-2])
-            query, key = (
-                tf.broadcast_to(x, tf.concat([batch, tf.shape(x)[-2:]], 0)) for x in (query, key)
-            )
+            shapes = (tf.shape(x, tf.int64)[:-2] for x in (query, key))
+            batch = tf.unstack(tf.broadcast_dynamic_shape(*shapes), rank - 2)
+            query, key = (broadcast("an input", x, batch + sizes_of(x)[-2:]) for x in (query, key))
         return additive_scores(*share_batch([query, key], rank - 2), weight)

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_fused import _broadcasting
 from tf_fused import _conversion as convert
 from tf_fused._block_layout import BlockLayout
 from tf_fused.ops.block_einsum import block_einsum
@@ -93,7 +94,7 @@ class BlockSparseDense(keras.layers.Layer):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         x = tf.cast(x, self.compute_dtype)
         y = block_einsum("...c,ck->...k", x, self.kernel, b_layout=self.layout)
-        return self.activation(y if self.bias is None else y + self.bias)
+        return self.activation(y if self.bias is None else _broadcasting.add(y, self.bias))
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return (*input_shape[:-1], self.units)

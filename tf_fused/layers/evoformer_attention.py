@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_fused import _broadcasting
 from tf_fused import _conversion as convert
 from tf_fused.layers._masks import get_keras_mask
 from tf_fused.layers._protein import checked_mask
@@ -95,13 +96,14 @@ class EvoformerAttention(keras.layers.Layer):
         heads = attention(query, key, value, biases, mask=mask)
         if self.gated:
             gate = einsum("...c,chd->...hd", x, cast(self.gate_kernel))
-            heads *= tf.sigmoid(gate + cast(self.gate_bias))
+            heads *= tf.sigmoid(_broadcasting.add(gate, cast(self.gate_bias)))
 
         # The product writes the axes in their first order, which saves transposing them back.
         labels = string.ascii_uppercase[: rank - 1]
         moved = "".join(labels[i] for i in order)
         output = einsum(f"{moved}hd,hdc->{labels}c", heads, cast(self.output_kernel))
-        return tf.nn.bias_add(output, cast(self.output_bias))
+        add = _broadcasting.add if _broadcasting.is_half(output) else tf.nn.bias_add
+        return add(output, cast(self.output_bias))
 
     def compute_mask(self, x: tf.Tensor, previous_mask: Any) -> Any:
         """Later layers count a mask's entries, so one that broadcasts goes on in full."""

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_fused import _broadcasting
 from tf_fused import _conversion as convert
 from tf_fused._recomputation import seed_for_both_passes
 from tf_fused._shapes import sizes_of
@@ -68,7 +69,7 @@ class StochasticDepth(keras.layers.Layer):
             # A copy, so that its mask can be set without touching the caller's tensor.
             update = self._run_branch(tf.identity(x), mask, training)
             return x + (
-                update if self.scale is None else update * self.scale
+                update if self.scale is None else _broadcasting.multiply(update, self.scale)
             )
         batch, *sample_shape = sizes_of(x)
         count = self._kept_count(batch)

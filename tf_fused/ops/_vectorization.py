@@ -6,12 +6,26 @@ and would sum the gradients that each entry is to have for itself.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops.parallel_for import pfor
 
+from tf_fused._broadcasting import is_half, with_gradient_for
 from tf_fused._library import raw_ops
+from tf_fused._shapes import widened
+
+
+def _reader(x: tf.Tensor, stacked: bool) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Gives an input's value for one entry."""
+    if stacked:
+        return lambda i: x[i]
+    if not is_half(x):
+        return lambda _: x
+    # The loop sums a shared input's gradient in the type that it captures.
+    wide = widened(x)
+    return lambda _: with_gradient_for(x, wide)
 
 
 def _in_a_loop(given: Any) -> list[Any]:
@@ -19,8 +33,10 @@ def _in_a_loop(given: Any) -> list[Any]:
     known = tf.get_static_value(length)
     count = length[0] if known is None else int(known[0])
 
+    readers = [_reader(x, stacked) for x, stacked, _ in given.inputs]
+
     def run(i: tf.Tensor) -> list[tf.Tensor]:
-        inputs = [x[i] if stacked else x for x, stacked, _ in given.inputs]
+        inputs = [read(i) for read in readers]
         graph = tf.compat.v1.get_default_graph()
         with graph.device(op.device):
             return list(graph.create_op(op.type, inputs, attrs=dict(op.node_def.attr)).outputs)

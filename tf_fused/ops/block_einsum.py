@@ -7,11 +7,12 @@ import tensorflow as tf
 from tf_fused import _arguments, reference
 from tf_fused._backend import uses_native_kernels
 from tf_fused._block_pattern import BlockPattern
+from tf_fused._broadcasting import broadcast
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import spell_out
 from tf_fused._library import raw_ops
 from tf_fused._private import unconverted
-from tf_fused._shapes import check, expand, sizes_of
+from tf_fused._shapes import check, sizes_of
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._block_by_block import RESULT, block_by_block
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
@@ -73,7 +74,7 @@ def _at_full_size(name: str, dense: tf.Tensor, term: str, lengths: dict[str, int
     if not open_axes:
         return dense
     sizes = sizes_of(dense)
-    return expand(
+    return broadcast(
         name, dense, [lengths[c] if i in open_axes else sizes[i] for i, c in enumerate(term)]
     )
 

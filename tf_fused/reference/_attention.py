@@ -112,13 +112,14 @@ def attend(arguments: Arguments) -> list[tf.Tensor]:
         name: batched(arguments[name], *_split_shape(arguments[name])[1])
         for name in ("query", "key", "value")
     }
-    for name in ("biases", "hidden_biases", "mask"):
-        ranked[name] = [batched(x, heads, queries, keys) for x in arguments[name]]
+    for name in ("biases", "hidden_biases"):
+        ranked[name] = [batched(widened(x), heads, queries, keys) for x in arguments[name]]
+    ranked["mask"] = [batched(x, heads, queries, keys) for x in arguments["mask"]]
     for name, tail in ("query_offset", []), ("query_ids", [queries]), ("key_ids", [keys]):
         ranked[name] = [batched(x, *tail) for x in arguments[name]]
     ranked["query_mask"] = [batched(x, queries) for x in arguments["query_mask"]]
     ranked["relative_bias"] = [
-        batched(x, heads, tf.shape(x, tf.int64)[-1]) for x in arguments["relative_bias"]
+        batched(widened(x), heads, tf.shape(x, tf.int64)[-1]) for x in arguments["relative_bias"]
     ]
     ranked["sinks"] = [tf.reshape(x, [-1]) for x in arguments["sinks"]]
     return [

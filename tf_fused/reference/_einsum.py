@@ -5,6 +5,7 @@ import math
 import tensorflow as tf
 
 from tf_fused import _arguments
+from tf_fused._broadcasting import broadcast, is_half
 from tf_fused._conversion import TensorLike
 from tf_fused._equations import only_copies, spell_out
 from tf_fused._private import unconverted
@@ -12,7 +13,6 @@ from tf_fused._shapes import (
     Size,
     as_shape,
     check_size,
-    expand,
     failing_like_a_kernel,
     sizes_of,
     widened,
@@ -42,11 +42,22 @@ def contract(equation: str, tensors: list[tf.Tensor], widens: bool) -> tf.Tensor
     for i, (term, _) in enumerate(pairs):
         check_size(f"operands[{i}], broadcast,", [sizes[letter] for letter in term])
     # tf.einsum broadcasts under an ellipsis only.
-    expanded = [
-        expand(f"operands[{i}]", x, [sizes[c] for c in term]) for i, (term, x) in enumerate(pairs)
+    letters = "".join(term for term, _ in pairs) + output
+    pairs = [
+        _summed(term, broadcast(f"operands[{i}]", x, [sizes[c] for c in term]), letters)
+        for i, (term, x) in enumerate(pairs)
     ]
-    result = tf.einsum(",".join(term for term, _ in pairs) + "->" + output, *expanded)
+    result = tf.einsum(",".join(term for term, _ in pairs) + "->" + output, *(x for _, x in pairs))
     return tf.cast(result, tensors[0].dtype)
+
+
+def _summed(term: str, tensor: tf.Tensor, letters: str) -> tuple[str, tf.Tensor]:
+    """Over the letters that occur once. tf.einsum would sum those in the half type."""
+    axes = [axis for axis, letter in enumerate(term) if letters.count(letter) == 1]
+    if not (axes and is_half(tensor)):
+        return term, tensor
+    kept = "".join(letter for letter in term if letters.count(letter) > 1)
+    return kept, tf.cast(tf.reduce_sum(widened(tensor), axes), tensor.dtype)
 
 
 def _in_a_type_of_tf_einsum(tensor: tf.Tensor) -> tf.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused import _arguments
+from tf_fused import _arguments, _broadcasting
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import TensorLike, accumulator_of, to_flag
 from tf_fused._private import unconverted
@@ -50,7 +50,7 @@ def project(arguments: Arguments, with_residual: bool, dtype: tf.DType) -> tuple
         y = matrix @ tf.reshape(tf.cast(kernel, dtype), as_shape([channels, math.prod(features)]))
         if i in bias_of:
             bias = with_sizes(f"biases[{i}]", bias_of[i], features)
-            y += tf.reshape(tf.cast(bias, dtype), [-1])
+            y = _broadcasting.add(y, tf.reshape(tf.cast(bias, dtype), [-1]))
         heads = features if len(features) == 2 else [count, features[0] // (parts * count)]
         y = tf.reshape(tf.cast(y, x.dtype), as_shape([*tokens, parts, *heads]))
         results += tf.unstack(y, parts, axis=-3)
