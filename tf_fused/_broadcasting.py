@@ -92,8 +92,9 @@ def _summed_like(x: tf.Tensor, terms: tf.Tensor) -> tf.Tensor:
         padded = [1] * (terms.shape.rank - len(shape)) + shape
         axes = [axis for axis, size in enumerate(padded) if size == 1]
     else:
-        shape = tf.shape(x, tf.int64)
-        axes = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(terms, tf.int64))[0]
+        # XLA can reshape a bounded axis to an int32 size only.
+        shape = tf.shape(x, tf.int32)
+        axes = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(terms, tf.int32))[0]
     return tf.cast(tf.reshape(tf.reduce_sum(terms, axes), shape), x.dtype)
 
 

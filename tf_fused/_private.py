@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import control_flow_util
 from tensorflow.python.util import _pywrap_util_port
 
 
@@ -28,6 +29,23 @@ def uses_onednn() -> bool:
 
 def is_tracing_for_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_tracing_outermost_for_xla() -> bool:
+    """Whether XLA's program starts with this very graph, so that its arguments have fixed sizes."""
+    graph = tf.compat.v1.get_default_graph()
+    if not graph.building_function:
+        return False
+    if control_flow_util.InXlaContext(graph):
+        return True
+    # A call marks the caller's graph instead, which then began without the mark.
+    caller = graph.outer_graph
+    if not control_flow_util.InXlaContext(caller):
+        return False
+    if not caller.building_function:
+        return True
+    first = next((op for op in caller.get_operations() if op.type != "Placeholder"), None)
+    return first is not None and not control_flow_util.IsInXLAContext(first)
 
 
 def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from tf_fused import _core
 from tf_fused._arguments import Arguments
 from tf_fused._conversion import accumulator_of
 
-# A Python int if it is known while tracing, and otherwise an int64 scalar.
+# A Python int if it is known while tracing, and otherwise a scalar, by default int64.
 Size: TypeAlias = Any
 
 
@@ -48,10 +48,11 @@ def check_size(name: str, sizes: Sequence[Size]) -> None:
             )
 
 
-def sizes_of(tensor: tf.Tensor) -> list[Size]:
+def sizes_of(tensor: tf.Tensor, dtype: tf.DType = tf.int64) -> list[Size]:
+    """Under XLA, only int32 sizes can reshape or broadcast along an axis that is only bounded."""
     if tensor.shape.is_fully_defined():
         return tensor.shape.as_list()
-    dynamic = tf.shape(tensor, tf.int64)
+    dynamic = tf.shape(tensor, dtype)
     return [dynamic[i] if size is None else size for i, size in enumerate(tensor.shape)]
 
 

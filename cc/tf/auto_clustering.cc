@@ -1,5 +1,5 @@
 // Keeps the ops out of the clusters that XLA compiles unasked. A custom call gains nothing there,
-// and would fail on a size that depends on values, in a program that never asked for XLA.
+// and on a GPU would fail on a size that depends on values, in a program that never asked for XLA.
 #include "cc/tf/signature.h"
 #include "tensorflow/core/common_runtime/optimization_registry.h"
 #include "tensorflow/core/graph/graph.h"

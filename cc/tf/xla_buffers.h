@@ -11,6 +11,8 @@ __attribute__((visibility("default"))) const XLA_FFI_Api* GetXlaFfiApi();
 
 namespace tf_fused::tf {
 
+inline constexpr char kXlaMismatch[] = "the custom call's buffers do not match its op";
+
 inline xla::ffi::Error ToXla(const Status& status) {
   if (status.ok()) return xla::ffi::Error::Success();
   return xla::ffi::Error::InvalidArgument(std::string(status.message()));
@@ -39,7 +41,7 @@ inline Status BindBuffers(const Node& node, xla::ffi::RemainingArgs operands,
                                       [](const Tensor& tensor) { return tensor.wanted; });
   TF_FUSED_REQUIRE(
       static_cast<int>(operands.size()) == storage.inputs.size() && results.size() == wanted + 1,
-      "the custom call's buffers do not match its op");
+      kXlaMismatch);
   for (int i = 0; i < storage.inputs.size(); ++i) {
     const AnyBuffer buffer = operands.get<AnyBuffer>(i).value();
     const auto sizes = buffer.dimensions();

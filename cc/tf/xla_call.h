@@ -14,6 +14,13 @@ namespace tf_fused::tf {
 inline constexpr char kXlaTarget[] = "tf_fused";
 inline constexpr char kXlaAttribute[] = "call";
 
+// This one serves, on the CPU, the calls in which XLA knows only a bound for some size. Its tensors
+// are padded to their bounds. One more operand lists the inputs' true sizes, axis by axis, and in
+// place of the scratch, the last result lists those of the other results. Both are int32.
+inline constexpr char kXlaBoundedTarget[] = "tf_fused_bounded";
+// Stands in that operand for a size that is known, which int32 may not hold.
+inline constexpr int32_t kXlaStaticSize = INT32_MIN;
+
 // XLA promises less, so the scratch is this much longer and the handler aligns it.
 inline constexpr int64_t kXlaScratchAlignment = 256;
 

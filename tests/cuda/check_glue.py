@@ -70,6 +70,17 @@ def test_our_kernels_share_the_stream_of_tensorflows(device, jit_compile):
     assert seen[0].stream == seen[1].stream
 
 
+def test_xla_refuses_a_size_that_depends_on_values():
+    @tf.function(jit_compile=True)
+    def call(x):
+        kept = tf.boolean_mask(x, x > 0)
+        return tf_fused.einsum("i,i", kept, kept)
+
+    refused = pytest.raises(tf.errors.InvalidArgumentError, match="may depend on values")
+    with tf_fused.backend("native"), tf.device("GPU:0"), refused:
+        call(tf.constant([1.0, -1.0]))
+
+
 def test_one_function_spans_two_cards():
     @tf.function
     def call(x):

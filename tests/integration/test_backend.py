@@ -177,6 +177,28 @@ def test_auto_uses_the_gpu_kernels_but_not_in_float64(case, with_gpu):
         assert "TfFused" not in op_types(case, tf.float64)
 
 
+def test_on_a_gpu_a_switched_layer_is_fused_only_where_no_size_can_be_bounded(with_gpu):
+    layer = keras.layers.AdditiveAttention(use_scale=False)
+    layer([tf.ones([2, 3, 4])] * 2)
+    tf_fused.fuse(layer)
+
+    def attend(x):
+        return layer([x, x])
+
+    def is_fused(function, length, jit_compile):
+        traced = tf.function(function, jit_compile=jit_compile, autograph=False)
+        graph = traced.get_concrete_function(tf.TensorSpec([2, length, 4])).graph
+        return "TfFused" in str(graph.as_graph_def())
+
+    assert is_fused(attend, 3, False)
+    assert is_fused(attend, None, True)
+    assert not is_fused(attend, None, False)
+    # Keras's `fit` has the first form.
+    assert is_fused(lambda x: tf.function(attend, jit_compile=True)(x + 1), None, False)
+    assert not is_fused(lambda x: tf.function(attend, jit_compile=True)(x + 1), None, True)
+    assert not is_fused(lambda x: attend(tf.boolean_mask(x, x[0, :, 0] > 0, axis=1)), 3, True)
+
+
 def test_arrays_count_as_float64_only_without_a_tensor_beside_them(with_gpu):
     assert _backend.uses_native_kernels("einsum", np.ones(2), [tf.ones(2), None])
     assert _backend.uses_native_kernels("einsum", [1.0, 2.0], np.ones(2, int))

@@ -103,16 +103,6 @@ def test_a_bad_shape_that_shows_only_when_compiling():
         dot(tf.ones([2]), tf.ones([3]))
 
 
-def test_a_size_that_depends_on_values_is_refused():
-    @compiled
-    def positive_squares(x):
-        kept = tf.boolean_mask(x, x > 0)
-        return tf_fused.einsum("i,i", kept, kept)
-
-    with pytest.raises(tf.errors.InvalidArgumentError, match="no size may depend on values"):
-        positive_squares(tf.constant([1.0, -1.0, 2.0]))
-
-
 def test_dropout_draws_anew_on_every_call():
     x = checks.random_tensor((16, 2, 4), tf.float32, 0)
     attend = compiled(lambda x: tf_fused.attention(x, x, x, dropout_rate=0.5))

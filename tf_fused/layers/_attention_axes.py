@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused._broadcasting import broadcast, is_half
-from tf_fused._shapes import sizes_of
+from tf_fused._broadcasting import is_half, with_gradient_for
+from tf_fused._shapes import Size, sizes_of
 from tf_fused.layers._tensors import share_batch
 from tf_fused.ops.attention import attention_with_hiding
 
@@ -36,7 +36,7 @@ def attend_over(
     if len(axes) == 1:
         result = attention_with_hiding(query, key, value, biases, mask=mask, **options)
     else:
-        query_shape, key_shape = sizes_of(query), sizes_of(key)
+        query_shape, key_shape = sizes_of(query, tf.int32), sizes_of(key, tf.int32)
         grids = query_shape[batch_rank:-2], key_shape[batch_rank:-2]
         result = attention_with_hiding(
             *(_merge_positions(x, batch_rank) for x in (query, key, value)),
@@ -53,7 +53,7 @@ def _permute(tensor: tf.Tensor, order: list[int]) -> tf.Tensor:
 
 
 def _merge_positions(tensor: tf.Tensor, batch_rank: int) -> tf.Tensor:
-    shape = sizes_of(tensor)
+    shape = sizes_of(tensor, tf.int32)
     return tf.reshape(tensor, [*shape[:batch_rank], math.prod(shape[batch_rank:-2]), *shape[-2:]])
 
 
@@ -61,17 +61,28 @@ def _merge_pairs(tensor: tf.Tensor, query_grid: list[Any], key_grid: list[Any]) 
     """`[..., query axes..., key axes...]` to `[..., Lq, Lk]`, with 1 for a side that is shared."""
     count = len(query_grid)
     tensor = tensor[(None,) * max(0, 2 * count - tensor.shape.rank) + (...,)]
-    leading = sizes_of(tensor)[: -2 * count]
+    leading = sizes_of(tensor, tf.int32)[: -2 * count]
     sides = tensor.shape[-2 * count : -count], tensor.shape[-count:]
     queries, keys = (
         [1] * count if side.num_elements() == 1 else grid
         for side, grid in zip(sides, (query_grid, key_grid), strict=True)
     )
-    shape = [*leading, *queries, *keys]
-    if is_half(tensor):
-        tensor = broadcast("attention_bias", tensor, shape)
-    else:
-        # Unlike tf.broadcast_to, tf.tile goes beyond rank 5.
-        sizes = zip([*queries, *keys], sizes_of(tensor)[-2 * count :], strict=True)
-        tensor = tf.tile(tensor, [1] * len(leading) + [full // own for full, own in sizes])
+    source = tensor
+    for axis, size in enumerate([*queries, *keys], len(leading)):
+        tensor = _stretch(tensor, axis, size)
+    if is_half(tensor) and tensor is not source:
+        tensor = with_gradient_for(tensor, source)
     return tf.reshape(tensor, [*leading, math.prod(queries), math.prod(keys)])
+
+
+def _stretch(tensor: tf.Tensor, axis: int, size: Size) -> tf.Tensor:
+    """Broadcasts one axis. tf.broadcast_to stops at rank 5, and XLA cannot bound a quotient."""
+    own = sizes_of(tensor, tf.int32)[axis]
+    if isinstance(own, int) and isinstance(size, int) and own == size:
+        return tensor
+    if isinstance(own, int) and own == 1:
+        return tf.tile(tensor, [size if i == axis else 1 for i in range(tensor.shape.rank)])
+    fits = tf.equal(own, 1) | tf.equal(own, size)
+    message = ["a mask or a bias has size", own, "along an attended axis of size", size]
+    with tf.control_dependencies([tf.debugging.Assert(fits, message)]):
+        return tf.gather(tensor, tf.minimum(tf.range(size), own - 1), axis=axis)

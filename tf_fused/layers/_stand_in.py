@@ -7,6 +7,8 @@ from typing import ClassVar
 import keras
 import tensorflow as tf
 
+from tf_fused._backend import is_native, is_reference, runs_on_cpu
+from tf_fused._private import is_tracing_outermost_for_xla
 from tf_fused.fusion._sizes import Sizes, depends_on_values
 
 
@@ -29,10 +31,19 @@ class StandIn(keras.layers.Layer):
         return self.__class__ is not type(self)
 
     def _must_stay_stock(self, *inputs: tf.Tensor) -> bool:
-        """Under XLA, a size that depends on values works with stock ops only."""
-        traced = [x for x in inputs if tf.is_symbolic_tensor(x) and x.shape.rank is not None]
+        """Under XLA an unknown size may be only bounded, which only the CPU's kernels take."""
+        if not self._was_switched:
+            return False
+        unknown = [x for x in inputs if tf.is_symbolic_tensor(x) and not x.shape.is_fully_defined()]
+        if not unknown or is_reference():
+            return bool(unknown)
+        if runs_on_cpu():
+            return False
+        # The arguments of any other function or loop may turn out to be bounded.
+        if not (is_native() or is_tracing_outermost_for_xla()):
+            return True
         sizes = Sizes()
-        return self._was_switched and any(depends_on_values(sizes.of(x)) for x in traced)
+        return any(x.shape.rank is None or depends_on_values(sizes.of(x)) for x in unknown)
 
     @classmethod
     def _customized_sublayers(cls, layer: keras.layers.Layer) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused._broadcasting import broadcast
+from tf_fused._broadcasting import broadcast, is_half, with_gradient_for
 from tf_fused._conversion import accumulator_of, to_tensor
-from tf_fused._shapes import sizes_of
+from tf_fused._shapes import Size, sizes_of
 from tf_fused.layers._masks import get_keras_mask, set_keras_mask
 
 
@@ -47,10 +47,20 @@ def share_batch(tensors: Sequence[tf.Tensor], batch_rank: int) -> list[tf.Tensor
         full = next((x for x in tensors if x.shape[axis] != 1), None)
         for i, tensor in enumerate(results):
             if full is not None and tensor.shape[axis] == 1:
-                shape = sizes_of(tensor)
-                shape[axis] = sizes_of(full)[axis]
-                results[i] = broadcast("an input", tensor, shape)
+                shape = sizes_of(tensor, tf.int32)
+                shape[axis] = sizes_of(full, tf.int32)[axis]
+                results[i] = with_batch(tensor, shape)
     return results
+
+
+def with_batch(x: tf.Tensor, shape: list[Size]) -> tf.Tensor:
+    """Broadcasts to int32 sizes, the only ones that XLA can keep bounded."""
+    if x.shape.rank > 5:
+        # tf.broadcast_to stops at rank 5.
+        sizes = [size if isinstance(size, int) else tf.cast(size, tf.int64) for size in shape]
+        return broadcast("an input", x, sizes)
+    copies = tf.broadcast_to(x, shape)
+    return with_gradient_for(copies, x) if is_half(x) else copies
 
 
 def masked_softmax(

@@ -5,10 +5,9 @@ from __future__ import annotations
 import keras
 import tensorflow as tf
 
-from tf_fused._broadcasting import broadcast
 from tf_fused._shapes import sizes_of
 from tf_fused.layers._stand_in import StandIn
-from tf_fused.layers._tensors import share_batch
+from tf_fused.layers._tensors import share_batch, with_batch
 from tf_fused.ops.additive_scores import additive_scores
 
 
@@ -31,8 +30,15 @@ class AdditiveAttention(StandIn, keras.layers.AdditiveAttention):
             return super()._calculate_scores(query, key)
         weight = tf.cast(self.scale if self.use_scale else tf.ones([channels]), query.dtype)
         if not (query.shape[:-2] + key.shape[:-2]).is_fully_defined():
-            # A size that is unknown may turn out to be 1. If neither does, this copies nothing.
-            shapes = (tf.shape(x, tf.int64)[:-2] for x in (query, key))
-            batch = tf.unstack(tf.broadcast_dynamic_shape(*shapes), rank - 2)
-            query, key = (broadcast("an input", x, batch + sizes_of(x)[-2:]) for x in (query, key))
+            query, key = _with_batch_of(query, key), _with_batch_of(key, query)
         return additive_scores(*share_batch([query, key], rank - 2), weight)
+
+
+def _with_batch_of(x: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    """Repeats the leading sizes that turn out to be 1. If none does, this copies nothing."""
+    own, others = tf.shape(x)[:-2], tf.shape(other)[:-2]
+    # Under XLA this gives the bounds. So a bounded size, which tf.broadcast_to would not repeat,
+    # stays as it is, and the op checks it.
+    is_one = tf.cast(tf.equal(tf.broadcast_dynamic_shape(own, own), 1), own.dtype)
+    batch = is_one * others + (1 - is_one) * own
+    return with_batch(x, tf.unstack(batch, x.shape.rank - 2) + sizes_of(x, tf.int32)[-2:])

@@ -109,7 +109,8 @@ class EvoformerAttention(keras.layers.Layer):
         """Later layers count a mask's entries, so one that broadcasts goes on in full."""
         if previous_mask is None:
             return None
-        return keras.ops.logical_and(previous_mask, keras.ops.ones_like(x[..., 0], "bool"))
+        # Not with ones_like, which under XLA takes a bounded size at its bound.
+        return keras.ops.logical_or(previous_mask, keras.ops.zeros_like(x[..., 0], "bool"))
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return input_shape

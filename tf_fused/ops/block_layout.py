@@ -76,7 +76,8 @@ def _softmax_second_derivative(op: tf.Operation, direction: tf.Tensor) -> Gradie
         return raw_ops.tf_fused_block_softmax_grad(output=y, upstream=u, **layout)
 
     def row_sums(x: tf.Tensor) -> tf.Tensor:
-        return x - again(tf.ones_like(x), x)
+        # Under XLA, tf.ones_like takes a bounded size at its bound.
+        return x - again(tf.zeros_like(x) + 1, x)
 
     dy = v * (u - row_sums(y * u)) - u * row_sums(y * v)
     dtype = inputs["output"].dtype
