@@ -126,8 +126,17 @@ def stock_attention_wins(dtype: tf.DType, logits_shape: Sequence[object]) -> boo
     return dtype == tf.float32 and is_small and _current_name() == "auto" and runs_on_gpu()
 
 
+def grappler_lowers_precision(dtype: tf.DType) -> bool:
+    """Whether TensorFlow's own mixed precision would narrow stock products, but not ours."""
+    options = tf.config.optimizer.get_experimental_options().items()
+    is_on = any(value for name, value in options if name.startswith("auto_mixed_precision"))
+    return is_on and dtype == tf.float32 and not tf.executing_eagerly()
+
+
 def attention_falls_back(dtype: tf.DType, logits_shape: Sequence[object], head_size: int) -> bool:
-    """Whether "auto" is in force, and would choose stock ops."""
+    """Whether a layer that `fuse` switched is better off with Keras's own code."""
+    if grappler_lowers_precision(dtype):
+        return True
     return _current_name() == "auto" and (
         stock_attention_wins(dtype, logits_shape)
         or not uses_native_kernels("attention", tf.TensorSpec([head_size], dtype))

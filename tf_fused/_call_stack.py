@@ -96,10 +96,6 @@ def scopes() -> list[Scope]:
     return found
 
 
-def is_called_from(module: str) -> bool:
-    return any(frame.f_globals.get("__name__") == module for frame in _frames())
-
-
 def _trace(state: dict[str, Any]) -> Function | Body:
     graph = state["func_graph"]
     if isinstance(graph, bodies.WhileBodyFuncGraph | bodies.WhileCondFuncGraph):

@@ -42,20 +42,19 @@ def seed_for_both_passes(draw: Draw) -> tf.Tensor:
 
 def given_seed_for_both_passes(seed: tf.Tensor) -> tf.Tensor:
     """A caller's seed cannot be replaced by one of ours. It is replayed, or else refused."""
-    if _call_stack.is_called_from("tf_fused.fusion._emit"):
-        # That is the program's own dropout, which must run wherever it did.
-        return _settled(seed)
+    if tf.is_symbolic_tensor(seed) and _is_settled(seed.op):
+        return seed
 
     def within(scopes: Sequence[Scope]) -> tf.Tensor:
         if not scopes:
             return seed
         scope, *outer = scopes
         if isinstance(scope, Pass):
-            return _settled(_replayed(scope, lambda: within(outer)))
+            return settled(_replayed(scope, lambda: within(outer)))
         earlier_ops = scope.earlier_ops if isinstance(scope, VectorizedBody) else ()
         if _is_drawn_in_its_graph(seed, earlier_ops):
             _handed_down(scopes, None)
-        return _settled(seed)
+        return settled(seed)
 
     return within(_scopes())
 
@@ -83,7 +82,7 @@ def _seed(scopes: Sequence[Scope], draw: Draw) -> tf.Tensor:
         return tf.cast(draw(), tf.int64)
     if _ends_in_a_slot(scopes):
         handed = tf.where(tf.equal(handed, EMPTY), tf.cast(draw(), tf.int64), handed)
-    return _settled(handed)
+    return settled(handed)
 
 
 def _ends_in_a_slot(scopes: Sequence[Scope]) -> bool:
@@ -127,8 +126,13 @@ def _replayed(scope: Pass, draw: Draw) -> tf.Tensor:
     return seed
 
 
-def _settled(seed: tf.Tensor) -> tf.Tensor:
+def settled(seed: tf.Tensor) -> tf.Tensor:
+    """Marks a seed that is to be used as it is, in any pass."""
     return tf.identity(seed, _SETTLED) if tf.is_symbolic_tensor(seed) else seed
+
+
+def _is_settled(op: tf.Operation) -> bool:
+    return op.name.rpartition("/")[2].startswith(_SETTLED)
 
 
 def _is_drawn_in_its_graph(seed: tf.Tensor, earlier_ops: Collection[tf.Operation] = ()) -> bool:
@@ -137,7 +141,7 @@ def _is_drawn_in_its_graph(seed: tf.Tensor, earlier_ops: Collection[tf.Operation
     pending, seen = [seed.op], {seed.op}
     while pending:
         op = pending.pop()
-        if op in earlier_ops or op.name.rpartition("/")[2].startswith(_SETTLED):
+        if op in earlier_ops or _is_settled(op):
             continue
         if op.type.startswith("Random") or op.type == "RngReadAndSkip":
             return True

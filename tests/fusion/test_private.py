@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_fused.fusion import _bodies, _private
+from tf_fused.fusion.tracing import bodies, private
 
 ONE = tf.constant(1.0)
 
@@ -12,8 +12,8 @@ def test_readers_can_be_redirected_and_ops_are_numbered_in_order():
     def function(x):
         old, new = x + 1, x + 2
         result = -old
-        assert _private.position_of(old.op) < _private.position_of(new.op)
-        _private.redirect(old, new)
+        assert private.position_of(old.op) < private.position_of(new.op)
+        private.redirect(old, new)
         return result
 
     assert function(ONE) == -3
@@ -23,12 +23,15 @@ def test_a_tape_keeps_the_last_producer():
     @tf.function
     def gradient(x):
         with tf.GradientTape() as tape:
-            assert not _private.is_on_a_tape([x])
+            assert private.tape_level([x]) == 0
             tape.watch(x)
-            assert _private.is_on_a_tape([x])
+            assert private.tape_level([x]) == 1
+            with tf.GradientTape() as second:
+                second.watch(x)
+                assert private.tape_level([x]) == 2
             junction = tf.identity(2 * x)
             result = 5 * junction
-            _private.record_again([junction], [3 * x], lambda upstream: [upstream])
+            private.record_again([junction], [3 * x], lambda upstream: [upstream])
         return tape.gradient(result, x)
 
     assert gradient(ONE) == 15
@@ -40,7 +43,7 @@ def test_a_callback_replaces_an_ops_result_while_it_watches():
 
     @tf.function
     def function(x):
-        with _private.watching_new_ops(negate):
+        with private.watching_new_ops(negate):
             watched = tf.square(x)
         return [watched, tf.square(x)]
 
@@ -53,13 +56,31 @@ def test_editing_a_called_function_changes_that_call_and_its_gradient_alone():
     @tf.function
     def function(x):
         edited, other = called(x), called(x)
-        (body,) = _bodies.Body.all_with(edited.op, ["Square"])
+        (body,) = bodies.Body.all_with(edited.op, ["Square"])
         (square,) = (op for op in body.graph.get_operations() if op.type == "Square")
         with body.editing():
-            _private.redirect(square.outputs[0], 100 * square.inputs[0])
+            private.redirect(square.outputs[0], 100 * square.inputs[0])
         body.commit()
         return edited, tf.gradients(edited, x)[0], other
 
     edited, gradient, other = function(ONE)
     assert (edited, gradient) == (100, 100)
     assert other == tf.nn.silu(ONE)
+
+
+def test_an_ops_own_gradient_is_seen_and_can_be_escaped():
+    def gradient(upstream):
+        return upstream
+
+    @tf.function(autograph=False)
+    def function(x):
+        with x.graph.gradient_override_map({"Neg": "Identity"}):
+            overridden = -x
+            with private.registered_gradients(x.graph):
+                plain = -x
+        custom = tf.custom_gradient(lambda x: (x, gradient))(x)
+        assert [private.has_own_gradient(y.op) for y in (overridden, plain)] == [True, False]
+        (registered,) = private.custom_gradients_of([plain.op, custom.op])
+        assert "tape_grad_fn" in registered.__code__.co_freevars
+
+    function(ONE)

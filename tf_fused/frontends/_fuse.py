@@ -46,7 +46,7 @@ def fusion_report(target: Any, /, *args: Any, **kwargs: Any) -> Report:
 
     Returns:
       A list that prints as a table. For each softmax between two products, it has an entry with
-      `name`, `fused` and, if the site stays stock, `reason`.
+      `name`, `kind`, `fused` and, if the site stays stock, `reason`.
     """
     _require_callable("target", target)
     function, options = _functions.unwrapped(target)

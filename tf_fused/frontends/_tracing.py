@@ -13,8 +13,7 @@ import tensorflow as tf
 
 from tf_fused._backend import is_reference
 from tf_fused.frontends import _private
-from tf_fused.fusion._region import Region
-from tf_fused.fusion._report import Report
+from tf_fused.fusion import PATTERNS, Region, Report
 
 _LOGGER = logging.getLogger("tf_fused")
 _WRAPPED = "_wrapped_by_fuse"
@@ -41,8 +40,8 @@ def fusing(
         before()
         if not when():
             return call()
-        with Region(on_report) as region:
-            return region.finish(call())
+        with Region(PATTERNS, on_report) as region:
+            return region.finish(call(), function, args, kwargs)
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         # AutoGraph converts `function` only if it converts this wrapper, and never the rewriter.
@@ -92,7 +91,7 @@ class Warnings:
 
     def on_part(self, report: Report) -> None:
         """Takes the report of a sublayer that was traced without its model."""
-        if getattr(report, "saw_candidates", bool(report)):
+        if report.saw_candidates:
             self.saw_a_candidate()
         left = Report(entry for entry in report if not entry.fused)
         if left and not self._has_named_stock_sites:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_fused._backend import is_native, is_reference, runs_on_cpu
 from tf_fused._private import is_tracing_outermost_for_xla
-from tf_fused.fusion._sizes import Sizes, depends_on_values
+from tf_fused.fusion.analysis.origins import have_given_shapes
 
 
 class StandIn(keras.layers.Layer):
@@ -42,8 +42,7 @@ class StandIn(keras.layers.Layer):
         # The arguments of any other function or loop may turn out to be bounded.
         if not (is_native() or is_tracing_outermost_for_xla()):
             return True
-        sizes = Sizes()
-        return any(x.shape.rank is None or depends_on_values(sizes.of(x)) for x in unknown)
+        return not have_given_shapes(unknown)
 
     @classmethod
     def _customized_sublayers(cls, layer: keras.layers.Layer) -> list[str]:

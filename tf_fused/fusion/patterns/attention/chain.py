@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_fused.fusion import _ops
+from tf_fused.fusion.analysis.operations import COPIES, PRODUCTS, SHAPE_READERS
 
-_LONGEST = 40
+_LONGEST = 64
 _MOST_CANDIDATES = 4
 _REARRANGING = ("Reshape", "Transpose", "ExpandDims", "Squeeze", "ConcatV2", "StridedSlice")
 
@@ -26,19 +26,32 @@ class Chain:
     def first_product(self) -> tf.Operation:
         return self.tensors[0].op
 
+    def starts_with_a_dense_layer(self) -> bool:
+        """As a router or a classifier does. Learned queries stand on the left."""
+        origin = _origin(self.first_product.inputs[1])
+        return origin.op.type == "ReadVariableOp" and origin.shape.rank == 2
 
-def chains_ending_in(product: tf.Operation) -> list[Chain]:
+    def is_a_look_alike(self) -> bool:
+        """Whether it has one key, or is a router, which scores by one matrix."""
+        (values,) = [x for x in self.second_product.inputs if x is not self.tensors[-1]] or [None]
+        kernel = self.first_product.inputs[1]
+        is_stored = _origin(kernel).op.type == "Const"
+        mixes = values is not None and (values.shape.rank or 0) > 2
+        return self.softmax.outputs[0].shape[-1:].num_elements() == 1 or (
+            kernel.shape.rank == 2 and (is_stored or mixes)
+        )
+
+
+def chains_ending_in(product: tf.Operation) -> Iterator[Chain]:
     """Several if a bias comes from a product too. They share their softmax."""
     for operand in product.inputs if len(product.inputs) == 2 else ():
         for after in _paths_to(operand, ("Softmax",), set()):
             softmax = after[0].op
-            paths = _paths_to(softmax.inputs[0], _ops.PRODUCTS, set())
-            return [
-                Chain(before + after, softmax, product)
-                for before in itertools.islice(paths, _MOST_CANDIDATES)
-                if len(before[0].op.inputs) == 2 and not _is_a_dense_layer(before[0].op)
-            ]
-    return []
+            paths = _paths_to(softmax.inputs[0], PRODUCTS, set())
+            for before in itertools.islice(paths, _MOST_CANDIDATES):
+                if len(before[0].op.inputs) == 2:
+                    yield Chain(before + after, softmax, product)
+            return
 
 
 def _paths_to(
@@ -48,7 +61,7 @@ def _paths_to(
     op = tensor.op
     if op.type in op_types:
         yield [tensor]
-    elif op not in seen and op.type not in _ops.PRODUCTS and depth < _LONGEST:
+    elif op not in seen and op.type not in PRODUCTS and depth < _LONGEST:
         seen.add(op)
         sources = [x for x in op.inputs if _may_carry(x, tensor)]
         sources.sort(key=lambda x: not x.shape.is_compatible_with(tensor.shape))
@@ -58,7 +71,7 @@ def _paths_to(
 
 
 def _may_carry(source: tf.Tensor, result: tf.Tensor) -> bool:
-    if not source.dtype.is_floating or result.op.type in (*_ops.SHAPE_READERS, "Max"):
+    if not source.dtype.is_floating or result.op.type in (*SHAPE_READERS, "Max"):
         return False
     if result.op.type in _REARRANGING:
         return True
@@ -67,9 +80,7 @@ def _may_carry(source: tf.Tensor, result: tf.Tensor) -> bool:
     )
 
 
-def _is_a_dense_layer(product: tf.Operation) -> bool:
-    """As in a router, or a classifier. Learned queries stand on the left."""
-    op = product.inputs[1].op
-    while op.type in (*_ops.COPIES, "Cast", "Reshape"):
-        op = op.inputs[0].op
-    return op.type == "ReadVariableOp" and op.outputs[0].shape.rank == 2
+def _origin(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type in (*COPIES, "Cast", "Reshape"):
+        tensor = tensor.op.inputs[0]
+    return tensor

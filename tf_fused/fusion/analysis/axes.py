@@ -12,14 +12,15 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tf_fused.fusion import _ops
-from tf_fused.fusion._ops import Unfusable
-from tf_fused.fusion._sizes import ONE, Size, Sizes, product, values
+from tf_fused.fusion.analysis.moves import moved_axes
+from tf_fused.fusion.analysis.operations import Unfusable, require
+from tf_fused.fusion.analysis.size import ONE, Size, product
+from tf_fused.fusion.analysis.sizes import Sizes
 
 Axis: TypeAlias = tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class View:
     """A tensor, and what its axes are."""
 
@@ -30,10 +31,11 @@ class View:
 
 
 class Atoms:
-    def __init__(self, sizes: Sizes, is_exposed: Callable[[tf.Tensor], bool]) -> None:
+    """The atoms of one site, and their sizes."""
+
+    def __init__(self, sizes: Sizes, can_bypass: Callable[[tf.Tensor], bool]) -> None:
         self.sizes = sizes
-        # Whether someone may ask for a tensor's gradient, so that the op must read it.
-        self.is_exposed = is_exposed
+        self._can_bypass = can_bypass
         self._first: list[Size] = []
         self._current: list[Size] = []
         self._parts: dict[int, Axis] = {}
@@ -54,6 +56,16 @@ class Atoms:
             for leaf in (self.leaves(self._parts[atom]) if atom in self._parts else (atom,))
         )
 
+    def of(self, view: View) -> Axis:
+        return self.leaves(*view.axes)
+
+    def size_in(self, view: View, atom: int) -> Size:
+        """The size that an atom had when `view` was made."""
+        return view.sizes[atom] if atom < len(view.sizes) else self._first[atom]
+
+    def all_sizes(self) -> list[Size]:
+        return [*self._first, *self._current]
+
     def size(self, axis: Iterable[int]) -> Size:
         return product(self._current[atom] for atom in self.leaves(axis))
 
@@ -67,17 +79,29 @@ class Atoms:
         leaves = self.leaves(axis) or self.new_axis(size)
         if len(leaves) == 1:
             self._current[leaves[0]] = self._current[leaves[0]].broadcast(size)
+        else:
+            # If they all were 1 and grew, nothing would say which of the atoms had grown.
+            own = self.size(leaves)
+            require(own.factor != 1 or own == size, "an axis that was merged may turn out to grow")
         return leaves, leaves
 
-    def broadcast(self, layout: list[Axis], tensor: tf.Tensor) -> View:
-        """`tensor` meets `layout`, which may grow, in an elementwise op."""
+    def broadcast(self, layout: Sequence[Axis], tensor: tf.Tensor) -> tuple[tuple[Axis, ...], View]:
+        """`tensor` meets `layout` in an elementwise op. Returns the new layout, and its view."""
         sizes = self.sizes.of(tensor)
-        layout[:0] = [()] * (len(sizes) - len(layout))
+        result = [()] * (len(sizes) - len(layout)) + list(layout)
         own = []
-        for i, size in enumerate(sizes, len(layout) - len(sizes)):
-            layout[i], axis = self.meet(layout[i], size)
+        for i, size in enumerate(sizes, len(result) - len(sizes)):
+            result[i], axis = self.meet(result[i], size)
             own.append(axis)
-        return self.view(tensor, own)
+        return tuple(result), self.view(tensor, own)
+
+    def input_of(self, view: View, index: int) -> View:
+        """An operand of the elementwise op that made `view`."""
+        tensor = view.tensor.op.inputs[index]
+        sizes = self.sizes.of(tensor)
+        axes = view.axes[len(view.axes) - len(sizes) :]
+        own = [() if size == ONE else axis for axis, size in zip(axes, sizes, strict=True)]
+        return View(tensor, own, view.sizes)
 
     def regroup(self, atoms: Axis, sizes: Sequence[Size]) -> list[Axis]:
         """The axes of a reshape to `sizes`, from the innermost."""
@@ -107,8 +131,11 @@ class Atoms:
         return axes
 
     def source(self, view: View, repeats: bool = True, trained: bool = True) -> View:
-        """The tensor that `view` only rearranges, or with `repeats` also copies."""
-        while not (trained and self.is_exposed(view.tensor)):
+        """The tensor that `view` only rearranges, or with `repeats` also copies.
+
+        If it is `trained`, this stops where a gradient could tell the difference.
+        """
+        while not trained or self._can_bypass(view.tensor):
             if not (earlier := self._step_back(view, repeats)):
                 break
             view = earlier
@@ -118,9 +145,9 @@ class Atoms:
         op = view.tensor.op
         if not op.inputs or op.inputs[0].shape.rank is None:
             return None
-        moved = _ops.source_axes(op)
+        moved = moved_axes(op, self.sizes.constants)
         try:
-            if moved is not None and _ops.only_moves_axes(op, moved):
+            if moved is not None:
                 at = dict(zip(moved, view.axes, strict=True))
                 axes = [at.get(i, ()) for i in range(op.inputs[0].shape.rank)]
             elif op.type == "Reshape":
@@ -162,50 +189,3 @@ class Atoms:
     def _require_known_sizes(self, view: View, axes: Iterable[int]) -> None:
         if any(self.sizes.of(view.tensor)[i] != self.size(view.axes[i]) for i in axes):
             raise Unfusable("an axis may turn out to broadcast")
-
-    def arrange(self, view: View, wanted: Sequence[Axis], whole: bool = False) -> tf.Tensor:
-        """The tensor with these axes. Unless `whole`, one that it does not have is of size 1."""
-        wanted = [self.leaves(axis) for axis in wanted]
-        tensor, shape = view.tensor, self.sizes.of(view.tensor)
-        # An axis that is wanted as it is moves in one piece, which lets transposes cancel.
-        pieces: dict[Axis, Size] = {}
-        filled = []
-        for axis, size in zip(map(self.leaves, view.axes), shape, strict=True):
-            if axis in wanted or len(axis) < 2:
-                own = {axis: size} if axis else {}
-            else:
-                own = {(x,): view.sizes[x] if x < len(view.sizes) else self._first[x] for x in axis}
-            pieces |= own
-            filled.append(product(own.values()))
-        tensor = _broadcast(tensor, shape, filled)
-        tensor = _reshape(tensor, filled, list(pieces.values()))
-
-        groups = [[axis] if axis in pieces else [(x,) for x in axis] for axis in wanted]
-        order = [list(pieces).index(x) for group in groups for x in group if x in pieces]
-        if order != sorted(order):
-            tensor = tf.transpose(tensor, order)
-        own_sizes, full_sizes, merged = [], [], []
-        for group in groups:
-            own_sizes += (own_group := [pieces.get(x, ONE) for x in group])
-            expands = whole or (len(group) > 1 and any(x in pieces for x in group))
-            full_sizes += (full_group := list(map(self.size, group)) if expands else own_group)
-            merged.append(product(full_group))
-        moved = [list(pieces.values())[i] for i in order]
-        if own_sizes == full_sizes:
-            return _reshape(tensor, moved, merged)
-        tensor = _broadcast(_reshape(tensor, moved, own_sizes), own_sizes, full_sizes)
-        return _reshape(tensor, full_sizes, merged)
-
-
-def _reshape(tensor: tf.Tensor, own: list[Size], wanted: list[Size]) -> tf.Tensor:
-    return tensor if own == wanted else tf.reshape(tensor, values(wanted))
-
-
-def _broadcast(tensor: tf.Tensor, own: list[Size], wanted: list[Size]) -> tf.Tensor:
-    if own == wanted:
-        return tensor
-    # tf.broadcast_to stops at rank 5.
-    if len(own) <= 5:
-        return tf.broadcast_to(tensor, values(wanted))
-    tiled = tf.tile(tensor, values(map(Size.quotient, wanted, own)))
-    return tf.reshape(tiled, values(wanted))

@@ -1,9 +1,10 @@
-"""Edits the functions that ops call. Like `_private`, this rests on TensorFlow's private API."""
+"""Edits the functions that ops call. Like `private`, this rests on TensorFlow's private API."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,8 +13,13 @@ from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util_v2, handle_data_util
 
-from tf_fused.fusion._ops import captured_by
-from tf_fused.fusion._private import has_own_gradient, is_on_a_tape, record_again
+from tf_fused.fusion.tracing.private import (
+    gradient_override_of,
+    is_registered,
+    record_again,
+    replacement_of,
+    tape_level,
+)
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # For each kind of op, the attributes that name its functions, and where it caches their graphs.
@@ -26,6 +32,7 @@ _ATTRIBUTES = {
         ("If", "StatelessIf"), (("then_branch", "_true_graph"), ("else_branch", "_false_graph"))
     ),
 }
+_known_op_types: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
 
 
 def _function(graph: tf.Graph, name: str) -> Any:
@@ -34,24 +41,46 @@ def _function(graph: tf.Graph, name: str) -> Any:
     return function
 
 
-def _nodes_of(graph: tf.Graph, name: str) -> Iterator[Any]:
+def _op_types_in(graph: tf.Graph, name: str) -> frozenset[str]:
     """Those of a function, and of all that it calls."""
-    for node in _function(graph, name).cached_definition.node_def:
-        yield node
-        for attribute, _ in _ATTRIBUTES.get(node.op, ()):
-            yield from _nodes_of(graph, node.attr[attribute].func.name)
+    function = _function(graph, name)
+    if function not in _known_op_types:
+        types = set()
+        for node in function.cached_definition.node_def:
+            types.add(node.op)
+            for attribute, _ in _ATTRIBUTES.get(node.op, ()):
+                types |= _op_types_in(graph, node.attr[attribute].func.name)
+        _known_op_types[function] = frozenset(types)
+    return _known_op_types[function]
 
 
-def called_op_types(op: tf.Operation) -> set[str]:
+def called_op_types(op: tf.Operation) -> frozenset[str]:
     """Those in the functions of `op`, at any depth."""
     names = (op.get_attr(attribute).name for attribute, _ in _ATTRIBUTES.get(op.type, ()))
-    return {node.op for name in names for node in _nodes_of(op.graph, name)}
+    return frozenset().union(*(_op_types_in(op.graph, name) for name in names))
+
+
+def captured_by(tensor: tf.Tensor) -> tf.Tensor | None:
+    """The tensor outside its function that a placeholder stands for."""
+    captures = getattr(tensor.graph, "captures", ()) if tensor.op.type == "Placeholder" else ()
+    return next((outer for outer, inner in captures if inner is tensor), None)
 
 
 def outer_tensor(placeholder: tf.Tensor) -> tf.Tensor | None:
     """What a function was given for it. While that is being traced, only captures are known."""
     captured = captured_by(placeholder)
     return getattr(placeholder, "argument", None) if captured is None else captured
+
+
+def changes_in_a_loop(placeholder: tf.Tensor) -> bool:
+    """Then `outer_tensor` is only its first value."""
+    return getattr(placeholder, "changes", False)
+
+
+def _passes_on(result: tf.Tensor, placeholder: tf.Tensor) -> bool:
+    while result.op.type == "Identity":
+        result = result.op.inputs[0]
+    return result is placeholder
 
 
 def _arguments_of(op: tf.Operation) -> Sequence[tf.Tensor]:
@@ -67,16 +96,19 @@ class Body:
         # Others may share a function whose graph the op does not hold.
         self.graph: Any = getattr(op, cache, None) or _copy(op, attribute)
         self.original = getattr(self.graph, "original", None)
-        for own, given in zip(self.graph.inputs, _arguments_of(op), strict=False):
+        for i, (own, given) in enumerate(zip(self.graph.inputs, _arguments_of(op), strict=False)):
             own.argument = given
+            own.changes = attribute == "cond" or (
+                attribute == "body" and not _passes_on(self.graph.outputs[i], own)
+            )
 
     @staticmethod
-    def all_with(op: tf.Operation, op_types: Sequence[str]) -> list[Body]:
+    def all_with(op: tf.Operation, op_types: Collection[str]) -> list[Body]:
         """The functions of `op` that hold any such op."""
         return [
             Body(op, attribute, cache)
             for attribute, cache in _ATTRIBUTES.get(op.type, ())
-            if any(x.op in op_types for x in _nodes_of(op.graph, op.get_attr(attribute).name))
+            if not _op_types_in(op.graph, op.get_attr(attribute).name).isdisjoint(op_types)
         ]
 
     @contextlib.contextmanager
@@ -102,7 +134,7 @@ class Body:
         outside = {inner.ref(): outer for outer, inner in getattr(op.graph, "captures", ())}
         # A tape that has recorded the call would put the original back. It did not see the
         # call's captures being made.
-        inputs = [x if is_on_a_tape([x]) else outside.get(x.ref(), x) for x in op.inputs]
+        inputs = [x if tape_level([x]) else outside.get(x.ref(), x) for x in op.inputs]
         record_again(op.outputs, inputs, lambda *upstreams: gradient(op, *upstreams))
 
 
@@ -127,8 +159,7 @@ def _copy(op: tf.Operation, attribute: str) -> Any:
             for known, result in zip(namesake.outputs, own.outputs, strict=False):
                 result.set_shape(known.shape)
                 handle_data_util.copy_handle_data(known, result)
-            if has_own_gradient(own):
-                _adopt_custom_gradient(own, namesake)
+            _adopt_custom_gradient(own, namesake)
         if own.type not in _CALLS:
             # A gradient rewrites these functions, under names that the original's would take.
             for names in _ATTRIBUTES.get(own.type, ()):
@@ -138,8 +169,8 @@ def _copy(op: tf.Operation, attribute: str) -> Any:
 
 def _adopt_custom_gradient(op: tf.Operation, original: tf.Operation) -> None:
     """Such a gradient holds tensors of the graph that it was made or loaded in."""
-    name = op.get_attr("_gradient_op_type").decode()
-    if not (name.startswith("CustomGradient") and name in ops.gradient_registry.list()):
+    name = gradient_override_of(op) or ""
+    if not (name.startswith("CustomGradient") and is_registered(name)):
         return
 
     def gradient(_: tf.Operation, *upstreams: Any) -> Any:
@@ -157,6 +188,6 @@ def _in_copies(tensor: tf.Tensor, copy: Any) -> tf.Tensor:
             inputs = zip(tensor.graph.inputs, copy.inputs, strict=False)
             copied = [own for given, own in inputs if given is tensor]
             copied = copied or [copy.get_tensor_by_name(tensor.name)]
-            return getattr(copied[0], "replacement", copied[0])
+            return replacement_of(copied[0])
         copy = copy.outer_graph
     return tensor

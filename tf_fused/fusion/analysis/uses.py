@@ -1,0 +1,109 @@
+"""Who can see each tensor of a call, once that call has ended."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+
+import tensorflow as tf
+
+from tf_fused.fusion.analysis.memo import Memo, remembered
+from tf_fused.fusion.analysis.operations import SHAPE_READERS
+from tf_fused.fusion.analysis.reach import reachable_tensors
+from tf_fused.fusion.tracing import junctions, private
+
+
+class Uses(Memo):
+    """`ops` are what the call added to its graph. The program still has `holders`."""
+
+    def __init__(self, ops: Sequence[tf.Operation], holders: Sequence[object]) -> None:
+        super().__init__()
+        self.ops, self._holders = ops, holders
+
+    def after_rewriting(self, ops: Sequence[tf.Operation]) -> Uses:
+        """The uses of the same call, which now has these ops."""
+        return Uses(ops, list(map(private.replacement_of, self._held.values())))
+
+    @functools.cached_property
+    def has_frames(self) -> bool:
+        """Whether it has TensorFlow 1's loops or branches, which new ops could not join."""
+        return any(op.type in ("Enter", "RefEnter", "Switch", "RefSwitch") for op in self.ops)
+
+    def is_held(self, tensor: tf.Tensor) -> bool:
+        """Whether the program can reach it, and so read it later or ask for its gradient."""
+        return id(tensor) in self._held or self._is_older(tensor.op)
+
+    def is_live(self, op: tf.Operation) -> bool:
+        """Whether an effect, or the value of a tensor that is held, depends on its result."""
+        return op in self._live
+
+    def is_exposed(self, tensor: tf.Tensor) -> bool:
+        """Whether the program may ask for its gradient."""
+        return tensor.dtype.is_floating and self.is_held(tensor)
+
+    def can_bypass(self, tensor: tf.Tensor) -> bool:
+        """Whether no gradient would change if a reader computed it anew from its op's inputs."""
+        return not self.is_exposed(tensor) and has_stock_gradient(tensor.op)
+
+    @remembered
+    def is_fixed(self, tensor: tf.Tensor) -> bool:
+        """Whether no gradient that the program may ask for passes through it."""
+        op = tensor.op
+        if not tensor.dtype.is_floating:
+            return True
+        if self.is_exposed(tensor) or op.op_def.is_stateful or op.type in ("Placeholder", "Merge"):
+            return False
+        stops = op.type in (*SHAPE_READERS, "StopGradient") and not private.has_own_gradient(op)
+        return stops or all(map(self.is_fixed, op.inputs))
+
+    def unused_descendants(
+        self, tensors: Sequence[tf.Tensor], own: Collection[tf.Operation]
+    ) -> list[tf.Tensor]:
+        """`tensors`, and all that dead ops compute from them. It does not follow `own` ops."""
+        found, seen = list(tensors), set(own)
+        for tensor in found:
+            for reader in tensor.consumers():
+                if not (reader in seen or reader.type in SHAPE_READERS or self.is_live(reader)):
+                    seen.add(reader)
+                    found += reader.outputs
+        return found
+
+    def _is_older(self, op: tf.Operation) -> bool:
+        return private.position_of(op) < self._start
+
+    @functools.cached_property
+    def _start(self) -> int:
+        return min(map(private.position_of, self.ops))
+
+    @functools.cached_property
+    def _held(self) -> dict[int, tf.Tensor]:
+        graph = self.ops[0].graph
+        roots = [
+            *self._holders,
+            *getattr(graph, "internal_captures", ()),
+            *map(graph.get_collection, graph.get_all_collection_keys()),
+            *private.custom_gradients_of(self.ops),
+        ]
+        tensors = filter(tf.is_symbolic_tensor, reachable_tensors(roots))
+        return {id(tensor): tensor for tensor in tensors if tensor.graph is graph}
+
+    @functools.cached_property
+    def _live(self) -> set[tf.Operation]:
+        pending = [tensor.op for tensor in self._held.values()]
+        pending += [op for op in self.ops if op.op_def.is_stateful]
+        live = set()
+        while pending:
+            op = pending.pop()
+            if op not in live and not self._is_older(op):
+                live.add(op)
+                pending += op.control_inputs
+                pending += () if op.type in SHAPE_READERS else (x.op for x in op.inputs)
+        return live
+
+
+def has_stock_gradient(op: tf.Operation) -> bool:
+    """Whether its gradient is the registered one, and each open tape follows it."""
+    if private.has_own_gradient(op) or junctions.is_junction(op):
+        return False
+    floats = [x for x in op.inputs if x.dtype.is_floating]
+    return private.tape_level(junctions.results_of(op)) >= private.tape_level(floats)

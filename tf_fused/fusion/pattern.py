@@ -1,0 +1,48 @@
+"""What the rewriter needs of a pattern."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fused.fusion.analysis.facts import Facts
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How to compute an anchor's result without the stock ops before it."""
+
+    # The tensors that will no longer be computed, from the first on. Nothing else may use them.
+    skipped: Sequence[tf.Tensor]
+    # A stock op whose random draws the fused op makes instead.
+    noise: tf.Operation | None
+    # All else that `emit` needs.
+    details: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    reason: str
+    # A look-alike is nothing that a user would want fused, and is left out of the report.
+    is_look_alike: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    kind: str
+    # What the report calls the tensors that a plan skips.
+    skipped_tensors: str
+    # The type of our op, which is reported wherever the program already runs it.
+    fused_op: str
+    # The types of op that end a site, and one type that every site holds.
+    anchors: Sequence[str]
+    core: str
+    # For an anchor, the site's op of type `core`, or None. It runs on each new anchor, so is cheap.
+    find: Callable[[tf.Operation], tf.Operation | None]
+    # Reads the site that ends in an anchor. It changes nothing.
+    match: Callable[[tf.Operation, Facts], Plan | Refusal]
+    # Builds a plan's details, with a seed if the plan has noise. It decides nothing.
+    emit: Callable[[Any, tf.Tensor | None], tf.Tensor]

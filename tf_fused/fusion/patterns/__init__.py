@@ -1,0 +1,5 @@
+"""The patterns that `fuse` applies. Where two have a site at one anchor, the earlier goes first."""
+
+from tf_fused.fusion.patterns import attention
+
+PATTERNS = (attention.PATTERN,)

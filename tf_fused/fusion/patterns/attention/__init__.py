@@ -1,0 +1,43 @@
+"""Attention: a product, a softmax and a second product, with masks and the like between them."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_fused.fusion.analysis.facts import Facts
+from tf_fused.fusion.analysis.operations import PRODUCTS, Unfusable
+from tf_fused.fusion.pattern import Pattern, Plan, Refusal
+from tf_fused.fusion.patterns.attention.chain import chains_ending_in
+from tf_fused.fusion.patterns.attention.emit import emit
+from tf_fused.fusion.patterns.attention.planning import plan_of
+from tf_fused.fusion.patterns.attention.steps import read
+
+
+def find(product: tf.Operation) -> tf.Operation | None:
+    return next((chain.softmax for chain in chains_ending_in(product)), None)
+
+
+def match(product: tf.Operation, facts: Facts) -> Plan | Refusal:
+    chains = [x for x in chains_ending_in(product) if not x.starts_with_a_dense_layer()]
+    refusals = []
+    for chain in chains:
+        try:
+            reading = read(chain, facts)
+            skipped = [*chain.tensors, *reading.side_tensors]
+            return Plan(skipped, reading.noise, plan_of(reading, skipped))
+        except Unfusable as error:
+            refusals.append(Refusal(str(error), chain.is_a_look_alike()))
+    refusals.sort(key=lambda x: x.is_look_alike)
+    return refusals[0] if refusals else Refusal("it is a dense layer", is_look_alike=True)
+
+
+PATTERN = Pattern(
+    kind="attention",
+    skipped_tensors="the scores or weights",
+    fused_op="TfFusedAttention",
+    anchors=PRODUCTS,
+    core="Softmax",
+    find=find,
+    match=match,
+    emit=emit,
+)

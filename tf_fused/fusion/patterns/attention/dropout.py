@@ -1,0 +1,48 @@
+"""The rule for `where(uniform >= rate, weights, 0)`, as TensorFlow's and Keras's dropouts end."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import tensorflow as tf
+
+from tf_fused.fusion.analysis.constants import Constants
+from tf_fused.fusion.analysis.operations import ADDITIONS, require
+from tf_fused.fusion.patterns.attention.masks import Test
+from tf_fused.fusion.patterns.attention.reading import Reading
+from tf_fused.fusion.tracing import draws
+
+
+def is_dropout(test: Test, constants: Constants) -> bool:
+    mask = test.view.tensor
+    compares = mask.op.type == "GreaterEqual" and not test.negated
+    return compares and _back_to_the_noise(mask, constants)[-1].op.type in draws.UNIFORM
+
+
+def drop(reading: Reading, test: Test) -> Reading:
+    """The op drops as many weights, independently, by draws of its own."""
+    facts = reading.facts
+    tensors = _back_to_the_noise(test.view.tensor, facts.constants)
+    noise, rate = tensors[-1], facts.constants.number(test.view.tensor.op.inputs[1])
+    require(reading.noise is None, "it is a second dropout")
+    require(rate is not None and 0 <= rate < 1, "the rate of dropout is not a constant in [0, 1)")
+    require(
+        facts.sizes.of(noise) == facts.sizes.of(reading.tensor)
+        and all(len(x.consumers()) == 1 and not facts.uses.is_held(x) for x in tensors),
+        "dropout's draws are shared",
+    )
+    # The op rescales by itself. The chain's own factor was rounded to its type.
+    kept = 1 - (rate or 0.0)
+    scale = reading.output_scale * kept
+    rounding = float(ml_dtypes.finfo(noise.dtype.as_numpy_dtype).eps) / kept
+    scale = 1.0 if abs(scale - 1) <= 2 * rounding else scale
+    return reading.but(noise=noise.op, dropout_rate=rate, output_scale=scale)
+
+
+def _back_to_the_noise(mask: tf.Tensor, constants: Constants) -> list[tf.Tensor]:
+    """A stateless draw is scaled to its range, which for dropout is `x * 1 + 0`."""
+    tensors = [mask, mask.op.inputs[0]]
+    while (op := tensors[-1].op).type in ("Mul", *ADDITIONS):
+        if constants.number(op.inputs[1]) != (op.type == "Mul"):
+            break
+        tensors.append(op.inputs[0])
+    return tensors

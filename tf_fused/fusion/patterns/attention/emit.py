@@ -1,0 +1,154 @@
+"""Adds the ops that compute a planned site."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fused._conversion import accumulator_of
+from tf_fused.fusion.analysis.arranging import arrange
+from tf_fused.fusion.analysis.axes import Axis, View
+from tf_fused.fusion.patterns.attention.bands import Band
+from tf_fused.fusion.patterns.attention.bounds import balancing_factor, hiding_of
+from tf_fused.fusion.patterns.attention.masks import Test
+from tf_fused.fusion.patterns.attention.planning import AttentionPlan
+from tf_fused.fusion.patterns.attention.terms import Choice, Factor, Scaled, Sum, Term
+from tf_fused.ops.attention import attention_with_hiding
+
+
+def emit(plan: AttentionPlan, seed: tf.Tensor | None) -> tf.Tensor:
+    reading, layout, visibility = plan.reading, plan.layout, plan.visibility
+    query = _operand(plan, plan.query, [*layout.rows, reading.features])
+    key = _operand(plan, plan.key, [*layout.key_rows, reading.features])
+    value = _operand(plan, plan.value, [*layout.key_rows, reading.value_features])
+    query, key = _with_factors(plan, query, key)
+    scale, cap = reading.scale * (reading.cap or 1), reading.cap and abs(reading.cap)
+    if plan.folded:
+        query, key, scale = *_with_folded(plan, query * scale, key), 1
+
+    # A term that both kinds of key have is computed once.
+    computed = {x: _term(plan, x) for x in dict.fromkeys((*visibility.biases, *visibility.hidden))}
+    biases, hidden = (
+        [computed[x] for x in terms] for terms in (visibility.biases, visibility.hidden)
+    )
+    masks = [_mask(plan, test) for test in visibility.tests]
+    needs_sums = visibility.may_give_nan or reading.sink is not None
+    results = attention_with_hiding(
+        query,
+        key,
+        value,
+        biases,
+        hiding=hiding_of(visibility, query, key, scale, cap, biases, hidden),
+        mask=functools.reduce(tf.logical_and, masks) if masks else None,
+        scale=scale,
+        soft_cap=cap,
+        dropout_rate=reading.dropout_rate,
+        seed=seed,
+        return_logsumexp=needs_sums,
+        **_window(visibility.band),
+    )
+    output, sums = results if needs_sums else (results, None)
+    if visibility.may_give_nan:
+        is_blind = tf.equal(sums, -math.inf) & (tf.shape(key)[-3] > 0)
+        output += tf.expand_dims(
+            tf.where(is_blind, tf.constant(math.nan, plan.dtype), tf.zeros([], plan.dtype)), -1
+        )
+    if reading.sink is not None:
+        sink = arrange(reading.atoms, reading.atoms.source(reading.sink), layout.rows)
+        share = tf.sigmoid(sums - tf.cast(sink, accumulator_of(plan.dtype)))
+        output *= tf.expand_dims(tf.cast(share, plan.dtype), -1)
+    return _result(plan, output)
+
+
+def _operand(plan: AttentionPlan, view: View, axes: Sequence[Axis]) -> tf.Tensor:
+    return tf.cast(arrange(plan.reading.atoms, view, axes, whole=True), plan.dtype)
+
+
+def _result(plan: AttentionPlan, output: tf.Tensor) -> tf.Tensor:
+    reading, atoms = plan.reading, plan.reading.atoms
+    for factor in reading.output_factors:
+        output = _times(plan, output, factor, [*plan.layout.rows, ()])
+    if reading.output_scale != 1:
+        output *= reading.output_scale
+    output = tf.cast(output, reading.tensor.dtype)
+    axes = [*plan.layout.rows, reading.value_features]
+    atoms.sizes.assume(output, list(map(atoms.size, axes)))
+    return arrange(atoms, atoms.view(output, axes), reading.layout, whole=True)
+
+
+def _times(
+    plan: AttentionPlan, tensor: tf.Tensor, factor: Factor, axes: Sequence[Axis]
+) -> tf.Tensor:
+    other = tf.cast(arrange(plan.reading.atoms, factor.view, axes), tensor.dtype)
+    return tensor / other if factor.divides else tensor * other
+
+
+def _with_factors(
+    plan: AttentionPlan, query: tf.Tensor, key: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """t * (q . k) = (t * q / p) . (p * k), for a power of two p that keeps both in range."""
+    if not plan.reading.factors:
+        return query, key
+    factor = tf.ones([], plan.dtype)
+    for each in plan.reading.factors:
+        factor = _times(plan, factor, each, [*plan.layout.rows, ()])
+    if not plan.balances:
+        return query * factor, key
+    power = balancing_factor(query, key, factor)
+    return query * (factor / power), key * power
+
+
+def _with_folded(
+    plan: AttentionPlan, query: tf.Tensor, key: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """A query holds its biases as more features, and a key picks its own by a one-hot code."""
+    atoms, queries, keys = plan.reading.atoms, [query], [key]
+    for view, sign, part in plan.folded:
+        size = atoms.size(part)
+        code = atoms.new_axis(size)
+        codes = atoms.view(tf.eye(size.factor, dtype=key.dtype) * sign, [part, code])
+        bias = arrange(atoms, view, [*plan.layout.rows, part], whole=True)
+        # A product that overflowed downwards hides its key, and must not meet a code's zeros.
+        queries.append(tf.maximum(bias, tf.float16.min) if bias.dtype == tf.float16 else bias)
+        keys.append(arrange(atoms, codes, [*plan.layout.key_rows, code], whole=True))
+    return tf.concat(queries, -1), tf.concat(keys, -1)
+
+
+def _mask(plan: AttentionPlan, test: Test) -> tf.Tensor:
+    return test.of(arrange(plan.reading.atoms, test.view, plan.layout.logits))
+
+
+def _term(plan: AttentionPlan, term: Term) -> tf.Tensor:
+    """A tensor that the op can read as it is keeps its type. All else has the type of its sums."""
+    if isinstance(term, View) and term.tensor.dtype == plan.dtype:
+        return arrange(plan.reading.atoms, term, plan.layout.logits)
+    return _wide_term(plan, term)
+
+
+def _wide_term(plan: AttentionPlan, term: Term) -> tf.Tensor:
+    dtype = accumulator_of(plan.dtype)
+    if isinstance(term, View):
+        return tf.cast(arrange(plan.reading.atoms, term, plan.layout.logits), dtype)
+    if isinstance(term, Sum):
+        return functools.reduce(tf.add, (_wide_term(plan, x) for x in term.parts))
+    if isinstance(term, Choice):
+        sides = (_wide_term(plan, x) for x in (term.passing, term.failing))
+        source = plan.reading.atoms.source(term.test.view, trained=False)
+        return tf.where(_mask(plan, Test(source, term.test.negated)), *sides)
+    if isinstance(term, Scaled):
+        inner = _wide_term(plan, term.term)
+        if isinstance(term.factor, Factor):
+            return _times(plan, inner, term.factor, plan.layout.logits)
+        return inner * term.factor
+    return tf.constant(term, dtype)
+
+
+def _window(band: Band) -> dict[str, Any]:
+    if band.most != math.inf:
+        window = None if band.least == -math.inf else (int(band.most - band.least), 0)
+        return {"causal": True, "query_offset": int(band.most), "window": window}
+    return {} if band.least == -math.inf else {"query_offset": int(band.least), "window": (0, None)}

@@ -1,0 +1,229 @@
+"""Turns what a chain computes into one call of the op, or says why the op cannot serve."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fused._backend import grappler_lowers_precision, stock_attention_wins, uses_native_kernels
+from tf_fused._gpu import MAX_GPU_HEAD_SIZE
+from tf_fused.fusion.analysis.axes import Atoms, Axis, View
+from tf_fused.fusion.analysis.operations import ADDITIONS, PRODUCTS, Unfusable, require
+from tf_fused.fusion.analysis.size import ONE
+from tf_fused.fusion.patterns.attention.hiding import Visibility, visibility_of
+from tf_fused.fusion.patterns.attention.reading import Reading
+from tf_fused.fusion.patterns.attention.terms import Scaled, Term, is_exact, unscaled
+
+_MOST_BIASES = 16
+# The least normal float16.
+_TINY = 2.0**-14
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The axes of the op's tensors, without their features."""
+
+    rows: Sequence[Axis]
+    key_rows: Sequence[Axis]
+    logits: Sequence[Axis]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionPlan:
+    reading: Reading
+    query: View
+    key: View
+    value: View
+    layout: Layout
+    visibility: Visibility
+    # The type in which the op runs.
+    dtype: tf.DType
+    # Whether the factors could take the query out of its type's range, so that the key must help.
+    balances: bool
+    # Biases that join the first product as more features, each with its sign and its key atoms.
+    folded: Sequence[tuple[View, float, Axis]]
+
+
+def plan_of(reading: Reading, skipped: Sequence[tf.Tensor]) -> AttentionPlan:
+    queries = _queries(reading)
+    query = reading.atoms.source(reading.operands[0], repeats=False)
+    key, value = _key_and_value(reading)
+    visibility = visibility_of(reading.but(biases=_in_parts(reading)), queries)
+    balances = bool(reading.factors) and not _only_shrinks(reading)
+    dtype = _dtype(reading, [query, key, value], balances)
+    if folded := _foldable(reading, visibility, dtype):
+        visibility = dataclasses.replace(visibility, biases=(), faint=())
+    layout = _layout(reading, key, queries)
+    plan = AttentionPlan(reading, query, key, value, layout, visibility, dtype, balances, folded)
+    _require_known_sizes(plan, skipped)
+    _require_a_kernel(plan)
+    return plan
+
+
+def _queries(reading: Reading) -> Axis:
+    """The innermost axis of the logits that only the query has. Any others count as heads."""
+    atoms, (query, key) = reading.atoms, reading.operands
+    own = {*atoms.of(query)} - {*atoms.of(key)}
+    rows = [tuple(x for x in atoms.leaves(axis) if x in own) for axis in reading.softmax_layout]
+    return next((axis for axis in reversed(rows) if axis), ())
+
+
+def _outer_atoms(reading: Reading, view: View) -> Axis:
+    inner = reading.atoms.leaves(reading.keys, reading.features, reading.value_features)
+    return tuple(x for x in reading.atoms.of(view) if x not in inner)
+
+
+def _key_and_value(reading: Reading) -> tuple[View, View]:
+    """As they were before any transpose, and if possible before they were repeated."""
+    assert reading.value is not None
+    for repeats in (True, False):
+        key, value = (
+            reading.atoms.source(x, repeats) for x in (reading.operands[1], reading.value)
+        )
+        if {*_outer_atoms(reading, key)} == {*_outer_atoms(reading, value)}:
+            return key, value
+    raise Unfusable("the keys and the values are not shared among the same queries")
+
+
+def _layout(reading: Reading, key: View, queries: Axis) -> Layout:
+    """What lies between a key's position and its features becomes the heads, with no copy."""
+    atoms = reading.atoms
+    in_order, shared = atoms.of(key), _outer_atoms(reading, key)
+    start = min((in_order.index(x) for x in atoms.leaves(reading.keys) if x in in_order), default=0)
+    leading: list[Axis] = [(x,) for x in shared if in_order.index(x) < start]
+    # A batch of 1 stays: XLA would update a cache a second time, to give it another shape.
+    leading = [()] * (len(key.axes) - 3 - len(leading)) + leading
+    key_heads = tuple(x for x in shared if in_order.index(x) >= start)
+    taken = atoms.leaves(shared, queries, reading.value_features)
+    heads = key_heads + tuple(x for x in atoms.leaves(*reading.layout) if x not in taken)
+    return Layout(
+        rows=[*leading, queries, heads],
+        key_rows=[*leading, reading.keys, key_heads],
+        logits=[*leading, heads, queries, reading.keys],
+    )
+
+
+def _in_parts(reading: Reading) -> tuple[Term, ...]:
+    """A bias that is a broadcast sum stays in its parts, which are smaller.
+
+    The op sums its biases from the left before it adds the product, so a sum keeps its grouping if
+    it comes first. The first two biases commute.
+    """
+    biases = reading.biases
+    for first, second in (0, 1), (1, 0):
+        if first < len(biases) and len(parts := _parts_of(reading, biases[first])) > 1:
+            return (*parts, *biases[second : second + 1], *biases[2:])
+    return biases
+
+
+def _parts_of(reading: Reading, term: Term) -> list[Term]:
+    view, coefficient = unscaled(term)
+    if not (isinstance(view, View) and is_exact(coefficient)):
+        return [term]
+    parts = [view]
+    while len(parts) < _MOST_BIASES // 2 and (pair := _addends(reading, parts[0])):
+        parts[:1] = pair if _addends(reading, pair[0]) else pair[::-1]
+    return [x if coefficient == 1 else Scaled(x, coefficient) for x in parts]
+
+
+def _addends(reading: Reading, view: View) -> list[View]:
+    """The two sides of a sum, if one of them broadcasts."""
+    atoms, op = reading.atoms, view.tensor.op
+    is_sum = op.type in ADDITIONS and reading.facts.uses.can_bypass(view.tensor)
+    if not (is_sum and all(x.shape.rank for x in op.inputs)):
+        return []
+    ranks = [sum(size != ONE for size in atoms.sizes.of(x)) for x in (*op.inputs, view.tensor)]
+    return (
+        [atoms.source(atoms.input_of(view, i)) for i in range(2)] if min(ranks) < ranks[2] else []
+    )
+
+
+def _only_shrinks(reading: Reading) -> bool:
+    """Whether the factors are known to leave the query well within the range of its type."""
+    total = 1.0
+    for factor in reading.factors:
+        number = reading.facts.constants.number(factor.view.tensor)
+        if not number or (abs(number) < 1 if factor.divides else abs(number) > 1):
+            return False
+        total *= 1 / number if factor.divides else number
+    return abs(total) >= _TINY
+
+
+def _dtype(reading: Reading, operands: Sequence[View], balances: bool) -> tf.DType:
+    """No type gets narrower. A factor that moves could leave the range of float16."""
+    types = {x.tensor.dtype for x in operands} | {reading.tensor.dtype}
+    moves_a_factor = balances or reading.output_factors or abs(reading.output_scale) != 1
+    if len(types) == 1 and not (moves_a_factor and tf.float16 in types):
+        return reading.tensor.dtype
+    return tf.float64 if tf.float64 in types else tf.float32
+
+
+def _foldable(
+    reading: Reading, visibility: Visibility, dtype: tf.DType
+) -> list[tuple[View, float, Axis]]:
+    """The biases of a key's row and column in an image, which the op could only take for all pairs.
+
+    They must come from products: an infinity would meet the zeros that pick it. The scale moves
+    onto the query, so it may only shrink that.
+    """
+    atoms, folded = reading.atoms, []
+    keys = atoms.leaves(reading.keys)
+    for view, sign in map(unscaled, visibility.biases):
+        if not isinstance(view, View) or abs(sign) != 1 or view.tensor.op.type not in PRODUCTS:
+            return []
+        part = _among(atoms, keys, view)
+        if not 0 < len(part) < len(keys) or view.tensor.dtype != dtype:
+            return []
+        folded.append((view, sign, part))
+    sizes = [atoms.size(x) for x in (reading.features, *(part for *_, part in folded))]
+    fits = not any(x.powers for x in sizes) and sum(x.factor for x in sizes) <= MAX_GPU_HEAD_SIZE
+    is_plain = reading.cap is None and not (reading.factors or visibility.hidden)
+    return folded if fits and is_plain and _TINY <= abs(reading.scale) <= 1 else []
+
+
+def _among(atoms: Atoms, axis: Axis, view: View) -> Axis:
+    return tuple(x for x in axis if x in atoms.of(view))
+
+
+def _require_known_sizes(plan: AttentionPlan, skipped: Sequence[tf.Tensor]) -> None:
+    sizes, lost = plan.reading.atoms.all_sizes(), set(map(id, skipped))
+    require(
+        not any(id(tensor) in lost for size in sizes for _, tensor in size.sources()),
+        "one of its sizes is known only from the stock ops",
+    )
+    require(
+        plan.reading.facts.origins.are_from_shapes(sizes),
+        "one of its sizes depends on values, for which XLA knows only a bound",
+    )
+
+
+def _require_a_kernel(plan: AttentionPlan) -> None:
+    reading, visibility = plan.reading, plan.visibility
+    numbers = (
+        reading.scale,
+        reading.cap or 1,
+        reading.scale * (reading.cap or 1),
+        reading.output_scale,
+    )
+    require(
+        max(len(visibility.biases), len(visibility.hidden)) <= _MOST_BIASES
+        and all(1e-30 <= abs(x) <= 1e30 for x in numbers),
+        "its biases, scale or cap are beyond the op's limits",
+    )
+    require(
+        not grappler_lowers_precision(plan.dtype),
+        "Grappler's auto_mixed_precision would leave the op in float32, between casts",
+    )
+    shape = [None if x.powers else x.factor for x in map(reading.atoms.size, plan.layout.logits)]
+    require(
+        not stock_attention_wins(plan.dtype, shape),
+        "on a GPU, float32 logits of under 256 MB are left to cuBLAS",
+    )
+    heads = (reading.atoms.size(x) for x in (reading.features, reading.value_features))
+    operands = [tf.TensorSpec([None if x.powers else x.factor], plan.dtype) for x in heads]
+    require(
+        uses_native_kernels("attention", *operands),
+        "the backend or the device has no kernel for it",
+    )

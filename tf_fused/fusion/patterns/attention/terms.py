@@ -1,0 +1,85 @@
+"""The formulas of what is added to a logit, or stands in its place."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from tf_fused.fusion.analysis.axes import View
+from tf_fused.fusion.patterns.attention.masks import Test
+
+
+@dataclasses.dataclass(frozen=True)
+class Factor:
+    """A tensor that multiplies, or divides."""
+
+    view: View
+    divides: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum:
+    """Its parts, added from the left."""
+
+    parts: tuple[Term, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaled:
+    term: Term
+    factor: float | Factor
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """`where(test, passing, failing)`."""
+
+    test: Test
+    passing: Term
+    failing: Term
+
+
+Term: TypeAlias = float | View | Sum | Scaled | Choice
+
+
+def scaled(terms: tuple[Term, ...], factor: float | Factor) -> tuple[Term, ...]:
+    """`(a + b) * c` is `a * c + b * c` only if `c` rounds neither, since the two may cancel."""
+    if len(terms) > 1 and not is_exact(factor):
+        return (Scaled(Sum(terms), factor),)
+    return tuple(Scaled(term, factor) for term in terms)
+
+
+def is_exact(factor: float | Factor) -> bool:
+    return not isinstance(factor, Factor) and abs(math.frexp(factor)[0]) == 0.5
+
+
+def unscaled(term: Term) -> tuple[Term, float]:
+    """A term without the numbers that multiply it, and their product."""
+    coefficient = 1.0
+    while isinstance(term, Scaled) and not isinstance(term.factor, Factor):
+        coefficient *= term.factor
+        term = term.term
+    return term, coefficient
+
+
+def is_minus_infinity(terms: Sequence[Term]) -> bool:
+    """Whether their sum is, for finite tensors."""
+    for term, coefficient in map(unscaled, terms):
+        if isinstance(term, float) and term * coefficient == -math.inf:
+            return True
+        if isinstance(term, Sum) and coefficient > 0 and is_minus_infinity(term.parts):
+            return True
+    return False
+
+
+def views_in(term: Term) -> Iterator[View]:
+    """The tensors that it adds."""
+    if isinstance(term, View):
+        yield term
+    elif isinstance(term, Scaled):
+        yield from views_in(term.term)
+    elif isinstance(term, Sum):
+        for part in term.parts:
+            yield from views_in(part)

@@ -1,0 +1,80 @@
+"""Shows that the program cannot tell a plan from the stock ops, and puts it in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fused._recomputation import settled
+from tf_fused.fusion.analysis.facts import Facts
+from tf_fused.fusion.analysis.operations import SHAPE_READERS, require
+from tf_fused.fusion.analysis.size import Size, values
+from tf_fused.fusion.pattern import Pattern, Plan
+from tf_fused.fusion.tracing import draws, private
+
+# Ops that read only a skipped tensor's shape, each with that shape.
+ShapeReaders = Sequence[tuple[tf.Operation, Sequence[Size]]]
+
+
+def require_unused(pattern: Pattern, plan: Plan, anchor: tf.Operation, facts: Facts) -> None:
+    """Raises `Unfusable` if the program uses the values of a tensor that the plan skips."""
+    own, what = _own_ops(plan, anchor), pattern.skipped_tensors
+    for tensor in plan.skipped:
+        for reader in tensor.consumers():
+            if (
+                reader not in own
+                and reader.type not in SHAPE_READERS
+                and facts.uses.is_live(reader)
+            ):
+                hint = "; take the gradient outside" if "gradient" in reader.name else ""
+                require(False, f"{what} are also used by {reader.name}{hint}")
+    require(not any(map(facts.uses.is_held, plan.skipped)), f"{what} are returned or kept")
+
+
+def shape_readers(plan: Plan, anchor: tf.Operation, facts: Facts) -> ShapeReaders:
+    """Raises `Unfusable` if the stock ops would have to run just to give one of them its shape."""
+    unused = facts.uses.unused_descendants(plan.skipped, _own_ops(plan, anchor))
+    lost = set(map(id, unused))
+    found = []
+    for tensor in unused:
+        for reader in tensor.consumers():
+            if reader.type in SHAPE_READERS and facts.uses.is_live(reader):
+                sizes = facts.sizes.of(tensor)
+                is_known = all(id(x) not in lost for size in sizes for _, x in size.sources())
+                require(is_known, f"{reader.name} reads a shape that only the stock ops give")
+                found.append((reader, sizes))
+    return found
+
+
+def replace(pattern: Pattern, plan: Plan, anchor: tf.Operation, readers: ShapeReaders) -> tf.Tensor:
+    """Returns the fused result, which the anchor's readers now read.
+
+    The stock ops stay in the graph, unread, until TensorFlow prunes them.
+    """
+    with private.registered_gradients(anchor.graph), tf.name_scope(f"fused_{pattern.kind}"):
+        # The draws are the program's own, so they repeat only where its own did.
+        seed = None if plan.noise is None else settled(draws.seed_like(plan.noise))
+        fused = pattern.emit(plan.details, seed)
+        fused.set_shape(anchor.outputs[0].shape)
+        answers = [_answer(reader, sizes) for reader, sizes in readers]
+        # Up to here ops were only added, so a failure left the program as it was.
+        if plan.noise is not None:
+            draws.retire(plan.noise, seed)
+    private.redirect(anchor.outputs[0], fused)
+    for (reader, _), answer in zip(readers, answers, strict=True):
+        private.redirect(reader.outputs[0], answer)
+    return fused
+
+
+def _own_ops(plan: Plan, anchor: tf.Operation) -> set[tf.Operation]:
+    return {anchor, *(tensor.op for tensor in plan.skipped)}
+
+
+def _answer(reader: tf.Operation, sizes: Sequence[Size]) -> tf.Tensor:
+    dtype = reader.outputs[0].dtype
+    if reader.type.endswith("Like"):
+        return tf.fill(values(sizes), tf.cast(reader.type == "OnesLike", dtype))
+    if reader.type == "Size":
+        return tf.reduce_prod(tf.cast(values(sizes), dtype))
+    return tf.cast(values(sizes) if reader.type == "Shape" else len(sizes), dtype)

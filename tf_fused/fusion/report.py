@@ -1,0 +1,30 @@
+"""What `fusion_report` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One site: stock ops that compute what one of our ops does."""
+
+    name: str
+    fused: bool
+    # For a site that stays stock, what stopped it.
+    reason: str = ""
+    # The pattern's name.
+    kind: str = dataclasses.field(kw_only=True)
+
+
+class Report(list[Entry]):
+    # Whether a pattern looked at anything, be it only a look-alike, which gets no entry.
+    saw_candidates = False
+
+    def __repr__(self) -> str:
+        if not self:
+            return "There is no site to fuse."
+        rows = [("Site", "Fused", "Kind", "Reason")]
+        rows += [(x.name, "yes" if x.fused else "no", x.kind, x.reason) for x in self]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,89 @@
+"""What editing a traced graph needs of TensorFlow's private API."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.framework import op_callbacks, ops
+from tensorflow.python.ops import gradients_util
+
+
+def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Makes every op that reads `old` read `new`."""
+    old.replacement = new
+    for consumer in old.consumers():
+        for i, given in enumerate(consumer.inputs):
+            if given is old:
+                set_input(consumer, i, new)
+
+
+def replacement_of(value: Any) -> Any:
+    """The tensor that `value` was redirected to, or else `value`."""
+    return getattr(value, "replacement", value) if isinstance(value, tf.Tensor) else value
+
+
+def set_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    op._update_input(index, tensor)
+
+
+def position_of(op: tf.Operation) -> int:
+    """Grows with each op that is made."""
+    return op._id
+
+
+def tape_level(tensors: Iterable[tf.Tensor]) -> int:
+    """0 if no open tape follows these, 1 if one does, and 2 if several or a persistent one do."""
+    return gradients_util.PossibleTapeGradientTypes(list(tensors))
+
+
+def record_again(
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Any]
+) -> None:
+    """A tape keeps one producer for each tensor: the last that it was told of."""
+    record.record_operation_backprop_only("Fused", list(outputs), list(inputs), backward)
+
+
+@contextlib.contextmanager
+def watching_new_ops(callback: Callable[..., Any]) -> Iterator[None]:
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def gradient_override_of(op: tf.Operation) -> str | None:
+    # Not through `node_def`, which would copy a constant's values.
+    try:
+        return op.get_attr("_gradient_op_type").decode()
+    except ValueError:
+        return None
+
+
+def has_own_gradient(op: tf.Operation) -> bool:
+    return gradient_override_of(op) is not None or op._gradient_function is not None
+
+
+def custom_gradients_of(candidates: Iterable[tf.Operation]) -> list[Callable[..., Any]]:
+    """The Python functions of the `tf.custom_gradient`s among these ops."""
+    names = (gradient_override_of(op) for op in candidates if op.type == "IdentityN")
+    return [ops.gradient_registry.lookup(name) for name in names if is_registered(name)]
+
+
+def is_registered(gradient: str | None) -> bool:
+    return gradient in ops.gradient_registry.list()
+
+
+@contextlib.contextmanager
+def registered_gradients(graph: tf.Graph) -> Iterator[None]:
+    """New ops in this block escape any `gradient_override_map` around it."""
+    saved = graph._gradient_override_map, graph._gradient_function_map
+    graph._gradient_override_map, graph._gradient_function_map = {}, {}
+    try:
+        yield
+    finally:
+        graph._gradient_override_map, graph._gradient_function_map = saved
