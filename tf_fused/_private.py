@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import control_flow_util, gradients_util
 from tensorflow.python.util import _pywrap_util_port
 
 
@@ -46,6 +46,12 @@ def is_tracing_outermost_for_xla() -> bool:
         return True
     first = next((op for op in caller.get_operations() if op.type != "Placeholder"), None)
     return first is not None and not control_flow_util.IsInXLAContext(first)
+
+
+def may_be_differentiated_twice(tensors: list[tf.Tensor]) -> bool:
+    """Whether several tapes watch them, or a persistent one."""
+    kind = gradients_util.PossibleTapeGradientTypes(tensors)
+    return kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
 
 
 def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -167,6 +167,25 @@ def test_under_the_reference_backend_it_runs_the_code_of_keras():
         assert not assert_matches_keras("additive", into_an_earlier_trace)
 
 
+@pytest.mark.slow
+def test_a_gradient_penalty():
+    layer = multi_head()()
+
+    def step(zero, x):
+        x = bounded.along([1], x, zero)
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                loss = tf.reduce_sum(tf.square(layer(x, x)))
+            penalty = tf.reduce_sum(tf.square(inner.gradient(loss, x)))
+        return outer.gradient(penalty, x)
+
+    expected = step(0, QUERY)
+    tf_fused.fuse(layer)
+    assert_close(bounded.compiled(step)(QUERY), expected)
+
+
 def test_an_unknown_batch_of_one_is_repeated_but_a_bounded_one_is_refused():
     layer = keras.layers.AdditiveAttention(use_scale=False)
     expected = layer([QUERY[:1], VALUE])

@@ -8,7 +8,11 @@ import keras
 import tensorflow as tf
 
 from tf_fused._backend import is_native, is_reference, runs_on_cpu
-from tf_fused._private import is_tracing_outermost_for_xla
+from tf_fused._private import (
+    is_tracing_for_xla,
+    is_tracing_outermost_for_xla,
+    may_be_differentiated_twice,
+)
 from tf_fused.fusion.analysis.origins import have_given_shapes
 
 
@@ -37,7 +41,8 @@ class StandIn(keras.layers.Layer):
         unknown = [x for x in inputs if tf.is_symbolic_tensor(x) and not x.shape.is_fully_defined()]
         if not unknown or is_reference():
             return bool(unknown)
-        if runs_on_cpu():
+        # Second derivatives go through the reference.
+        if runs_on_cpu() and not (is_tracing_for_xla() and may_be_differentiated_twice(unknown)):
             return False
         # The arguments of any other function or loop may turn out to be bounded.
         if not (is_native() or is_tracing_outermost_for_xla()):
