@@ -9,7 +9,7 @@ from tf_fused.frontends import _functions
 from tf_fused.frontends._tracing import Report, fusing, is_wrapper
 
 # The attributes in which Keras 3, Keras 2 and KerasHub keep a model's traces.
-_TRACES = (
+TRACES = (
     "train_function",
     "train_tf_function",
     "test_function",
@@ -42,6 +42,6 @@ def watch_call(
 
 
 def forget_traces(model: object) -> None:
-    for name in _TRACES:
+    for name in TRACES:
         if getattr(model, name, None) is not None:
             setattr(model, name, None)

@@ -17,14 +17,17 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fused._backend import is_reference
+from tf_fused.frontends._layers import TRACES
 from tf_fused.frontends._tracing import is_wrapper, standing_for, without_wrappers
 
 # The families whose code is tested to compute the same in such a trace as it does eagerly.
 FAMILIES = ("bart", "gpt2", "t5", "whisper")
 # The axes that a trace leaves open in each argument. In any other, the batch axis alone is open.
 _OPEN_AXES: dict[str, tuple[int, ...]] = {"past_key_values": (-4, -2), "encoder_outputs": (0, 1)}
+_LIBRARIES = ("transformers.", "tf_keras.", "tensorflow.")
+# What `compile` and `fit` leave on a model, which plays no part in `generate`.
+_OF_TRAINING = ("loss", "compiled_loss", "optimizer", "stop_training", *TRACES)
 _SETTINGS = (bool, int, float, str)
-_PARTS = (tf.Module, tf.Variable, tf.Tensor, types.FunctionType, types.MethodType)
 
 
 def trace_steps_of_generate(model: Any) -> None:
@@ -118,13 +121,16 @@ def _specs_of(name: str, argument: Any) -> Any:
     return tf.nest.map_structure(spec_of, argument)
 
 
+def _attributes_of(layer: Any) -> dict[str, Any]:
+    public = ((name, x) for name, x in vars(layer).items() if not name.startswith("_"))
+    return {name: x for name, x in public if name not in _OF_TRAINING}
+
+
 def _is_stock(layer: Any) -> bool:
-    """Whether all of the layer's code, and of its activations, is a library's."""
-    functions = [x for x in vars(layer).values() if inspect.isfunction(x) or inspect.ismethod(x)]
-    owners = [type(layer), *map(without_wrappers, functions)]
-    return all(
-        x.__module__.startswith(("transformers.", "tf_keras.", "tensorflow.")) for x in owners
-    )
+    """Whether all the code that the layer may call, such as its activation, is a library's."""
+    held = _attributes_of(layer).values()
+    code = [layer, *(without_wrappers(x) for x in held if callable(x))]
+    return all(str(getattr(x, "__module__", "")).startswith(_LIBRARIES) for x in code)
 
 
 def _state_of(model: Any) -> list[Any]:
@@ -132,8 +138,8 @@ def _state_of(model: Any) -> list[Any]:
     state: list[Any] = [repr(vars(model.config))]
     for layer in model._flatten_layers():
         state += [layer, layer.dtype_policy.name]
-        for name, value in vars(layer).items():
-            if not name.startswith("_") and isinstance(value, _SETTINGS + _PARTS):
+        for name, value in _attributes_of(layer).items():
+            if callable(value) or isinstance(value, (*_SETTINGS, tf.Variable, tf.Tensor)):
                 state += [name, value]
     return state
 
