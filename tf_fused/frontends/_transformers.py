@@ -94,6 +94,9 @@ class _Steps:
                 return call(*args, **kwargs)
 
             self._functions[call] = tf.function(with_arguments)
+        # BART passes the position as a number, and each new number would need another trace.
+        if isinstance(position := kwargs.get("decoder_position_ids"), int):
+            kwargs = kwargs | {"decoder_position_ids": tf.constant(position)}
         args, kwargs = tf.nest.map_structure(_as_tensor, (args, kwargs))
         specs = _specs_of("", args), {name: _specs_of(name, x) for name, x in kwargs.items()}
         return self._functions[call].get_concrete_function(*specs)(args, kwargs)
