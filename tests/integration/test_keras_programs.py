@@ -20,6 +20,14 @@ KERAS_HUB = (
     "tokenizers<1",
     "tensorflow-text=={}.{}.*".format(*tf.__version__.split(".")),
 )
+# The last transformers that has TensorFlow models, and what it needs beyond the examples.
+TRANSFORMERS = (
+    "tf_keras=={}.{}.*".format(*tf.__version__.split(".")),
+    "transformers==4.57.*",
+    "huggingface_hub<1",
+    "regex",
+    "tokenizers==0.22.*",
+)
 LAYER_TESTS = ["tests/layers", "tests/frontends/test_keras3.py"]
 
 
@@ -76,6 +84,22 @@ def test_keras_hubs_families_are_fused_throughout_and_unchanged(keras_hub):
     families = checks.output_of("tests/fusion/families.py", **keras_hub)
     assert len(re.findall(r"fused (\d+) of \1,", families)) == 31
     assert families.count("generates the same tokens") == 6
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        pytest.param("not release", marks=pytest.mark.slow),
+        pytest.param("release", marks=pytest.mark.release),
+    ],
+)
+def test_models_of_keras_2_and_transformers_are_fused_and_unchanged(chosen, tmp_path):
+    files = [f"tests/frontends/check_{name}.py" for name in ("keras2", "transformers")]
+    # A later huggingface_hub, hidden here, announces a plugin that the older one lacks.
+    environment = with_packages(tmp_path, *TRANSFORMERS) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    checks.output_of(
+        "-m", "pytest", "-q", "-p", "xdist", "-n0", "-m", chosen, *files, **environment
+    )
 
 
 @pytest.mark.release
