@@ -85,7 +85,7 @@ def _hiding(hiding: Hiding | None, dtype: tf.DType) -> Arguments:
         "hidden_biases": [
             _term(f"hidden_biases[{i}]", bias, dtype) for i, bias in enumerate(hiding.biases)
         ],
-        "ceiling": [tf.stop_gradient(ceiling)],
+        "ceiling": [ceiling],
         **{n: [] if x is None else [convert.to_typed(n, x, (tf.bool,))] for n, x in masks.items()},
         "hidden_adds": convert.to_flag("adds", hiding.adds),
         "hidden_zeroes": convert.to_flag("zeroes", hiding.zeroes),

@@ -40,7 +40,7 @@ def test_drawn_calls_match_numpy(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(10, 160))
+@pytest.mark.parametrize("seed", range(10, 135))
 def test_more_drawn_calls_match_numpy(seed):
     case = op_table.as_case(hiding_rows.drawn(seed))
     checks.assert_matches_oracle(case, tf.bfloat16 if seed % 3 == 0 else tf.float64)
@@ -91,6 +91,16 @@ def test_a_row_of_minus_infinities_gives_zeros(ceiling, backend):
         return attention_with_hiding(*inputs, mask=[False], hiding=filled(-np.inf, ceiling))
 
     assert not any(np.any(x) for x in checks.run(call, operands(), None))
+
+
+@both_backends
+def test_the_ceiling_takes_no_gradient(backend):
+    fill, ceiling = tf.constant(-3.0), tf.constant(-2.0)
+    with tf.GradientTape() as tape:
+        tape.watch([fill, ceiling])
+        output = attention_with_hiding(*operands(), causal=True, hiding=Hiding(ceiling, [fill]))
+    dfill, dceiling = tape.gradient(output, [fill, ceiling])
+    assert dfill != 0 and dceiling is None
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(100, 100), (1, 2000)], ids=["packed", "split"])

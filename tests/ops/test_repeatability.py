@@ -1,6 +1,7 @@
 """The same bits on every run and for every thread count."""
 
 import checks
+import hiding_rows
 import op_table
 import pytest
 import tensorflow as tf
@@ -43,6 +44,14 @@ def test_also_with_an_infinity_that_few_queries_see(spoiled, dtype, recorded_cal
     late = (tf.range(512) == 500)[:, None, None]
     inputs[spoiled] = tf.where(late, tf.constant(float("inf"), dtype), inputs[spoiled])
     assert_threads_change_nothing(case, inputs, recorded_calls)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(15))
+def test_also_where_only_some_rows_weigh_their_hidden_keys(seed, recorded_calls):
+    case = op_table.as_case(hiding_rows.drawn(seed))
+    dtype = tf.bfloat16 if seed % 2 else tf.float32
+    assert_threads_change_nothing(case, checks.inputs_of(case, dtype), recorded_calls)
 
 
 def assert_threads_change_nothing(case, inputs, recorded_calls):

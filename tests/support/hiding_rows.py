@@ -56,4 +56,6 @@ def drawn(seed, sizes=SIZES):
     fill = -3 if sometimes() else -1024
     hiding = row_makers.Hiding(hidden, fill, sometimes(0.4), sometimes(0.4), faint, real)
     query, key = (batch, queries, heads, 8), (batch, keys, key_heads, 8)
-    return row_makers.attention(query, key, biases, 5, True, hiding=hiding, **options)
+    row = row_makers.attention(query, key, biases, 5, True, hiding=hiding, **options)
+    # A logit near the fill rounds coarsely, and a float64 oracle would hide the yardstick's error.
+    return row_makers.extended(row) if hiding.adds or faint is not None or len(hidden) > 1 else row

@@ -165,7 +165,10 @@ def _attend(arguments: Arguments) -> list[tf.Tensor]:
     isolates = bool(rules) or any(x.shape[-2:-1].num_elements() != 1 for x in arguments["mask"])
     rules += [like_logits("mask", mask) for mask in arguments["mask"]]
     # Hidden keys that stay in the softmax may keep their products, and their weights.
-    stays = bool(rules and arguments["hidden_biases"])
+    stays = bool(arguments["hidden_biases"])
+    if stays and not rules:
+        # So that the hidden biases get gradients of zero, as from the kernels.
+        rules = [tf.constant(True)]
     hides_products = bool(rules) and not (stays and arguments["hidden_adds"])
     hides_values = bool(rules) and (not stays or arguments["hidden_zeroes"])
     zero = tf.zeros([], q.dtype)
