@@ -2,6 +2,7 @@
 
 import cases
 import device
+import hiding_rows
 import numpy as np
 import op_rows
 import pytest
@@ -172,11 +173,15 @@ DRAWN = {
     for draw, count in ((drawn_einsum, 40), (drawn_attention, 12))
     for seed in range(count)
 }
+# Several tiles of queries and of keys, and split keys with folded heads.
+HIDING_SIZES = [(2, 70, 2, 1, 100), (2, 7, 2, 2, 9), (2, 1, 4, 2, 600)]
+DRAWN |= {f"drawn_hiding_{seed}": hiding_rows.drawn(seed, HIDING_SIZES) for seed in range(24)}
 
 # One for each gradient op, with every gradient that it has.
 PARTLY_TRAINED = (
     "attention_every_option",
     "attention_by_position",
+    "attention_finite_hiding",
     "qkv_keras",
     "qkv_packed",
     "einsum_diagonal",

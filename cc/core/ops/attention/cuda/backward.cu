@@ -50,6 +50,7 @@ BackwardInputs::BackwardInputs(const Call& call, const attention::Problem& probl
       dtype(call.input(attention::kQuery).dtype),
       upstream(HeadTensor::Of(&call.input(attention::kUpstream))),
       statistics(call.input(attention::kSavedStatistics).as<float>()) {
+  if (hiding.stays) deciding = statistics;
   float* means = context.arena.Take<float>(slices, queries);
   LaunchMeans(*this, call.input(attention::kSavedOutput),
               DataOf<float>(call.optional_input(attention::kDLogSumExp)), means, context);
@@ -72,9 +73,9 @@ Status RunAttentionGrad(const Call& call, Context& context) {
   if (main.dquery || main.dkey || main.dvalue || main.dbias) {
     LaunchMainGradients(inputs, main, context);
   }
-  for (int i = 0; i < inputs.bias_count; ++i) {
-    if (const Tensor* dbias = call.wanted_output(kDBiases, i); dbias && dbias != main.dbias) {
-      LaunchBiasGradient(inputs, inputs.biases[i], *dbias, context);
+  for (int i = 0; i < inputs.all_biases; ++i) {
+    if (const Tensor* dbias = problem.BiasGradient(call, i); dbias && dbias != main.dbias) {
+      LaunchBiasGradient(inputs, i, *dbias, context);
     }
   }
   return {};

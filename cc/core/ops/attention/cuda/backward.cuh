@@ -42,13 +42,18 @@ TF_FUSED_DEVICE void LoadKeySide(HeadPair<Tiling>& to, const BackwardInputs& in,
 // Whose gradient `dlogits` is: they differ by the soft cap.
 enum class Of { kBiases, kProducts };
 
+// Which keys' dlogits are wanted: all, those with the ordinary terms, or the hidden ones.
+enum class Keys { kAll, kOwn, kHidden };
+
 // This warp's rows of one tile, in two products.
 template <class Tiling, Of kOf = Of::kProducts>
 struct TileGradient {
+  using Elements = typename Slice<Tiling>::Elements;
+
   TF_FUSED_DEVICE TileGradient(const BackwardInputs& in, const BiasedSlice<Tiling>& slice,
                                HeadPair<Tiling>& query_side, HeadPair<Tiling>& key_side,
                                const char* biases, int64_t query_tile, int64_t key_tile,
-                               Cover cover) {
+                               Cover cover, Keys keys = Keys::kOwn) {
     float mean[2], shift[2], inverse_total[2];
     TF_FUSED_UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -57,7 +62,7 @@ struct TileGradient {
       shift[i] = in.statistics[2 * token];
       inverse_total[i] = InverseOrZero(in.statistics[2 * token + 1]);
     }
-    typename Slice<Tiling>::Elements dropped;
+    Elements dropped;
     if (in.dropout_threshold) dropped = slice.Dropped(query_tile, key_tile);
     const auto drop = [&](typename Tiling::Logits& tile) {
       if (!in.dropout_threshold) return;
@@ -68,9 +73,15 @@ struct TileGradient {
     // First all but the weight, so that the cap's slope needs no registers of its own.
     MultiplyAdd<Tiling::kHeadSize>(dlogits, query_side[1].From(16 * Warp(), 0), key_side[1]);
     drop(dlogits);
+    // Queries past the end are hidden too.
+    const bool is_partial =
+        cover == Cover::kPartial || (query_tile + 1) * Tiling::kTile > in.queries;
+    Elements hidden;
+    if (is_partial) hidden = slice.Hidden(query_tile, key_tile);
+    if (in.hiding.zeroes) hidden.Fill(dlogits, 0);
     dlogits.ForEach([&](int i, int j) { dlogits.own[i][j] -= mean[i]; });
     weights = slice.ScaledProducts(query_side[0], key_side[0]);
-    slice.ApplyTerms(weights, biases, query_tile, key_tile, [&](int i, int j, float slope) {
+    slice.ApplyTerms(weights, biases, query_tile, key_tile, hidden, [&](int i, int j, float slope) {
       if (kOf == Of::kProducts) dlogits.own[i][j] *= slope;
     });
     weights.ForEach([&](int i, int j) {
@@ -79,12 +90,14 @@ struct TileGradient {
     });
     drop(weights);
 
-    // Last, since what is hidden may be NaN. Queries past the end are hidden too.
-    if (cover == Cover::kPartial || (query_tile + 1) * Tiling::kTile > in.queries) {
-      const auto hidden = slice.Hidden(query_tile, key_tile);
-      hidden.Fill(weights, 0);
-      hidden.Fill(dlogits, 0);
+    // Last, since what is hidden may be NaN.
+    if (is_partial) {
+      const uint32_t all = hidden.bits, removed = slice.Removed(hidden, query_tile, key_tile).bits;
+      const bool clears_dlogits = keys == Keys::kOwn && in.hiding.replaces();
+      Elements{removed | all * in.hiding.zeroes}.Fill(weights, 0);
+      Elements{removed | all * clears_dlogits}.Fill(dlogits, 0);
     }
+    if (keys == Keys::kHidden) Elements{~hidden.bits}.Fill(dlogits, 0);
   }
 
   // After dropout.
@@ -106,7 +119,7 @@ struct MainGradients {
 void LaunchMainGradients(const BackwardInputs& inputs, const MainGradients& gradients,
                          Context& context);
 
-void LaunchBiasGradient(const BackwardInputs& inputs, const LogitTerm& bias, const Tensor& dbias,
+void LaunchBiasGradient(const BackwardInputs& inputs, int bias, const Tensor& dbias,
                         Context& context);
 void LaunchTableGradient(const BackwardInputs& inputs, const Tensor& dtable, Context& context);
 

@@ -56,7 +56,7 @@ struct AttentionBiasGradient {
           Stage& loaded = shared.stages[stage];
           const TileGradient<Tiling, Of::kBiases> gradient(
               in, step.slice, loaded.query_side, loaded.key_side, nullptr, step.query_tile,
-              step.key_tile, step.cover);
+              step.key_tile, step.cover, keys);
           sums.ForEach([&](int i, int j) { sums.own[i][j] += gradient.dlogits.own[i][j]; });
         });
     sums.Store(shared.sums[0].From(16 * Warp(), 0));
@@ -110,6 +110,7 @@ struct AttentionBiasGradient {
 
   BackwardInputs in;
   LogitTerm bias;
+  Keys keys;
   TilePosition own_tiles;
   TilePosition sharing_tiles;
   Partition steps;
@@ -152,8 +153,10 @@ struct GatherTable {
 
 }  // namespace
 
-void LaunchBiasGradient(const BackwardInputs& inputs, const LogitTerm& bias, const Tensor& dbias,
+void LaunchBiasGradient(const BackwardInputs& inputs, int index, const Tensor& dbias,
                         Context& context) {
+  const LogitTerm& bias = inputs.biases[index];
+  const Keys keys = index < inputs.bias_count ? Keys::kOwn : Keys::kHidden;
   WithTiling<kBackwardTileBytes>(inputs.dtype, inputs, [&](auto tiling) {
     const TilePosition all = {inputs.slices, CeilDiv(inputs.queries, tiling.kTile),
                               CeilDiv(inputs.keys, tiling.kTile)};
@@ -164,7 +167,7 @@ void LaunchBiasGradient(const BackwardInputs& inputs, const LogitTerm& bias, con
         Partition::Into(sharing.count(), PartsFor(own.count(), sharing.count(), 4));
     const Arena::Scope scope(context.arena);
     const SplitSum sum(&dbias, steps.count(), context);
-    Launch(AttentionBiasGradient<decltype(tiling)>{inputs, bias, own, sharing, steps, sum},
+    Launch(AttentionBiasGradient<decltype(tiling)>{inputs, bias, keys, own, sharing, steps, sum},
            own.count() * steps.count(), context);
     sum.Finish(context);
   });
@@ -179,6 +182,7 @@ void LaunchTableGradient(const BackwardInputs& inputs, const Tensor& dtable, Con
     const LogitTerm every_slice = {{}, ~0u};
     Launch(AttentionBiasGradient<decltype(tiling)>{inputs,
                                                    every_slice,
+                                                   Keys::kOwn,
                                                    own,
                                                    {1, query_tiles, 1},
                                                    {query_tiles, query_tiles},

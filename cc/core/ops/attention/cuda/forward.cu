@@ -1,6 +1,8 @@
 // Attention's forward pass. A block owns a tile of queries, and keeps a running softmax as the
 // tiles of keys and values stream by. For a single tile of queries, as in decoding, the keys are
 // split over several blocks, and a second kernel merges their results.
+//
+// Where hidden keys stay in the softmax, a second launch redoes the tiles that hold exact rows.
 #include "cc/core/cuda/kernels.h"
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/cuda/split_sum.cuh"
@@ -41,6 +43,7 @@ struct AttentionForward {
     const BiasedSlice<Tiling> slice(in, block / parts / tiles);
     // Last first: under a causal mask it has the most to do.
     const int64_t tile = tiles - 1 - block / parts % tiles;
+    if (in.deciding && !slice.HasExactRows(tile)) return;
     Tiling::Load(shared.query[0], slice.QueryRows(in.query, tile));
 
     const auto sink = [&](int i) {
@@ -105,10 +108,13 @@ struct AttentionForward {
           auto& loaded = shared.key_and_value[stage];
           const bool is_partial = step.cover == Cover::kPartial;
           auto weights = slice.ScaledProducts(shared.query[0], loaded[0]);
-          slice.ApplyTerms(weights, shared.Biases(in, stage), tile, step.index,
+          typename Slice<Tiling>::Elements hidden;
+          if (is_partial) hidden = slice.Hidden(tile, step.index);
+          slice.ApplyTerms(weights, shared.Biases(in, stage), tile, step.index, hidden,
                            [](int, int, float) {});
-          if (is_partial) slice.Hidden(tile, step.index).Fill(weights, -INFINITY);
+          if (is_partial) slice.Removed(hidden, tile, step.index).Fill(weights, -INFINITY);
           softmax.Absorb(weights);
+          if (in.deciding && in.hiding.zeroes) hidden.Fill(weights, 0);
           if (in.dropout_threshold) slice.Dropped(tile, step.index).Fill(weights, 0);
           if (is_partial) IsolateValues(softmax, slice, tile, step.index, loaded[1]);
           MultiplyAdd(softmax.sums, weights, loaded[1].Transposed());
@@ -119,8 +125,8 @@ struct AttentionForward {
                                             const BiasedSlice<Tiling>& slice, int64_t query_tile,
                                             int64_t key_tile, Tile<T> values) {
     if (!SyncBlockAndAny(Isolation<Tiling>::IsNeeded(values))) return;
-    const uint64_t seen[] = {slice.VisibleKeys(slice.OwnQuery(query_tile, 0), key_tile),
-                             slice.VisibleKeys(slice.OwnQuery(query_tile, 1), key_tile)};
+    const uint64_t seen[] = {slice.ValuedKeys(slice.OwnQuery(query_tile, 0), key_tile),
+                             slice.ValuedKeys(slice.OwnQuery(query_tile, 1), key_tile)};
     Isolation<Tiling>::AddWhereSeen(softmax.sums, values, seen);
     SyncBlock();
     Isolation<Tiling>::Zero(values);
@@ -158,7 +164,7 @@ bool HasBareTiles(const AttentionInputs& in, int head_size) {
     return tensor.size == head_size && reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
   };
   return fills(in.key) && fills(in.value) && !in.bias_count && !in.table_size && !in.soft_cap &&
-         !in.dropout_threshold && !in.mask.array.data && !in.id_bounds;
+         !in.dropout_threshold && !in.has_holes() && !in.deciding;
 }
 
 // A thread owns one element of the output, and takes the parts in their order.
@@ -213,11 +219,17 @@ Status RunAttention(const Call& call, Context& context) {
       results.output.data = context.arena.Take<float>(parts * results.tokens, problem.value_size);
       results.statistics = context.arena.Take<float>(parts * results.tokens, 2);
     }
-    const bool has_bare_tiles = HasBareTiles(inputs, tiling.kHeadSize);
-    LaunchWithBiasStages(
-        AttentionForward<decltype(tiling)>{inputs, tiles, parts, has_bare_tiles, results},
-        inputs.slices * tiles * parts, context);
-    if (parts > 1) LaunchMerge(results, parts, AnyArray::Of(&output), statistics, context);
+    const auto launch = [&] {
+      const bool has_bare_tiles = HasBareTiles(inputs, tiling.kHeadSize);
+      LaunchWithBiasStages(
+          AttentionForward<decltype(tiling)>{inputs, tiles, parts, has_bare_tiles, results},
+          inputs.slices * tiles * parts, context);
+      if (parts > 1) LaunchMerge(results, parts, AnyArray::Of(&output), statistics, context);
+    };
+    launch();
+    if (!problem.hiding.stays) return;
+    inputs.deciding = statistics;
+    launch();
   });
   return {};
 }

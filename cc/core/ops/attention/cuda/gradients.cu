@@ -192,7 +192,7 @@ struct AttentionGradients {
     uint64_t seen_by[2] = {};
     TF_FUSED_UNROLL_BY(1)
     for (int row = 0; row < kTile; ++row) {
-      const uint64_t seen = slice.VisibleKeys(query_tile * kTile + row, job.key_tile);
+      const uint64_t seen = slice.ValuedKeys(query_tile * kTile + row, job.key_tile);
       seen_by[0] |= (seen >> (16 * Warp() + sums.dvalue.Row(0)) & 1) << row;
       seen_by[1] |= (seen >> (16 * Warp() + sums.dvalue.Row(1)) & 1) << row;
     }

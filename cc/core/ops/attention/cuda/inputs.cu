@@ -72,7 +72,6 @@ Status CheckHeadSizes(const attention::Problem& problem) {
   TF_FUSED_REQUIRE(Max(problem.key_size, problem.value_size) <= attention::kMaxGpuHeadSize,
                    "key and value have head sizes ", problem.key_size, " and ", problem.value_size,
                    ", but on a GPU the limit is ", attention::kMaxGpuHeadSize, kWayOut);
-  TF_FUSED_REQUIRE(!problem.ceiling, "the GPU kernels take no ceiling", kWayOut);
   return {};
 }
 
@@ -98,15 +97,20 @@ AttentionInputs::AttentionInputs(const Call& call, const attention::Problem& pro
       query_ids(DescribeRows(problem.query_ids, problem)),
       key_ids(DescribeRows(problem.key_ids, problem)),
       relative_bias(DescribeRows(problem.relative_bias, problem)),
+      query_mask(DescribeRows(problem.query_mask, problem)),
       table_size(problem.table_size),
       id_bounds(problem.key_ids.tensor && keys > 0 ? BoundIds(*problem.key_ids.tensor, context)
                                                    : nullptr),
       sinks(AnyArray::Of(problem.sinks.tensor)),
-      bias_count(problem.biases.size()) {
+      hiding(problem.hiding),
+      ceiling(DataOf<float>(problem.ceiling)),
+      skips_blind_rows(problem.hiding.zeroes && !problem.with_logsumexp),
+      bias_count(problem.own_biases),
+      all_biases(problem.biases.size()) {
   const Shape sizes = problem.leading.Append({problem.heads});
   for (; axes.count < sizes.rank(); ++axes.count)
     axes.sizes[axes.count] = sizes.dim(-1 - axes.count);
-  for (int i = 0; i < bias_count; ++i) biases[i] = Describe(problem.biases[i], problem);
+  for (int i = 0; i < all_biases; ++i) biases[i] = Describe(problem.biases[i], problem);
 }
 
 void AttentionInputs::FoldGroups() {
@@ -117,7 +121,7 @@ void AttentionInputs::FoldGroups() {
   };
   fold(mask);
   fold(relative_bias);
-  std::for_each(biases, biases + bias_count, fold);
+  std::for_each(biases, biases + all_biases, fold);
   query = query.Folded(group);
   slices /= group;
   axes.sizes[0] = heads /= group;

@@ -98,6 +98,9 @@ struct AttentionInputs {
   // Gives each bias that varies along the keys a place in two stages, while `room` bytes last.
   void StageBiases(int tile, int room);
 
+  // Whether more than the window hides keys.
+  constexpr bool has_holes() const { return mask.array.data || id_bounds || query_mask.array.data; }
+
   TF_FUSED_DEVICE int64_t QueryOffset(int64_t batch) const {
     return query_offset.data ? query_offset.Integer(batch * query_offset_stride) : 0;
   }
@@ -120,13 +123,20 @@ struct AttentionInputs {
   // As one bit for each key, in 64-bit words.
   LogitTerm mask;
   // Their slice strides are those of their last axes.
-  LogitTerm query_ids, key_ids, relative_bias;
+  LogitTerm query_ids, key_ids, relative_bias, query_mask;
   int64_t table_size;
   // For each word of 64 keys, the least of their ids and the greatest.
   const Range* id_bounds;
   AnyArray sinks;
+  attention::Hiding hiding;
+  const float* ceiling;
+  // Whether a row that sees no key has all its results without the hidden ones.
+  bool skips_blind_rows;
+  // The statistics that tell which rows are exact. If null, none is.
+  const float* deciding = nullptr;
   int stage_bytes = 0;
-  int bias_count;
+  // The ordinary biases come first, and then the hidden ones, which are never staged.
+  int bias_count, all_biases;
   LogitTerm biases[attention::kMaxBiases];
 };
 

@@ -14,9 +14,11 @@ class BiasedSlice : public Slice<Tiling> {
   using typename Base::T;
 
  public:
+  using typename Base::Elements;
+
   TF_FUSED_DEVICE BiasedSlice(const AttentionInputs& inputs, int64_t index) : Base(inputs, index) {
     static_assert(attention::kMaxBiases <= kWarpSize);
-    bias_start_ = Lane() < inputs.bias_count ? this->StartIn(inputs.biases[Lane()]) : 0;
+    bias_start_ = Lane() < inputs.all_biases ? this->StartIn(inputs.biases[Lane()]) : 0;
   }
 
   // Starts loading one tile of each bias that has a place in `stage`.
@@ -52,9 +54,11 @@ class BiasedSlice : public Slice<Tiling> {
   }
 
   // Makes those cap(...) + biases. If there is a cap, it calls use_slope(i, j, its derivative).
+  // If rows may be exact, the `hidden` elements get the hidden biases.
   template <class UseSlope>
   TF_FUSED_DEVICE void ApplyTerms(Logits& logits, const char* stage, int64_t query_tile,
-                                  int64_t key_tile, const UseSlope& use_slope) const {
+                                  int64_t key_tile, Elements hidden,
+                                  const UseSlope& use_slope) const {
     if (in_->soft_cap > 0) {
       const float inverse = 1 / in_->soft_cap;
       logits.ForEach([&](int i, int j) {
@@ -63,20 +67,24 @@ class BiasedSlice : public Slice<Tiling> {
         use_slope(i, j, fmaf(-tanh, tanh, 1));
       });
     }
+    // A loop, so that the code that reads a bias is there once.
     TF_FUSED_UNROLL_BY(1)
-    for (int b = 0; b < in_->bias_count; ++b) {
-      if (kIsHalf<T> && in_->biases[b].array.dtype == DType::kFloat32) {
-        AddBias<float>(logits, b, stage, query_tile, key_tile);
-      } else {
-        AddBias<T>(logits, b, stage, query_tile, key_tile);
-      }
-    }
-    if (const AnyArray table = in_->relative_bias.array; table.data) {
-      if (kIsHalf<T> && table.dtype == DType::kFloat32) {
-        AddRelativeBias(logits, table.As<float>(), query_tile, key_tile);
-      } else {
-        AddRelativeBias(logits, table.As<T>(), query_tile, key_tile);
-      }
+    for (int of_hidden = 0; of_hidden <= (in_->deciding != nullptr); ++of_hidden) {
+      const int first = of_hidden ? in_->bias_count : 0;
+      const int end = of_hidden ? in_->all_biases : in_->bias_count;
+      const bool has_table = !of_hidden && in_->table_size;
+      // Several terms are summed before they join the logits, which they might round away.
+      const bool sums_apart = of_hidden || end + has_table > 1;
+      const Logits held = logits;
+      if (sums_apart) logits = Logits();
+      AddTerms(logits, first, end, has_table, stage, query_tile, key_tile);
+      if (!sums_apart) continue;
+      const Elements changed = of_hidden ? hidden : Elements{~0u};
+      const bool adds = !of_hidden || in_->hiding.adds;
+      logits.ForEach([&](int i, int j) {
+        const float own = held.own[i][j], sum = logits.own[i][j];
+        logits.own[i][j] = !changed.Has(i, j) ? own : adds ? sum + own : sum;
+      });
     }
   }
 
@@ -89,6 +97,25 @@ class BiasedSlice : public Slice<Tiling> {
   using Base::EntryOf;
 
  private:
+  TF_FUSED_DEVICE void AddTerms(Logits& logits, int first, int end, bool has_table,
+                                const char* stage, int64_t query_tile, int64_t key_tile) const {
+    TF_FUSED_UNROLL_BY(1)
+    for (int b = first; b < end; ++b) {
+      if (kIsHalf<T> && in_->biases[b].array.dtype == DType::kFloat32) {
+        AddBias<float>(logits, b, stage, query_tile, key_tile);
+      } else {
+        AddBias<T>(logits, b, stage, query_tile, key_tile);
+      }
+    }
+    if (!has_table) return;
+    const AnyArray table = in_->relative_bias.array;
+    if (kIsHalf<T> && table.dtype == DType::kFloat32) {
+      AddRelativeBias(logits, table.As<float>(), query_tile, key_tile);
+    } else {
+      AddRelativeBias(logits, table.As<T>(), query_tile, key_tile);
+    }
+  }
+
   template <class Bias>
   TF_FUSED_DEVICE void AddRelativeBias(Logits& logits, const Bias* tables, int64_t query_tile,
                                        int64_t key_tile) const {

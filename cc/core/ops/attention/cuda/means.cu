@@ -39,7 +39,7 @@ struct AttentionMeans {
         [&](TileStep step, int stage) {
           const TileGradient<Tiling, Of::kBiases> gradient(
               in, slice, shared.query_side, shared.key_side[stage], shared.Biases(in, stage), tile,
-              step.index, step.cover);
+              step.index, step.cover, Keys::kAll);
           gradient.dlogits.ForEach([&](int i, int j) { sums[i] += gradient.dlogits.own[i][j]; });
         });
     TF_FUSED_UNROLL

@@ -62,11 +62,29 @@ class Slice {
     return in_->sinks.Real(in_->is_folded ? head_ * in_->queries + query : head_);
   }
 
+  // Whether a row weighs its hidden keys too (see ../hiding.h). Faint keys are never skipped here.
+  TF_FUSED_DEVICE bool IsExact(int64_t query) const {
+    if (!in_->deciding || query >= in_->queries || IsPadding(query)) return false;
+    const float* row = in_->deciding + 2 * Token(query);
+    return !(row[1] == 0 && in_->skips_blind_rows) &&
+           !attention::Outweighs(row[0], row[1], *in_->ceiling);
+  }
+  // Every lane must call it, and so KeyTiles too.
+  TF_FUSED_DEVICE bool HasExactRows(int64_t query_tile) const {
+    if (!in_->deciding) return false;
+    uint32_t found = 0;
+    TF_FUSED_UNROLL_BY(1)
+    for (int i = Lane(); i < kTile; i += kWarpSize) found |= IsExact(query_tile * kTile + i);
+    return OrAcrossWarp(found);
+  }
+
   // Outside these tiles, the window hides everything.
   TF_FUSED_DEVICE Range KeyTiles(int64_t query_tile) const {
+    if (HasExactRows(query_tile)) return TilesOf({0, in_->keys});
     return TilesOf(visibility_.KeysOf(Positions(query_tile), in_->keys));
   }
   TF_FUSED_DEVICE Range QueryTiles(int64_t key_tile) const {
+    if (in_->deciding) return TilesOf({0, in_->queries});
     return TilesOf(visibility_.QueriesOf({key_tile * kTile, (key_tile + 1) * kTile}, in_->queries));
   }
   // Inside these, it hides nothing, and no key is past the end.
@@ -78,7 +96,7 @@ class Slice {
 
   // Every lane must call it, for a key tile among KeyTiles(query_tile).
   TF_FUSED_DEVICE Cover CoverOf(int64_t query_tile, int64_t key_tile) const {
-    if (!in_->mask.array.data && !in_->id_bounds) {
+    if (!in_->has_holes() && !in_->deciding) {
       const Range whole = KeyTilesInWindow(query_tile);
       return whole.begin <= key_tile && key_tile < whole.end ? Cover::kWhole : Cover::kPartial;
     }
@@ -86,8 +104,9 @@ class Slice {
     uint32_t found = 0;
     TF_FUSED_UNROLL_BY(1)
     for (int i = Lane(); i < Min(kTile, in_->queries - query_tile * kTile); i += kWarpSize) {
-      const uint64_t seen = VisibleKeys(query_tile * kTile + i, key_tile);
-      found |= (seen != 0) * kSomeSeen | (seen != LowBits(kTile)) * kSomeHidden;
+      const int64_t query = query_tile * kTile + i;
+      const uint64_t seen = VisibleKeys(query, key_tile);
+      found |= (seen != 0 || IsExact(query)) * kSomeSeen | (seen != LowBits(kTile)) * kSomeHidden;
     }
     found = OrAcrossWarp(found);
     return found == kSomeSeen  ? Cover::kWhole
@@ -107,12 +126,18 @@ class Slice {
     const int64_t first = key_tile * kTile, position = PositionOf(query);
     const Range keys =
         Overlap(visibility_.KeysOf({position, position + 1}, in_->keys), {first, first + kTile});
-    if (query >= in_->queries || keys.size() <= 0) return 0;
+    if (query >= in_->queries || keys.size() <= 0 || IsPadding(query)) return 0;
     uint64_t bits = LowBits(keys.size()) << (keys.begin - first);
     const LogitTerm& mask = in_->mask;
     if (mask.array.data)
       bits &= mask_[query * mask.query_stride + (first >> 6) * mask.key_stride] >> (first & 63);
     return in_->id_bounds ? bits & KeysOfSameId(position, first) : bits;
+  }
+
+  // The keys whose values a row takes.
+  TF_FUSED_DEVICE uint64_t ValuedKeys(int64_t query, int64_t key_tile) const {
+    return !in_->hiding.zeroes && IsExact(query) ? LowBits(Min(kTile, in_->keys - key_tile * kTile))
+                                                 : VisibleKeys(query, key_tile);
   }
 
   // A bit for each of this thread's elements of a tile.
@@ -131,6 +156,19 @@ class Slice {
       TF_FUSED_UNROLL
       for (int j = 0; j < Logits::kOwnColumns; j += 2) {
         hidden.bits |= static_cast<uint32_t>(keys >> 4 * j & 3) << j << 16 * i;
+      }
+    }
+    return hidden;
+  }
+  // Those of the hidden elements that are not in the softmax either.
+  TF_FUSED_DEVICE Elements Removed(Elements hidden, int64_t query_tile, int64_t key_tile) const {
+    TF_FUSED_UNROLL_BY(1)
+    for (int i = 0; i < 2 && in_->deciding; ++i) {
+      if (!IsExact(OwnQuery(query_tile, i))) continue;
+      const int keys = Min(kTile, in_->keys - key_tile * kTile);
+      TF_FUSED_UNROLL
+      for (int j = 0; j < Logits::kOwnColumns; ++j) {
+        hidden.bits &= ~(uint32_t{Logits::Column(j) < keys} << j << 16 * i);
       }
     }
     return hidden;
@@ -176,6 +214,11 @@ class Slice {
   TF_FUSED_DEVICE Range Positions(int64_t query_tile) const {
     const int64_t first = query_tile * kTile;
     return {PositionOf(first), PositionOf(Min(first + kTile, in_->queries) - 1) + 1};
+  }
+
+  TF_FUSED_DEVICE bool IsPadding(int64_t query) const {
+    const LogitTerm& mask = in_->query_mask;
+    return mask.array.data && !mask.array.template As<uint8_t>()[StartIn(mask) + PositionOf(query)];
   }
 
   // Only at the boundary of a sequence does this read the keys' ids.
