@@ -56,6 +56,10 @@ FUSED = {
         lambda x, b, m: tf.where(m, x, -1e9), lambda w, b, m: tf.where(m, w, 0.0)
     ),
     "where and an added mask": attention(lambda x, b, m: tf.where(m, x, -1e9) + hiding(b > 0)),
+    "zeroed keys": attention(after=lambda w, b, m: tf.where(m[:, :, 1:2], w, 0.0)),
+    "zeroed rows": attention(after=lambda w, b, m: tf.where(m[..., :1], w, 0.0)),
+    "keys alone shared": lambda q, k, v, b, m: attention()(q, k[:, :1], v, b, m),
+    "values alone shared": lambda q, k, v, b, m: attention()(q, k, v[:1], b, m),
     "maximum": attention(lambda x, b, m: x - tf.stop_gradient(tf.reduce_max(x, -1, True))),
     "sink": attention(with_a_sink, lambda w, b, m: w[..., :-1]),
     "mask of heads": attention(after=lambda w, b, m: w * b[:, :1, :1]),

@@ -293,6 +293,10 @@ class _Attention:
         value = (make or p.numbers.standard_normal)(shape)
         roles = roles or {"argument": 6, "captured": 1, "variable": 1, "constant": 2}
         role = p.weighted(roles)
+        on_keys = known[self.layout.index("k") - len(self.layout) :][:1]
+        is_open = len(known) >= len(self.layout) - self.layout.index("k") and on_keys == [None]
+        if stem in ("scale", "factor") and role == "argument" and is_open:
+            p.unlisted.append("a factor that may differ from key to key")
         # tf.recompute_grad differentiates only its arguments.
         if self.recomputes and role != "constant":
             role = "argument"
@@ -531,6 +535,8 @@ class _Attention:
         self._step(f"s {p.pick('*', '/')} {factor}")
 
     def _zero(self, sees):
+        if len(self.masks) > 1:
+            self.p.unlisted.append("zeroing by only some masks")
         ways = f"tf.where({sees}, s, {self._number(0)})", f"s * tf.cast({sees}, {self.dtype})"
         self._step(self.p.pick(ways[0], *ways))
 

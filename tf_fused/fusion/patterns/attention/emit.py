@@ -25,6 +25,7 @@ def emit(plan: AttentionPlan, seed: tf.Tensor | None) -> tf.Tensor:
     query = _operand(plan, plan.query, [*layout.rows, reading.features])
     key = _operand(plan, plan.key, [*layout.key_rows, reading.features])
     value = _operand(plan, plan.value, [*layout.key_rows, reading.value_features])
+    value = _zeroed(plan, value, plan.kept_values, layout.key_rows)
     query, key = _with_factors(plan, query, key)
     scale, cap = reading.scale * (reading.cap or 1), reading.cap and abs(reading.cap)
     if plan.folded:
@@ -68,8 +69,18 @@ def _operand(plan: AttentionPlan, view: View, axes: Sequence[Axis]) -> tf.Tensor
     return tf.cast(arrange(plan.reading.atoms, view, axes, whole=True), plan.dtype)
 
 
+def _zeroed(
+    plan: AttentionPlan, tensor: tf.Tensor, tests: Sequence[Test], axes: Sequence[Axis]
+) -> tf.Tensor:
+    for test in tests:
+        passes = test.of(arrange(plan.reading.atoms, test.view, [*axes, ()]))
+        tensor = tf.where(passes, tensor, tf.zeros([], tensor.dtype))
+    return tensor
+
+
 def _result(plan: AttentionPlan, output: tf.Tensor) -> tf.Tensor:
     reading, atoms = plan.reading, plan.reading.atoms
+    output = _zeroed(plan, output, plan.kept_rows, plan.layout.rows)
     for factor in reading.output_factors:
         output = _times(plan, output, factor, [*plan.layout.rows, ()])
     if reading.output_scale != 1:

@@ -18,7 +18,6 @@ from tf_fused.fusion.analysis.operations import (
     PRODUCTS,
     REARRANGEMENTS,
     SELECTIONS,
-    require,
 )
 from tf_fused.fusion.analysis.size import Size
 from tf_fused.fusion.patterns.attention.bands import Band, Bands
@@ -51,6 +50,8 @@ class Visibility:
     adds: bool = False
     # Whether a hidden key's weight is set to zero after the softmax.
     zeroes: bool = False
+    # Otherwise, the tests that a weight must pass not to be.
+    kept: tuple[Test, ...] = ()
     # Whether a row may have only logits of -inf, from which the stock softmax makes NaN.
     may_give_nan: bool = False
     # The positions in `biases` of those that may be masks.
@@ -65,10 +66,9 @@ def visibility_of(reading: Reading, queries: Axis) -> Visibility:
     result = Visibility(reading.biases, hidden=_filled_in(reading))
     if not tests:
         result, tests = _with_a_bias_as_mask(reading, bands)
-    is_same = not reading.kept or reading.masks.are_the_same(reading.kept, tests)
-    require(is_same, "it zeroes other weights than its masks hide or dropout drops")
+    zeroes = bool(reading.kept) and reading.masks.are_the_same(reading.kept, tests)
     band, others = bands.split(tests)
-    result = dataclasses.replace(result, band=band, tests=tuple(others), zeroes=bool(reading.kept))
+    result = dataclasses.replace(result, band=band, tests=tuple(others), zeroes=zeroes)
 
     infinite = [is_minus_infinity(x.terms) for x in reading.fills] or [
         is_minus_infinity(result.hidden)
@@ -81,6 +81,7 @@ def visibility_of(reading: Reading, queries: Axis) -> Visibility:
     may_be_blind = bool(others) or not sees_a_key
     return dataclasses.replace(
         result,
+        kept=() if zeroes else tuple(reading.masks.parts(reading.kept)),
         may_give_nan=any(infinite) and may_be_blind and not (reading.kept or reading.sink),
         # With one query, the bound would cost as much as the keys that it skips.
         faint=tuple(

@@ -10,9 +10,10 @@ import tensorflow as tf
 from tf_fused._backend import grappler_lowers_precision, stock_attention_wins, uses_native_kernels
 from tf_fused._gpu import MAX_GPU_HEAD_SIZE
 from tf_fused.fusion.analysis.axes import Atoms, Axis, View
-from tf_fused.fusion.analysis.operations import ADDITIONS, PRODUCTS, Unfusable, require
+from tf_fused.fusion.analysis.operations import ADDITIONS, PRODUCTS, require
 from tf_fused.fusion.analysis.size import ONE
 from tf_fused.fusion.patterns.attention.hiding import Visibility, visibility_of
+from tf_fused.fusion.patterns.attention.masks import Test
 from tf_fused.fusion.patterns.attention.reading import Reading
 from tf_fused.fusion.patterns.attention.terms import Scaled, Term, is_exact, unscaled
 
@@ -44,6 +45,9 @@ class AttentionPlan:
     balances: bool
     # Biases that join the first product as more features, each with its sign and its key atoms.
     folded: Sequence[tuple[View, float, Axis]]
+    # A value, or a row of the result, that fails one of these is set to zero.
+    kept_values: Sequence[Test]
+    kept_rows: Sequence[Test]
 
 
 def plan_of(reading: Reading, skipped: Sequence[tf.Tensor]) -> AttentionPlan:
@@ -55,8 +59,11 @@ def plan_of(reading: Reading, skipped: Sequence[tf.Tensor]) -> AttentionPlan:
     dtype = _dtype(reading, [query, key, value], balances)
     if folded := _foldable(reading, visibility, dtype):
         visibility = dataclasses.replace(visibility, biases=(), faint=())
-    layout = _layout(reading, key, queries)
-    plan = AttentionPlan(reading, query, key, value, layout, visibility, dtype, balances, folded)
+    layout = _layout(reading, _wider(reading, key, value, queries), queries)
+    kept = _zeroing(reading, visibility.kept, layout)
+    plan = AttentionPlan(
+        reading, query, key, value, layout, visibility, dtype, balances, folded, *kept
+    )
     _require_known_sizes(plan, skipped)
     _require_a_kernel(plan)
     return plan
@@ -76,15 +83,41 @@ def _outer_atoms(reading: Reading, view: View) -> Axis:
 
 
 def _key_and_value(reading: Reading) -> tuple[View, View]:
-    """As they were before any transpose, and if possible before they were repeated."""
+    """As they were before any transpose, and before they were repeated if both were."""
     assert reading.value is not None
     for repeats in (True, False):
         key, value = (
             reading.atoms.source(x, repeats) for x in (reading.operands[1], reading.value)
         )
         if {*_outer_atoms(reading, key)} == {*_outer_atoms(reading, value)}:
-            return key, value
-    raise Unfusable("the keys and the values are not shared among the same queries")
+            break
+    return key, value
+
+
+def _wider(reading: Reading, key: View, value: View, queries: Axis) -> View:
+    """The one of the two that the other is broadcast to."""
+    of_key, of_value = ({*_outer_atoms(reading, x)} for x in (key, value))
+    batch = {*reading.atoms.leaves(*reading.softmax_layout)} - {*reading.atoms.leaves(queries)}
+    require(
+        of_value <= of_key or of_key < of_value <= batch,
+        "the keys and the values are not shared among the same queries",
+    )
+    return key if of_value <= of_key else value
+
+
+def _zeroing(
+    reading: Reading, tests: Sequence[Test], layout: Layout
+) -> tuple[list[Test], list[Test]]:
+    """Zeroing a key's weights is zeroing its value, and zeroing a row's is zeroing its result."""
+    of_keys = [x for x in tests if reading.varies_by_key(x.view)]
+    require(
+        all(
+            {*reading.atoms.of(x.view)} <= {*reading.atoms.leaves(*layout.key_rows)}
+            for x in of_keys
+        ),
+        "it zeroes other weights than all its masks hide or dropout drops",
+    )
+    return of_keys, [x for x in tests if x not in of_keys]
 
 
 def _layout(reading: Reading, key: View, queries: Axis) -> Layout:
