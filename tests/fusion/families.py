@@ -91,6 +91,17 @@ FAMILIES = {
 }
 
 
+BY_POSITION = ("GPT-2", "Llama 3", "Mistral", "Qwen 2", "Phi-3", "Falcon", "BLOOM", "GPT-NeoX")
+    "GPT-2",
+    "OPT",
+    "Llama 3",
+    "Mistral",
+    "Mixtral",
+    "Qwen 2",
+    "Phi-3",
+    "Falcon",
+    "BLOOM",
+)
 # One for each way of attending to a cache.
 GENERATING = ("GPT-2", "Llama 3", "Mistral", "Gemma 2", "BLOOM", "gpt-oss")
 
@@ -147,7 +158,9 @@ def check(family):
     )
     banded = sum(op.type == "TfFusedAttention" and op.get_attr("causal") for op in after)
     print(f"{family}: fused {sites - left} of {sites}, {banded} by position, error {error:.0e}")
-    return sites and not left and error < 1e-4
+    # Losing a band changes no value, but stores a mask of all pairs.
+    keeps_bands = family not in BY_POSITION or banded == sites
+    return sites and not left and keeps_bands and error < 1e-4
 
 
 def generates_the_same(family):

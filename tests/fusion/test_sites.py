@@ -56,7 +56,7 @@ FUSED = {
         lambda x, b, m: tf.where(m, x, -1e9), lambda w, b, m: tf.where(m, w, 0.0)
     ),
     "where and an added mask": attention(lambda x, b, m: tf.where(m, x, -1e9) + hiding(b > 0)),
-    "zeroed keys": attention(after=lambda w, b, m: tf.where(m[:, :, 1:2], w, 0.0)),
+    "zeroed keys": attention(after=lambda w, b, m: tf.where(m[:, :, 1][:, :, None], w, 0.0)),
     "zeroed rows": attention(after=lambda w, b, m: tf.where(m[..., :1], w, 0.0)),
     "keys alone shared": lambda q, k, v, b, m: attention()(q, k[:, :1], v, b, m),
     "values alone shared": lambda q, k, v, b, m: attention()(q, k, v[:1], b, m),
@@ -176,6 +176,7 @@ def cut_band(length, row):
 BANDS = {
     "ranges": (lambda x, n: tf.where(distances(n) >= 0, x, -1e9), []),
     "window": (lambda x, n: tf.where((distances(n) < 0) | (distances(n) > 2), -1e9, x), [2, 0]),
+    "floats": (lambda x, n: tf.where(distances(tf.cast(n, tf.float32)) >= 0, x, -1e9), []),
     "magnitude": (lambda x, n: tf.where(tf.abs(distances(n)) < 3, x, -1e9), [4, 0]),
     "band_part": (lambda x, n: x + (1 - triangle(n)) * -1e9, []),
     "subtracted": (lambda x, n: x - 1e4 * (1 - triangle(n)), []),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,7 @@ from tf_fused.fusion.analysis.sizes import Sizes
 from tf_fused.fusion.analysis.uses import Uses
 from tf_fused.fusion.pattern import Pattern, Plan, Refusal
 from tf_fused.fusion.report import Entry, Report
-from tf_fused.fusion.tracing import draws
+from tf_fused.fusion.tracing import draws, private
 from tf_fused.fusion.tracing.bodies import Body, called_op_types
 from tf_fused.fusion.tracing.junctions import Junction
 
@@ -101,9 +102,12 @@ class Rewriter:
     ) -> bool:
         graph, self._saw_candidates = anchor.graph, True
         start = graph.num_operations()
+        # If no tape follows the result, it does not matter what tapes make of the ops before it.
+        is_taped = anchor in call.junctions and call.junctions[anchor].tape_level
+        tapes = contextlib.nullcontext() if is_taped else private.without_tapes()
         try:
             # Not tf.device, which takes the empty name of an unplaced op for the CPU.
-            with graph.device(anchor.device):
+            with tapes, graph.device(anchor.device):
                 outcome = self._replaced(pattern, anchor, call)
         except Unfusable as error:
             outcome = Refusal(str(error))

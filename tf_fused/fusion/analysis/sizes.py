@@ -98,10 +98,7 @@ class Sizes(Memo):
             return [free if size == Size(-1) else size for size in wanted]
         if op.type == "Tile" and (counts := self.entries(op.inputs[1])):
             return list(map(Size.__mul__, self.of(op.inputs[0]), counts))
-        if op.type == "Range" and [self.constants.integers(x) for x in op.inputs[::2]] == [
-            [0],
-            [1],
-        ]:
+        if op.type == "Range" and [self.constants.number(x) for x in op.inputs[::2]] == [0, 1]:
             return self.entries(op.inputs[1])
         if op.type == "Slice" and (wanted := self.entries(op.inputs[2])):
             # -1 asks for the rest, and an entry that is unknown may be that.
@@ -153,7 +150,7 @@ class Sizes(Memo):
         if not (joins or op.type in takes) or op.inputs[0].shape.rank not in (0, 1):
             return None
         # A narrower type could wrap around.
-        if not {op.inputs[0].dtype, tensor.dtype} <= {tf.int32, tf.int64}:
+        if op.inputs[0].dtype not in (tf.int32, tf.int64) or tensor.dtype.size < 4:
             return None
         operands = op.inputs[: len(op.inputs) - (op.type == "ConcatV2")] if joins else op.inputs[:1]
         parts = [self.entries(x) for x in operands]

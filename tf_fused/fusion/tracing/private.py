@@ -40,6 +40,10 @@ def tape_level(tensors: Iterable[tf.Tensor]) -> int:
     return gradients_util.PossibleTapeGradientTypes(list(tensors))
 
 
+def without_tapes() -> contextlib.AbstractContextManager[None]:
+    return record.stop_recording()
+
+
 def record_again(
     outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Any]
 ) -> None:

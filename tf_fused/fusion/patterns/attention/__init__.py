@@ -10,7 +10,7 @@ from tf_fused.fusion.pattern import Pattern, Plan, Refusal
 from tf_fused.fusion.patterns.attention.chain import chains_ending_in
 from tf_fused.fusion.patterns.attention.emit import emit
 from tf_fused.fusion.patterns.attention.planning import plan_of
-from tf_fused.fusion.patterns.attention.steps import read
+from tf_fused.fusion.patterns.attention.steps import OneKey, read
 
 
 def find(product: tf.Operation) -> tf.Operation | None:
@@ -26,7 +26,8 @@ def match(product: tf.Operation, facts: Facts) -> Plan | Refusal:
             skipped = [*chain.tensors, *reading.side_tensors]
             return Plan(skipped, reading.noise, plan_of(reading, skipped))
         except Unfusable as error:
-            refusals.append(Refusal(str(error), chain.is_a_look_alike()))
+            has_one_key = isinstance(error, OneKey) or chain.softmax.outputs[0].shape[-1:] == [1]
+            refusals.append(Refusal(str(error), has_one_key or chain.looks_like_a_router()))
     refusals.sort(key=lambda x: x.is_look_alike)
     return refusals[0] if refusals else Refusal("it is a dense layer", is_look_alike=True)
 

@@ -31,15 +31,13 @@ class Chain:
         origin = _origin(self.first_product.inputs[1])
         return origin.op.type == "ReadVariableOp" and origin.shape.rank == 2
 
-    def is_a_look_alike(self) -> bool:
-        """Whether it has one key, or is a router, which scores by one matrix."""
+    def looks_like_a_router(self) -> bool:
+        """One matrix gives the scores, and it is a constant, or each token has its own values."""
         (values,) = [x for x in self.second_product.inputs if x is not self.tensors[-1]] or [None]
         kernel = self.first_product.inputs[1]
         is_stored = _origin(kernel).op.type == "Const"
         mixes = values is not None and (values.shape.rank or 0) > 2
-        return self.softmax.outputs[0].shape[-1:].num_elements() == 1 or (
-            kernel.shape.rank == 2 and (is_stored or mixes)
-        )
+        return kernel.shape.rank == 2 and (is_stored or mixes)
 
 
 def chains_ending_in(product: tf.Operation) -> Iterator[Chain]:

@@ -60,7 +60,8 @@ def emit(plan: AttentionPlan, seed: tf.Tensor | None) -> tf.Tensor:
         )
     if reading.sink is not None:
         sink = arrange(reading.atoms, reading.atoms.source(reading.sink), layout.rows)
-        share = tf.sigmoid(sums - tf.cast(sink, accumulator_of(plan.dtype)))
+        # It is sigmoid(sums - sink), whose stock gradient loses digits near 1.
+        share = tf.exp(-tf.nn.softplus(tf.cast(sink, accumulator_of(plan.dtype)) - sums))
         output *= tf.expand_dims(tf.cast(share, plan.dtype), -1)
     return _result(plan, output)
 

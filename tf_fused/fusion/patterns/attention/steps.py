@@ -36,6 +36,10 @@ from tf_fused.fusion.tracing.private import has_own_gradient
 Rule = Callable[[Reading, tf.Operation], Reading]
 
 
+class OneKey(Unfusable):
+    """The softmax is over one key, so there is nothing to gain."""
+
+
 def read(chain: Chain, facts: Facts) -> Reading:
     with _explaining(chain.first_product):
         reading = first_product(chain.first_product, facts)
@@ -57,7 +61,7 @@ def _explaining(op: tf.Operation) -> Iterator[None]:
         require(has_stock_gradient(op), "it has a gradient of its own, or a tape skipped it")
         yield
     except Unfusable as error:
-        raise Unfusable(f"{op.type} ({op.name}): {error}") from None
+        raise type(error)(f"{op.type} ({op.name}): {error}") from None
 
 
 def _rule_for(reading: Reading, op: tf.Operation) -> Rule:
@@ -259,6 +263,8 @@ def _softmax(reading: Reading, op: tf.Operation) -> Reading:
     atoms = reading.atoms
     keys = atoms.leaves(reading.layout[-1])
     owners = [bool({*keys} & {*atoms.of(x)}) for x in reading.operands]
+    if not any(owners):
+        raise OneKey("neither operand has the softmax's axis")
     require(sum(owners) == 1, "the softmax is over another axis than the keys")
     operands = reading.operands if owners[1] else reading.operands[::-1]
     require({*keys} <= {*atoms.of(operands[1])}, "a bias adds to the keys")
