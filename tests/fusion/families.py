@@ -91,17 +91,8 @@ FAMILIES = {
 }
 
 
+# Their causal masks must need no tensor.
 BY_POSITION = ("GPT-2", "Llama 3", "Mistral", "Qwen 2", "Phi-3", "Falcon", "BLOOM", "GPT-NeoX")
-    "GPT-2",
-    "OPT",
-    "Llama 3",
-    "Mistral",
-    "Mixtral",
-    "Qwen 2",
-    "Phi-3",
-    "Falcon",
-    "BLOOM",
-)
 # One for each way of attending to a cache.
 GENERATING = ("GPT-2", "Llama 3", "Mistral", "Gemma 2", "BLOOM", "gpt-oss")
 
