@@ -16,6 +16,7 @@ from fusion_checks import (
 
 import tf_fused
 from tf_fused.fusion import PATTERNS, Region
+from tf_fused.fusion.analysis import reach
 
 X = random(2, 20, 4)
 KEPT = []
@@ -278,3 +279,24 @@ def test_grapplers_mixed_precision_keeps_float32_sites(option, request):
     layer(X, X)
     graph = tf.function(lambda x: layer(x, x)).get_concrete_function(X).graph
     assert "TfFusedAttention" not in {op.type for op in live_ops(graph)}
+
+
+def test_the_search_for_held_tensors_stays_within_the_layer(monkeypatch):
+    """Or each layer's call would walk the whole model, and a trace would take quadratic time."""
+
+    class Attending(keras.layers.Layer):
+        def call(self, x):
+            return attend(x)
+
+    def visits(depth):
+        x = y = keras.Input(X.shape[1:])
+        for _ in range(depth):
+            y = Attending()(y)
+        layer, visited = tf_fused.fuse(keras.Model(x, y)).layers[1], []
+        with monkeypatch.context() as patch:
+            held_by = reach._held_by
+            patch.setattr(reach, "_held_by", lambda x: visited.append(x) or held_by(x))
+            tf.function(layer, autograph=False).get_concrete_function(X)
+        return len(visited)
+
+    assert 0 < visits(8) < 1.1 * visits(1)

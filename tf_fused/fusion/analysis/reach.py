@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import gc
 import logging
+import site
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 # Their instances may hold a user's tensors, but their classes and globals do not.
 _LIBRARIES = {"keras", "numpy", "tensorflow", "tf_fused", "tf_keras", *sys.stdlib_module_names}
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 # These lead to every tensor, or to everything in the process.
 _NOT_FOLLOWED = (tf.Graph, types.ModuleType, types.FrameType, logging.Logger)
 # Keras links each layer to all the others through these, which hold no traced tensor.
@@ -41,29 +43,54 @@ def _held_by(value: Any) -> Iterable[object]:
     if kind is types.FunctionType:
         return _held_by_function(value)
     if issubclass(kind, type):
-        return () if _is_library(value.__module__) else (*vars(value).values(), *value.__bases__)
+        return (
+            ()
+            if _package_of(value.__module__) in _LIBRARIES
+            else (*vars(value).values(), *value.__bases__)
+        )
     if issubclass(kind, tf.Operation):
         return value.outputs
     if issubclass(kind, tf.Tensor):
         return vars(value).values() if tf.is_symbolic_tensor(value) else ()
-    is_link = kind.__name__ in _KERAS_LINKS and _is_library(kind.__module__)
+    is_link = kind.__name__ in _KERAS_LINKS and _package_of(kind.__module__) in _LIBRARIES
     return () if is_link or issubclass(kind, _NOT_FOLLOWED) else gc.get_referents(value)
 
 
-def _held_by_function(function: types.FunctionType) -> Iterator[object]:
-    closed = gc.get_referents(*function.__closure__ or ())
-    yield from (*closed, function.__defaults__, function.__kwdefaults__, vars(function))
-    if _is_library(function.__globals__.get("__name__")):
-        return
+def _held_by_function(function: types.FunctionType) -> list[object]:
+    package = _package_of(function.__globals__.get("__name__"))
+    # Our wrappers keep what they wrap in an attribute. Their closures lead to the whole model.
+    closed = [] if package == "tf_fused" else gc.get_referents(*function.__closure__ or ())
+    held = [*closed, function.__defaults__, function.__kwdefaults__, vars(function)]
+    if package in _LIBRARIES:
+        return held
     names = _names_in(function.__code__)
-    pending = [*closed, *map(function.__globals__.get, names), *map(sys.modules.get, names)]
+    # An installed package's code leads on to that of dozens of others, and never to the user's.
+    is_installed = function.__code__.co_filename.startswith(_INSTALLED)
+    named = [*closed, *_values(function.__globals__, names), *_values(sys.modules, names)]
     modules = set()
-    while pending:
-        yield (value := pending.pop())
-        if issubclass(type(value), types.ModuleType) and value not in modules:
-            modules.add(value)
-            if not _is_library(vars(value).get("__name__")):
-                pending += map(vars(value).get, names)
+    for value in named:
+        owner = _package_of_code(value)
+        if owner is None or (owner == package if is_installed else owner not in _LIBRARIES):
+            held.append(value)
+            if issubclass(type(value), types.ModuleType) and value not in modules:
+                modules.add(value)
+                named += _values(vars(value), names)
+        elif type(value) is types.FunctionType and value.__closure__:
+            # A decorator's wrapper belongs to that decorator's package.
+            held.append(value)
+    return held
+
+
+def _values(namespace: dict[str, Any], names: frozenset[str]) -> list[object]:
+    return [namespace[name] for name in names if name in namespace]
+
+
+def _package_of_code(value: Any) -> str | None:
+    """None for what is not a module, a class or a function."""
+    if issubclass(type(value), types.ModuleType):
+        return _package_of(vars(value).get("__name__"))
+    is_code = issubclass(type(value), type | types.FunctionType)
+    return _package_of(value.__module__) if is_code else None
 
 
 @functools.lru_cache(4096)
@@ -72,5 +99,5 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
-def _is_library(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+def _package_of(module: object) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""

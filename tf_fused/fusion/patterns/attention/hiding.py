@@ -37,6 +37,7 @@ FAINT = -5000.0
 # How many tensors are looked at, to see how a bias was made.
 _MOST_VISITS = 64
 _CARRYING = (*REARRANGEMENTS, *ADDITIONS, *SELECTIONS, "Cast", "Minimum", "Mul", "Neg", "Sub")
+_LEARNED = (*PRODUCTS, "GatherV2", "ReadVariableOp", "ResourceGather")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,9 +151,15 @@ def _may_hide(reading: Reading, term: Term, queries: Axis) -> bool:
                 return True
             if tensor.op.type in _CARRYING and len(pending) < _MOST_VISITS:
                 pending += [x for x in tensor.op.inputs if x.dtype.is_floating]
-        if is_like_a_mask and not any(x.op.type in (*PRODUCTS, "ReadVariableOp") for x in pending):
+        if is_like_a_mask and any(_is_unknown(reading, x) for x in pending):
             return True
     return False
+
+
+def _is_unknown(reading: Reading, tensor: tf.Tensor) -> bool:
+    """Whether it is neither a constant, nor learned, nor made from what has been looked at."""
+    is_understood = tensor.op.type in (*_CARRYING, *_LEARNED, "Fill", "OnesLike", "ZerosLike")
+    return not is_understood and reading.facts.constants.array(tensor) is None
 
 
 def _is_very_large(reading: Reading, tensor: tf.Tensor) -> bool:
