@@ -25,7 +25,7 @@ _SIZE = 130
 
 
 def random_seed() -> tf.Tensor:
-    return tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
+    return tf.random.uniform([2], maxval=np.int64(tf.int64.max), dtype=tf.int64)
 
 
 def add_slot(graph: tf.Graph, draw: Draw | None) -> tf.Tensor:

@@ -38,8 +38,8 @@ def test_a_tape_keeps_the_last_producer():
 
 
 def test_a_callback_replaces_an_ops_result_while_it_watches():
-    def negate(op_type, inputs, attributes, outputs, **more):
-        return [-outputs[0]] if op_type == "Square" and more["graph"] else None
+    def negate(result):
+        return -result if result.op.type == "Square" else result
 
     @tf.function
     def function(x):

@@ -60,6 +60,10 @@ FUSED = {
     "zeroed rows": attention(after=lambda w, b, m: tf.where(m[..., :1], w, 0.0)),
     "keys alone shared": lambda q, k, v, b, m: attention()(q, k[:, :1], v, b, m),
     "values alone shared": lambda q, k, v, b, m: attention()(q, k, v[:1], b, m),
+    "factor of each key": attention(lambda x, b, m: (x + b) * b[:, 0][:, None]),
+    "bias_add and add_n": attention(
+        lambda x, b, m: tf.add_n([b + tf.zeros(tf.shape(x)), tf.nn.bias_add(x, b[0, 0])])
+    ),
     "maximum": attention(lambda x, b, m: x - tf.stop_gradient(tf.reduce_max(x, -1, True))),
     "sink": attention(with_a_sink, lambda w, b, m: w[..., :-1]),
     "mask of heads": attention(after=lambda w, b, m: w * b[:, :1, :1]),
@@ -129,6 +133,7 @@ STOCK = {
     "key to key": attention(after=lambda w, b, m: w * b),
     "other weights": attention(after=lambda w, b, m: tf.where(m, w, 0.0)),
     "cap comes after": attention(lambda x, b, m: tf.tanh(x + b)),
+    "from row to row": attention(lambda x, b, m: x * b),
     "not that of each row": attention(lambda x, b, m: x - tf.reduce_max(x, -2, True)),
 }
 

@@ -359,8 +359,10 @@ cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from test_targets import *
 
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
 def losses(change):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with strategy.scope():
         model = change(classifier())
         model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy")
     return model.fit(TOKENS, TOKENS[:, 0] % 3, epochs=5, verbose=0).history["loss"]
@@ -368,6 +370,20 @@ def losses(change):
 actual, ran = kernels_in(lambda: losses(tf_fused.fuse))
 assert ran == [True, True]
 np.testing.assert_allclose(actual, losses(lambda model: model), rtol=1e-5)
+
+# The replicas take turns in the middle of this model's call.
+def classifier():
+    keras.utils.set_random_seed(0)
+    tokens = keras.Input((20,), dtype="int32")
+    x = keras.layers.Embedding(9, 4, "glorot_normal")(tokens)
+    for _ in range(2):
+        x = keras.layers.Attention()([x, x])
+        x = keras.layers.BatchNormalization(synchronized=True)(x)
+    return keras.Model(tokens, keras.layers.Dense(3, "softmax")(x[:, 0]))
+
+actual, ran = kernels_in(lambda: losses(tf_fused.fuse))
+assert ran == [True, True]
+np.testing.assert_allclose(actual, losses(lambda model: model), rtol=1e-4)
 """
 
 

@@ -1,6 +1,8 @@
 """Which tensors count as used, and that each keeps its value and its gradient."""
 
+import contextvars
 import types
+import weakref
 
 import keras
 import numpy as np
@@ -13,6 +15,7 @@ from fusion_checks import (
     random,
     results_and_gradients,
 )
+from tensorflow.python.framework import op_callbacks
 
 import tf_fused
 from tf_fused.fusion import PATTERNS, Region
@@ -20,6 +23,9 @@ from tf_fused.fusion.analysis import reach
 
 X = random(2, 20, 4)
 KEPT = []
+IN_CONTEXT = contextvars.ContextVar("kept")
+OWNER = tf.Module()
+WEAK = weakref.ref(OWNER)
 OTHER_MODULE = types.ModuleType("recorder")
 exec("kept = []\ndef keep(x): kept.append(x)", vars(OTHER_MODULE))
 
@@ -55,6 +61,8 @@ PLACES = {
     "closure": in_a_closure(),
     "global": (lambda layer, notes, x: KEPT.append(x), lambda *_: KEPT.pop()),
     "another module": (lambda *x: OTHER_MODULE.keep(x[2]), lambda *_: OTHER_MODULE.kept.pop()),
+    "context": (lambda *x: IN_CONTEXT.get().append(x[2]), lambda *_: IN_CONTEXT.get().pop()),
+    "weak reference": (lambda *x: setattr(WEAK(), "kept", x[2]), lambda *_: WEAK().kept),
     "collection": (
         lambda *x: tf.compat.v1.add_to_collection("kept", x[2]),
         lambda *_: tf.compat.v1.get_collection("kept")[-1],
@@ -66,6 +74,7 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 def test_a_tensor_that_the_program_holds_keeps_its_gradient(place, which):
     keep, fetch = PLACES[place]
+    IN_CONTEXT.set([])
 
     def gradients(layer):
         def step(x):
@@ -174,6 +183,67 @@ def test_seeded_dropout_draws_the_same_in_both_passes(site, is_outside):
         tape.watch(values)
         weights = function(X, values)
     assert_same([tape.gradient(weights, values)[..., 0]], [tf.reduce_sum(weights, 1)])
+
+
+def test_recomputation_without_arguments_draws_the_same():
+    values = tf.Variable(tf.eye(20, batch_shape=[2]))
+    function = tf_fused.fuse(lambda: tf.recompute_grad(lambda: dropping(X, values))())
+    with tf.GradientTape() as tape:
+        weights = function()
+    assert_same([tape.gradient(weights, values)[..., 0]], [tf.reduce_sum(weights, 1)])
+
+
+def test_recomputation_by_hand_draws_the_same():
+    def function(x, values):
+        return dropping(x, values), results_and_gradients(dropping, [x, values])[0]
+
+    assert_same(*([x] for x in tf_fused.fuse(function)(X, tf.eye(20, batch_shape=[2]))))
+
+
+def test_a_custom_gradient_after_the_site_does_not_enclose_it():
+    assert tf_fused.fusion_report(lambda x: tf.nn.silu(dropping(x, x)), X)[0].fused
+
+
+@pytest.mark.parametrize(
+    "site", [dropping, lambda x, v: weights_of(x) @ v], ids=["dropout", "plain"]
+)
+def test_a_tangent_is_a_use(site):
+    @tf.function(autograph=False)
+    def function(values):
+        with tf.autodiff.ForwardAccumulator(values, values) as accumulator:
+            y = fused_in_this_trace(site, X, values)
+        return y, accumulator.jvp(y)
+
+    traced = function.get_concrete_function(X)
+    assert_same(*([x] for x in traced(X)))
+    assert "TfFusedAttention" not in {op.type for op in live_ops(traced.graph)}
+
+
+def test_a_loss_that_keras_keeps_out_of_sight_has_the_results_draws():
+    class Penalising(keras.layers.Layer):
+        def call(self, x):
+            weights = tf.nn.dropout(weights_of(x), 0.5)
+            self.add_loss(tf.reduce_sum(weights))
+            return weights @ tf.ones([2, 20, 1])
+
+    layer = tf_fused.fuse(Penalising())
+    layer(X)
+    y, _, losses = tf.function(lambda x: layer.stateless_call([], [], x, return_losses=True))(X)
+    assert_same([tf.reduce_sum(y)], losses[-1:])
+
+
+def test_another_op_callback_may_come_first(request):
+    def silent(*_, **__):
+        return None
+
+    op_callbacks.add_op_callback(silent)
+    request.addfinalizer(lambda: op_callbacks.remove_op_callback(silent))
+    assert_unchanged(attend, [X])
+
+
+def test_learned_keys_are_no_dense_layer():
+    keys = tf.Variable(random(9, 4))
+    assert_unchanged(lambda x: tf.nn.softmax(tf.matmul(x, keys, transpose_b=True)) @ keys, [X])
 
 
 def with_a_reader(read):

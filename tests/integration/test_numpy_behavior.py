@@ -55,6 +55,12 @@ for number, (expected, actual) in enumerate(zip(before, results(), strict=True))
         limit = largest * (1e-5 if x.dtype == tf.float32 else 2**-7)
         assert checks.largest_error(y, checks.as_float64(x)) <= limit, number
 every_layer.make()(every_layer.TOKENS, training=True)
+
+def dropping(x):
+    hidden = tf.where(x[0, :, 0] > 0, tf.matmul(x, x, transpose_b=True) * x[0, 0, 0], -1e4)
+    return tf.nn.dropout(tf.nn.softmax(hidden - 1e4 * x[0, :, 0]), 0.5) @ x
+
+assert [x.reason for x in tf_fused.fusion_report(dropping, msa)] == [""]
 print(len(before), "results are the same")
 """
 

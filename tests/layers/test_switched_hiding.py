@@ -78,3 +78,22 @@ def test_visible_logits_on_either_side_of_the_fill(dropout, dtype, logits, make)
         actual = checks.as_float64(tf_fused.fuse(layer)(query, value, key, attention_mask=mask))
     assert "attention: decoding" in taken
     np.testing.assert_array_equal(actual, stock)
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["alone", "with another"])
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_mask_of_floats_is_read_as_keras_reads_it(dropout, causal):
+    layer = keras.layers.GroupQueryAttention(4, 2, 1, dropout=dropout)
+    random = np.random.default_rng(0)
+    x = tf.constant(random.normal(size=(2, 6, 8)), tf.float32)
+    mask = tf.constant(random.choice([-1, 0, 0.3, 1], (2, 6, 6)), tf.float32)
+    options = {"attention_mask": mask, "use_causal_mask": causal}
+    expected = layer(x, x, **options)
+    np.testing.assert_allclose(tf_fused.fuse(layer)(x, x, **options), expected, atol=1e-5)
+
+
+def test_padded_queries_without_any_key_are_finite():
+    layer = keras.layers.GroupQueryAttention(4, 2, 1)
+    x, options = tf.ones([2, 3, 8]), {"query_mask": tf.sequence_mask([3, 1])}
+    expected = layer(x, x[:, :0], **options)
+    np.testing.assert_array_equal(tf_fused.fuse(layer)(x, x[:, :0], **options), expected)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_fused._recomputation import settled
 from tf_fused.fusion.analysis.facts import Facts
-from tf_fused.fusion.analysis.operations import SHAPE_READERS, require
+from tf_fused.fusion.analysis.operations import REARRANGEMENTS, SHAPE_READERS, require
 from tf_fused.fusion.analysis.size import Size, values
 from tf_fused.fusion.pattern import Pattern, Plan
 from tf_fused.fusion.tracing import draws, private
@@ -30,6 +30,24 @@ def require_unused(pattern: Pattern, plan: Plan, anchor: tf.Operation, facts: Fa
                 hint = "; take the gradient outside" if "gradient" in reader.name else ""
                 require(False, f"{what} are also used by {reader.name}{hint}")
     require(not any(map(facts.uses.is_held, plan.skipped)), f"{what} are returned or kept")
+
+
+def require_own_draws(plan: Plan, anchor: tf.Operation, facts: Facts) -> None:
+    """Raises `Unfusable` if anything else may depend on the stock draws, which the op replaces.
+
+    An op that looks dead may be read in a way that no analysis sees, so only rearrangements pass.
+    """
+    if plan.noise is None:
+        return
+    dropped = [
+        x for x in plan.skipped if private.position_of(x.op) > private.position_of(plan.noise)
+    ]
+    for tensor in facts.uses.unused_descendants(dropped, _own_ops(plan, anchor))[len(dropped) :]:
+        require(tensor.op.type in REARRANGEMENTS, f"{tensor.op.name} reads what dropout left")
+    require(
+        not draws.is_repeated(plan.noise, facts.uses.ops, facts.constants.formula),
+        "another op draws the same numbers as its dropout",
+    )
 
 
 def shape_readers(plan: Plan, anchor: tf.Operation, facts: Facts) -> ShapeReaders:

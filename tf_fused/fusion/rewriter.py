@@ -21,7 +21,7 @@ from tf_fused.fusion.pattern import Pattern, Plan, Refusal
 from tf_fused.fusion.report import Entry, Report
 from tf_fused.fusion.tracing import draws, private
 from tf_fused.fusion.tracing.bodies import Body, called_op_types
-from tf_fused.fusion.tracing.junctions import Junction
+from tf_fused.fusion.tracing.junctions import Junction, results_of
 
 _LOGGER = logging.getLogger("tf_fused")
 
@@ -103,7 +103,7 @@ class Rewriter:
         graph, self._saw_candidates = anchor.graph, True
         start = graph.num_operations()
         # If no tape follows the result, it does not matter what tapes make of the ops before it.
-        is_taped = anchor in call.junctions and call.junctions[anchor].tape_level
+        is_taped = private.tape_level(results_of(anchor))
         tapes = contextlib.nullcontext() if is_taped else private.without_tapes()
         try:
             # Not tf.device, which takes the empty name of an unplaced op for the CPU.
@@ -114,7 +114,7 @@ class Rewriter:
         except Exception as error:
             outcome = Refusal(_fault(error))
         if isinstance(outcome, Refusal):
-            # The first anchor speaks for a core. A later one may belong to its gradient.
+            # A gradient's ops may form a second site around the same core. The first one counts.
             is_first = self._entries.get(core, [anchor])[0] is anchor
             if is_first and not outcome.is_look_alike:
                 self._enter(core, anchor, pattern, outcome.reason)
@@ -129,6 +129,7 @@ class Rewriter:
         if isinstance(plan, Refusal):
             return plan
         replacing.require_unused(pattern, plan, anchor, facts)
+        replacing.require_own_draws(plan, anchor, facts)
         _require_replaceable(plan, anchor, call)
         readers = replacing.shape_readers(plan, anchor, facts)
         fused = replacing.replace(pattern, plan, anchor, readers)
@@ -155,7 +156,7 @@ class Rewriter:
         return any(changes)
 
     def _rewrite_body(self, body: Body, may_be_recomputed: bool) -> bool:
-        # Sites that were seen while a copy's original was traced are about to be seen again.
+        # A copy is about to report its original's sites again, so their entries go.
         for known in [x for x in self._entries if x.graph is body.original]:
             del self._entries[known]
         uses = Uses(body.graph.get_operations(), body.graph.outputs)
@@ -182,10 +183,10 @@ def _require_replaceable(plan: Plan, anchor: tf.Operation, call: Call) -> None:
         anchor not in call.junctions or not call.junctions[anchor].is_on_a_closed_tape(),
         "a tape that recorded it has closed; open the tape outside",
     )
-    # Replicas trace into one graph by turns, and only this one's tapes and tensors are known.
+    # Without a junction no tape can be told, be it this thread's or another replica's.
     require(
-        anchor in call.junctions or not call.is_shared,
-        "it was not traced by this replica",
+        anchor in call.junctions or not (call.is_shared or private.tape_level([result])),
+        "a tape may have recorded it unseen, behind another op callback or on another replica",
     )
     require(not call.uses.has_frames, "the call has TensorFlow 1's control flow")
     if plan.noise is not None:

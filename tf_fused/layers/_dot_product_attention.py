@@ -184,6 +184,9 @@ class DotProductStandIn(StandIn):
         # On plain sequences, the query's mask, causality and the window need no mask of all pairs.
         is_sequence = query.shape.rank == 3
         window = self._window() if is_sequence else None
+        if masks["attention_mask"] is not None and (use_causal_mask or query_mask is not None):
+            # Keras casts a mask when it joins it with another.
+            masks["attention_mask"] = tf.cast(masks["attention_mask"], tf.bool)
         if window:
             mask = _joined(**masks)
         else:
@@ -248,6 +251,8 @@ class DotProductStandIn(StandIn):
         query, key, value = (tf.cast(x, self.compute_dtype) for x in projected)
         if query_mask is not None:
             query_mask = tf.cast(query_mask, tf.bool) & tf.ones(sizes_of(query)[1:2], tf.bool)
+        if mask is not None and self._keras_makes_scores(query):
+            mask = _as_the_softmax_layer_reads(tf.convert_to_tensor(mask))
         hiding = self._hiding_of_keras(query, query_mask) if self._was_switched else None
         heads = attend_over(
             axes,
@@ -268,7 +273,8 @@ class DotProductStandIn(StandIn):
         of_padding = tf.zeros([], heads.dtype)
         if hiding:
             # All of a padded query's logits are the fill, so one mean serves every such query.
-            mean = tf.reduce_mean(widened(value), 1, keepdims=True)
+            total = tf.reduce_sum(widened(value), 1, keepdims=True)
+            mean = total / tf.cast(tf.maximum(tf.shape(value)[1], 1), total.dtype)
             of_padding = tf.cast(tf.repeat(mean, heads.shape[2] // value.shape[2], 2), heads.dtype)
         # TFLite cannot slice booleans of unknown size with an ellipsis, but can expand them.
         is_query = tf.expand_dims(tf.expand_dims(query_mask, -1), -1)
@@ -315,12 +321,16 @@ class DotProductStandIn(StandIn):
         return tf.cast(masked_softmax(sum(biases, logits), mask, key_axes), dtype)
 
 
+def _as_the_softmax_layer_reads(mask: tf.Tensor) -> tf.Tensor:
+    return mask if mask.dtype == tf.bool else tf.greater(mask, tf.cast(0.5, mask.dtype))
+
+
 def _joined(attention_mask: tf.Tensor | None, **key_masks: tf.Tensor | None) -> tf.Tensor | None:
     """Keras's `_compute_attention_mask`, which cannot be asked to leave out its window."""
     masks = [tf.cast(mask, tf.bool)[:, None] for mask in key_masks.values() if mask is not None]
     if attention_mask is None:
         return functools.reduce(tf.logical_and, masks) if masks else None
-    return functools.reduce(_restricted, masks, attention_mask)
+    return functools.reduce(_restricted, masks, tf.cast(attention_mask, tf.bool))
 
 
 def _restricted(attention_mask: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:

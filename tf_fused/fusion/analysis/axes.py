@@ -80,7 +80,7 @@ class Atoms:
         if len(leaves) == 1:
             self._current[leaves[0]] = self._current[leaves[0]].broadcast(size)
         else:
-            # If they all were 1 and grew, nothing would say which of the atoms had grown.
+            # A merged axis of size 1 could broadcast, and none of its atoms would own the size.
             own = self.size(leaves)
             require(own.factor != 1 or own == size, "an axis that was merged may turn out to grow")
         return leaves, leaves
@@ -133,7 +133,7 @@ class Atoms:
     def source(self, view: View, repeats: bool = True, trained: bool = True) -> View:
         """The tensor that `view` only rearranges, or with `repeats` also copies.
 
-        If it is `trained`, this stops where a gradient could tell the difference.
+        With `trained`, it stops at a tensor that a gradient must pass through.
         """
         while not trained or self._can_bypass(view.tensor):
             if not (earlier := self._step_back(view, repeats)):

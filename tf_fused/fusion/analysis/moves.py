@@ -16,7 +16,8 @@ def source_axes(op: tf.Operation, constants: Constants) -> list[int] | None:
         return None
     given, result = op.inputs[0].shape, op.outputs[0].shape
     axes = list(range(given.rank))
-    if op.type in COPIES:
+    # NumPy behaviour casts every operand, if only to its own type.
+    if op.type in COPIES or (op.type == "Cast" and op.inputs[0].dtype == op.outputs[0].dtype):
         return axes
     if op.type == "Transpose":
         order = constants.integers(op.inputs[1])

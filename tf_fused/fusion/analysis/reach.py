@@ -8,6 +8,7 @@ import logging
 import site
 import sys
 import types
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -52,6 +53,8 @@ def _held_by(value: Any) -> Iterable[object]:
         return value.outputs
     if issubclass(kind, tf.Tensor):
         return vars(value).values() if tf.is_symbolic_tensor(value) else ()
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(value)]
     is_link = kind.__name__ in _KERAS_LINKS and _package_of(kind.__module__) in _LIBRARIES
     return () if is_link or issubclass(kind, _NOT_FOLLOWED) else gc.get_referents(value)
 

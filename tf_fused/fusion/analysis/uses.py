@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Collection, Sequence
 
@@ -80,12 +81,14 @@ class Uses(Memo):
         graph = self.ops[0].graph
         roots = [
             *self._holders,
+            contextvars.copy_context(),
             *getattr(graph, "internal_captures", ()),
             *map(graph.get_collection, graph.get_all_collection_keys()),
             *private.custom_gradients_of(self.ops),
         ]
         tensors = filter(tf.is_symbolic_tensor, reachable_tensors(roots))
-        return {id(tensor): tensor for tensor in tensors if tensor.graph is graph}
+        held = [tensor for tensor in tensors if tensor.graph is graph]
+        return {id(tensor): tensor for tensor in (*held, *private.tangents_of(held))}
 
     @functools.cached_property
     def _live(self) -> set[tf.Operation]:

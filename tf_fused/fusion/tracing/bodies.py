@@ -73,7 +73,7 @@ def outer_tensor(placeholder: tf.Tensor) -> tf.Tensor | None:
 
 
 def changes_in_a_loop(placeholder: tf.Tensor) -> bool:
-    """Then `outer_tensor` is only its first value."""
+    """Whether it is a loop variable, of which `outer_tensor` gives only the first value."""
     return getattr(placeholder, "changes", False)
 
 
@@ -132,8 +132,8 @@ class Body:
         op._set_func_attr("f", function.name)
         op._gradient_function = gradient = function._get_gradient_function()
         outside = {inner.ref(): outer for outer, inner in getattr(op.graph, "captures", ())}
-        # A tape that has recorded the call would put the original back. It did not see the
-        # call's captures being made.
+        # A tape that has recorded the call would use the original's gradient, so it is told again.
+        # It knows a captured input only by the tensor outside.
         inputs = [x if tape_level([x]) else outside.get(x.ref(), x) for x in op.inputs]
         record_again(op.outputs, inputs, lambda *upstreams: gradient(op, *upstreams))
 
@@ -168,7 +168,7 @@ def _copy(op: tf.Operation, attribute: str) -> Any:
 
 
 def _adopt_custom_gradient(op: tf.Operation, original: tf.Operation) -> None:
-    """Such a gradient holds tensors of the graph that it was made or loaded in."""
+    """Gives a copied op a custom gradient that reads the copy's tensors, not the original's."""
     name = gradient_override_of(op) or ""
     if not (name.startswith("CustomGradient") and is_registered(name)):
         return

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tf_fused.fusion.tracing import private
@@ -17,27 +18,63 @@ def seed_like(noise: tf.Operation) -> tf.Tensor:
         key, counter = (tf.bitcast(x, tf.int64) for x in noise.inputs[1:3])
         return tf.stack([key[0], tf.reduce_sum(counter)])
     seeds = {name: noise.get_attr(name) for name in ("seed", "seed2")}
-    bounds = {"minval": tf.constant(0, tf.int64), "maxval": tf.constant(tf.int64.max, tf.int64)}
+    bounds = {"minval": np.int64(0), "maxval": np.int64(tf.int64.max)}
     return tf.raw_ops.RandomUniformInt(shape=[2], **bounds, **seeds)
 
 
 def retire(noise: tf.Operation, seed: tf.Tensor) -> None:
-    """An op with state runs even if nothing reads it, so it is left with nothing to draw."""
+    """Marks `noise` as replaced. An op with state runs even if unread, so it is given no work."""
+    noise.is_retired = True
     if noise.type == "RandomUniform":
         shape, draws = noise.inputs[0], noise.outputs[0]
         private.redirect(draws, tf.random.stateless_uniform(shape, seed, dtype=draws.dtype))
         private.set_input(noise, 0, tf.zeros(shape.shape, shape.dtype))
 
 
+def is_repeated(
+    noise: tf.Operation, ops: Sequence[tf.Operation], formula: Callable[[tf.Tensor], int]
+) -> bool:
+    """Whether other stock ops make the same draws, as when a program recomputes by hand.
+
+    If one of them has been replaced already, this one must be too, to go on matching it.
+    """
+    twins = [
+        op
+        for op in ops
+        if op.type == noise.type == "StatelessRandomUniformV2"
+        and op is not noise
+        and op.outputs[0].shape.is_compatible_with(noise.outputs[0].shape)
+        and all(formula(op.inputs[i]) == formula(noise.inputs[i]) for i in (1, 2))
+    ]
+    return bool(twins) and not any(hasattr(op, "is_retired") for op in twins)
+
+
 def lies_in_a_custom_gradient(
     first: tf.Operation, last: tf.Operation, ops: Sequence[tf.Operation]
 ) -> bool:
-    """Such a function may compute the ops from `first` to `last` again, in its gradient."""
+    """Whether a `tf.custom_gradient` may enclose these ops, and so trace them again.
+
+    A custom gradient ends in one `IdentityN`, which reads its results and its arguments.
+    """
     start, end = private.position_of(first), private.position_of(last)
-    # It ends in one op that reads its results and its arguments.
     for op in ops:
-        if op.type == "IdentityN":
+        if op.type == "IdentityN" and private.has_own_gradient(op):
             made = [private.position_of(x.op) for x in op.inputs]
-            if min(made) < start and end <= max(made):
+            if end <= max(made) and (min(made) < start or not _reads_an_argument(op, min(made))):
                 return True
     return False
+
+
+def _reads_an_argument(identity: tf.Operation, earliest: int) -> bool:
+    """Whether one of its inputs comes from another. If not, nothing shows where it began."""
+    inputs = set(map(id, identity.inputs))
+    pending, seen = [x.op for x in identity.inputs], set()
+    while pending:
+        op = pending.pop()
+        if op not in seen and private.position_of(op) >= earliest:
+            seen.add(op)
+            # A variable's gradient is taken at its handle, which is no argument.
+            if any(id(x) in inputs and x.dtype != tf.resource for x in op.inputs):
+                return True
+            pending += [x.op for x in op.inputs]
+    return len(inputs) < len(identity.inputs)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import tensorflow as tf
 
@@ -20,11 +19,11 @@ from tf_fused.fusion.tracing import private
 @dataclasses.dataclass(frozen=True)
 class Junction:
     tensor: tf.Tensor
-    # That of the tapes which were open when it was made.
+    # How many tapes followed the result when it was made; see `private.tape_level`.
     tape_level: int
 
     def is_on_a_closed_tape(self) -> bool:
-        """Such a tape cannot be told of a rewrite."""
+        """Whether a tape that recorded it has closed. That tape would keep the stock gradient."""
         return private.tape_level([self.tensor]) < self.tape_level
 
     def record(self, source: tf.Tensor) -> None:
@@ -48,20 +47,15 @@ def inserting(
     """Gives the junctions that it puts behind new ops of these types, on this thread."""
     junctions: dict[tf.Operation, Junction] = {}
 
-    def on_new_op(
-        op_type: str, _inputs: Any, _attributes: Any, outputs: Any, *_: Any, **__: Any
-    ) -> Any:
-        # Eager ops come here too, as when a layer makes its weights.
-        if op_type not in op_types or not tf.is_symbolic_tensor(outputs[0]):
-            return None
-        op = outputs[0].op
-        if not wants_one(op):
-            return None
+    def exchange(result: tf.Tensor) -> tf.Tensor:
+        op = result.op
+        if op.type not in op_types or not wants_one(op):
+            return result
         with private.registered_gradients(op.graph):
-            tensor = tf.identity(outputs[0], "junction")
-        outputs[0].junction, tensor.op.is_junction = tensor, True
+            tensor = tf.identity(result, "junction")
+        result.junction, tensor.op.is_junction = tensor, True
         junctions[op] = Junction(tensor, private.tape_level(op.inputs))
-        return [tensor, *outputs[1:]]
+        return tensor
 
-    with private.watching_new_ops(on_new_op):
+    with private.watching_new_ops(exchange):
         yield junctions

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.framework import op_callbacks, ops
 from tensorflow.python.ops import gradients_util
 
@@ -51,8 +52,27 @@ def record_again(
     record.record_operation_backprop_only("Fused", list(outputs), list(inputs), backward)
 
 
+def tangents_of(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+    """Those that the open `ForwardAccumulator`s hold."""
+    return list(forwardprop_util.pack_tangents(list(tensors)).tangents)
+
+
 @contextlib.contextmanager
-def watching_new_ops(callback: Callable[..., Any]) -> Iterator[None]:
+def watching_new_ops(exchange: Callable[[tf.Tensor], tf.Tensor]) -> Iterator[None]:
+    """The program gets `exchange(x)` for the first result of each op that this thread traces."""
+    thread = threading.current_thread()
+
+    def callback(
+        _type: str, _inputs: Any, _attributes: Any, results: Any, *_: Any, **__: Any
+    ) -> Any:
+        # A callback is given what the one before it returned. Replicas share their callbacks.
+        if results is None:
+            return None
+        results = list(results)
+        if results and threading.current_thread() is thread and tf.is_symbolic_tensor(results[0]):
+            results[0] = exchange(results[0])
+        return results
+
     op_callbacks.add_op_callback(callback)
     try:
         yield

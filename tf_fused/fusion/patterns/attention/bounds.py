@@ -60,15 +60,19 @@ def hiding_of(
     )
 
 
-def balancing_factor(query: tf.Tensor, key: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-    """The power of two p for which `query * factor / p` is about as large as `key * p`."""
-    dtype = accumulator_of(query.dtype)
+def balancing_factor(left: Sequence[tf.Tensor], right: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The power of two p where `product(left) / p` is about as large as `product(right) * p`."""
+    dtype = accumulator_of(left[0].dtype)
+
+    def logarithm(factors: Sequence[tf.Tensor]) -> tf.Tensor:
+        # A tensor of zeros, or with no elements, counts as one of ones.
+        sizes = (_magnitude(x, dtype) for x in factors)
+        return tf.add_n([tf.math.log(tf.where(x > 0, x, tf.ones([], dtype))) for x in sizes])
+
     limit = 1000 if dtype == tf.float64 else 120
-    # A tensor of zeros, or with no elements, counts as one of ones.
-    sizes = (_magnitude(x, dtype) for x in (query, factor, key))
-    q, t, k = (tf.math.log(tf.where(x > 0, x, tf.ones_like(x))) for x in sizes)
-    exponent = tf.clip_by_value(tf.round((q + t - k) / math.log(4)), -limit, limit)
-    return tf.stop_gradient(tf.cast(tf.pow(tf.constant(2, dtype), exponent), query.dtype))
+    exponent = tf.round((logarithm(left) - logarithm(right)) / math.log(4))
+    exponent = tf.clip_by_value(exponent, -limit, limit)
+    return tf.stop_gradient(tf.cast(tf.pow(tf.constant(2, dtype), exponent), left[0].dtype))
 
 
 def _largest(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_fused.fusion.analysis.operations import COPIES, PRODUCTS, SHAPE_READERS
+from tf_fused.fusion.analysis.operations import (
+    COPIES,
+    PRODUCTS,
+    SHAPE_READERS,
+    Unfusable,
+    labels_of,
+)
 
 _LONGEST = 64
 _MOST_CANDIDATES = 4
@@ -27,21 +34,30 @@ class Chain:
         return self.tensors[0].op
 
     def starts_with_a_dense_layer(self) -> bool:
-        """As a router or a classifier does. Learned queries stand on the left."""
-        origin = _origin(self.first_product.inputs[1])
-        return origin.op.type == "ReadVariableOp" and origin.shape.rank == 2
+        """Whether the first product's right operand is a variable `[features, outputs]`.
+
+        That is a router or a classifier. Learned queries are the left operand, and learned keys
+        are `[keys, features]`.
+        """
+        product, origin = self.first_product, _origin(self.first_product.inputs[1])
+        if origin.op.type != "ReadVariableOp" or origin.shape.rank != 2:
+            return False
+        with contextlib.suppress(Unfusable):
+            _, kernel, result = labels_of(product)
+            return kernel[-1] in result
+        return True
 
     def looks_like_a_router(self) -> bool:
-        """One matrix gives the scores, and it is a constant, or each token has its own values."""
+        """One matrix gives the scores, and it is stored, or each token has its own values."""
         (values,) = [x for x in self.second_product.inputs if x is not self.tensors[-1]] or [None]
         kernel = self.first_product.inputs[1]
-        is_stored = _origin(kernel).op.type == "Const"
+        is_stored = _origin(kernel).op.type in ("Const", "ReadVariableOp")
         mixes = values is not None and (values.shape.rank or 0) > 2
         return kernel.shape.rank == 2 and (is_stored or mixes)
 
 
 def chains_ending_in(product: tf.Operation) -> Iterator[Chain]:
-    """Several if a bias comes from a product too. They share their softmax."""
+    """The chains through one softmax. There are several if a bias comes from a product too."""
     for operand in product.inputs if len(product.inputs) == 2 else ():
         for after in _paths_to(operand, ("Softmax",), set()):
             softmax = after[0].op

@@ -39,10 +39,16 @@ def drop(reading: Reading, test: Test) -> Reading:
 
 
 def _back_to_the_noise(mask: tf.Tensor, constants: Constants) -> list[tf.Tensor]:
-    """A stateless draw is scaled to its range, which for dropout is `x * 1 + 0`."""
+    """The tensors behind a mask, through `x * 1 + 0` and casts, where these change nothing."""
     tensors = [mask, mask.op.inputs[0]]
-    while (op := tensors[-1].op).type in ("Mul", *ADDITIONS):
-        if constants.number(op.inputs[1]) != (op.type == "Mul"):
-            break
+    while True:
+        op = tensors[-1].op
+        if op.type == "Cast":
+            given, made = op.inputs[0].dtype, tensors[-1].dtype
+            changes_nothing = given == made or (given.is_floating and given.size < made.size)
+        else:
+            is_arithmetic = op.type in ("Mul", *ADDITIONS)
+            changes_nothing = is_arithmetic and constants.number(op.inputs[1]) == (op.type == "Mul")
+        if not changes_nothing:
+            return tensors
         tensors.append(op.inputs[0])
-    return tensors

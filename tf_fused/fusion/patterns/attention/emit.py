@@ -102,16 +102,22 @@ def _times(
 def _with_factors(
     plan: AttentionPlan, query: tf.Tensor, key: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """t * (q . k) = (t * q / p) . (p * k), for a power of two p that keeps both in range."""
+    """t * u * (q . k) = (t * q / p) . (u * k * p), where a power of two p keeps both in range."""
     if not plan.reading.factors:
         return query, key
-    factor = tf.ones([], plan.dtype)
-    for each in plan.reading.factors:
-        factor = _times(plan, factor, each, [*plan.layout.rows, ()])
+    of_query = _product(plan, plan.query_factors, plan.layout.rows)
+    of_key = _product(plan, plan.key_factors, plan.layout.key_rows)
     if not plan.balances:
-        return query * factor, key
-    power = balancing_factor(query, key, factor)
-    return query * (factor / power), key * power
+        return query * of_query, key * of_key if plan.key_factors else key
+    power = balancing_factor([query, of_query], [key, of_key])
+    return query * (of_query / power), key * (of_key * power)
+
+
+def _product(plan: AttentionPlan, factors: Sequence[Factor], rows: Sequence[Axis]) -> tf.Tensor:
+    result = tf.ones([], plan.dtype)
+    for factor in factors:
+        result = _times(plan, result, factor, [*rows, ()])
+    return result
 
 
 def _with_folded(
@@ -124,7 +130,7 @@ def _with_folded(
         code = atoms.new_axis(size)
         codes = atoms.view(tf.eye(size.factor, dtype=key.dtype) * sign, [part, code])
         bias = arrange(atoms, view, [*plan.layout.rows, part], whole=True)
-        # A product that overflowed downwards hides its key, and must not meet a code's zeros.
+        # A bias that overflowed to -inf would give NaN where a code multiplies it by 0.
         queries.append(tf.maximum(bias, tf.float16.min) if bias.dtype == tf.float16 else bias)
         keys.append(arrange(atoms, codes, [*plan.layout.key_rows, code], whole=True))
     return tf.concat(queries, -1), tf.concat(keys, -1)

@@ -51,7 +51,7 @@ class Visibility:
     adds: bool = False
     # Whether a hidden key's weight is set to zero after the softmax.
     zeroes: bool = False
-    # Otherwise, the tests that a weight must pass not to be.
+    # Without `zeroes`, a weight that fails one of these is set to zero.
     kept: tuple[Test, ...] = ()
     # Whether a row may have only logits of -inf, from which the stock softmax makes NaN.
     may_give_nan: bool = False

@@ -15,7 +15,7 @@ from tf_fused.fusion.analysis.size import ONE
 from tf_fused.fusion.patterns.attention.hiding import Visibility, visibility_of
 from tf_fused.fusion.patterns.attention.masks import Test
 from tf_fused.fusion.patterns.attention.reading import Reading
-from tf_fused.fusion.patterns.attention.terms import Scaled, Term, is_exact, unscaled
+from tf_fused.fusion.patterns.attention.terms import Factor, Scaled, Term, is_exact, unscaled
 
 _MOST_BIASES = 16
 # The least normal float16.
@@ -41,7 +41,10 @@ class AttentionPlan:
     visibility: Visibility
     # The type in which the op runs.
     dtype: tf.DType
-    # Whether the factors could take the query out of its type's range, so that the key must help.
+    query_factors: Sequence[Factor]
+    key_factors: Sequence[Factor]
+    # Whether the factors could take an operand out of its type's range. A power of two then
+    # moves from one operand to the other.
     balances: bool
     # Biases that join the first product as more features, each with its sign and its key atoms.
     folded: Sequence[tuple[View, float, Axis]]
@@ -61,8 +64,9 @@ def plan_of(reading: Reading, skipped: Sequence[tf.Tensor]) -> AttentionPlan:
         visibility = dataclasses.replace(visibility, biases=(), faint=())
     layout = _layout(reading, _wider(reading, key, value, queries), queries)
     kept = _zeroing(reading, visibility.kept, layout)
+    factors = _factors(reading, layout)
     plan = AttentionPlan(
-        reading, query, key, value, layout, visibility, dtype, balances, folded, *kept
+        reading, query, key, value, layout, visibility, dtype, *factors, balances, folded, *kept
     )
     _require_known_sizes(plan, skipped)
     _require_a_kernel(plan)
@@ -105,16 +109,27 @@ def _wider(reading: Reading, key: View, value: View, queries: Axis) -> View:
     return key if of_value <= of_key else value
 
 
+def _factors(reading: Reading, layout: Layout) -> tuple[list[Factor], list[Factor]]:
+    """Those that move onto the query, and those that move onto the key."""
+    of_keys = [x for x in reading.factors if reading.varies_by_key(x.view)]
+    require(
+        all(_fits_the_keys(reading, x.view, layout) for x in of_keys),
+        "a factor differs from key to key and from row to row; make a mask inside, from bool",
+    )
+    return [x for x in reading.factors if x not in of_keys], of_keys
+
+
+def _fits_the_keys(reading: Reading, view: View, layout: Layout) -> bool:
+    return {*reading.atoms.of(view)} <= {*reading.atoms.leaves(*layout.key_rows)}
+
+
 def _zeroing(
     reading: Reading, tests: Sequence[Test], layout: Layout
 ) -> tuple[list[Test], list[Test]]:
     """Zeroing a key's weights is zeroing its value, and zeroing a row's is zeroing its result."""
     of_keys = [x for x in tests if reading.varies_by_key(x.view)]
     require(
-        all(
-            {*reading.atoms.of(x.view)} <= {*reading.atoms.leaves(*layout.key_rows)}
-            for x in of_keys
-        ),
+        all(_fits_the_keys(reading, x.view, layout) for x in of_keys),
         "it zeroes other weights than all its masks hide or dropout drops",
     )
     return of_keys, [x for x in tests if x not in of_keys]
@@ -198,8 +213,8 @@ def _foldable(
 ) -> list[tuple[View, float, Axis]]:
     """The biases of a key's row and column in an image, which the op could only take for all pairs.
 
-    They must come from products: an infinity would meet the zeros that pick it. The scale moves
-    onto the query, so it may only shrink that.
+    They must come from products, and so be finite: the keys' one-hot codes multiply each of them by
+    0. The scale moves onto the query, so it may only shrink that.
     """
     atoms, folded = reading.atoms, []
     keys = atoms.leaves(reading.keys)

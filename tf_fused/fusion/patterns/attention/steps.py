@@ -111,7 +111,7 @@ def _reshape(reading: Reading, op: tf.Operation) -> Reading:
 def _other(reading: Reading, op: tf.Operation) -> tuple[Reading, View]:
     """The operand that is not the chain."""
     is_first = op.inputs[0] is reading.tensor
-    require(is_first or op.type not in ("Sub", "RealDiv"), "the operands are the wrong way round")
+    require(is_first or op.type != "RealDiv", _WRONG_WAY)
     return reading.meeting(op.inputs[is_first])
 
 
@@ -165,8 +165,14 @@ def _add(reading: Reading, op: tf.Operation) -> Reading:
     """where(m, s, f) + b = where(m, s + b, f + b)."""
     if op.type == "Sub" and _maximum_behind(op.inputs[1], reading.tensor):
         return _shift(reading, op)
-    reading, view = _other(reading, op)
-    sign = -1.0 if op.type == "Sub" else 1.0
+    require(op.type != "Sub" or op.inputs[0] is reading.tensor, _WRONG_WAY)
+    require(op.type != "BiasAdd" or op.get_attr("data_format") == b"NHWC", "its bias is not last")
+    for other in [x for x in op.inputs if x is not reading.tensor]:
+        reading = _with_bias(*reading.meeting(other), -1.0 if op.type == "Sub" else 1.0)
+    return reading
+
+
+def _with_bias(reading: Reading, view: View, sign: float) -> Reading:
     source = reading.atoms.source(view)
     # What is added for each fill, and last for the keys that none hides.
     added: list[tuple[Term, ...]] = [(source if sign > 0 else Scaled(source, sign),)]
@@ -272,9 +278,7 @@ def _softmax(reading: Reading, op: tf.Operation) -> Reading:
         reading.shifted_axis is None or atoms.leaves(reading.shifted_axis) == keys,
         "the maximum was taken over another axis",
     )
-    reading = reading.but(operands=operands, keys=keys, softmax_layout=reading.layout)
-    require(not any(reading.varies_by_key(x.view) for x in reading.factors), _BY_KEY)
-    return reading
+    return reading.but(operands=operands, keys=keys, softmax_layout=reading.layout)
 
 
 def _scale_weights(reading: Reading, op: tf.Operation) -> Reading:
@@ -285,7 +289,7 @@ def _scale_weights(reading: Reading, op: tf.Operation) -> Reading:
     factor = _factor(reading, op, view)
     if not isinstance(factor, Factor):
         return reading.but(output_scale=reading.output_scale * factor)
-    require(not reading.varies_by_key(factor.view), _BY_KEY)
+    require(not reading.varies_by_key(factor.view), "a factor differs from key to key")
     return reading.but(output_factors=(*reading.output_factors, factor))
 
 
@@ -298,10 +302,10 @@ def _zero_weights(reading: Reading, op: tf.Operation) -> Reading:
     return reading.but(kept=(*reading.kept, test))
 
 
-_BY_KEY = "a factor differs from key to key"
+_WRONG_WAY = "the operands are the wrong way round"
 _ON_LOGITS: dict[str, Rule] = {
     **dict.fromkeys(("Mul", "RealDiv"), _scale_logits),
-    **dict.fromkeys((*ADDITIONS, "Sub"), _add),
+    **dict.fromkeys((*ADDITIONS, "AddN", "BiasAdd", "Sub"), _add),
     **dict.fromkeys(SELECTIONS, _fill),
     "Tanh": _cap,
     "ConcatV2": _attach_sink,
