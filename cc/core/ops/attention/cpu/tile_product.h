@@ -32,6 +32,14 @@ struct Addends {
       }
       return;
     }
+    // With one term, as is usual, no loop stands between the rows' loads.
+    of_rows.size() == 1 ? AddWithRows<false>(sums, row, column)
+                        : AddWithRows<true>(sums, row, column);
+  }
+
+  template <bool kHasMore, int kRows, int kVectors>
+  TF_FUSED_INLINE void AddWithRows(Vec<T> (&sums)[kRows][kVectors], int64_t row,
+                                   int64_t column) const {
     const OfRows first = of_rows[0];
     TF_FUSED_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -39,7 +47,7 @@ struct Addends {
       TF_FUSED_UNROLL
       for (int v = 0; v < kVectors; ++v) biases[v] = Load(of_keys + column + v * kLanes<T>);
       Add(first, row + r, column, biases);
-      for (int i = 1; i < of_rows.size(); ++i) Add(of_rows[i], row + r, column, biases);
+      for (int i = 1; kHasMore && i < of_rows.size(); ++i) Add(of_rows[i], row + r, column, biases);
       TF_FUSED_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] = Fma(sums[r][v], Splat(scale), biases[v]);
     }
