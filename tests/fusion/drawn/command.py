@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -61,6 +62,9 @@ def _verdicts(seeds):
 def _work(seeds, sender):
     for name in ("tf_fused", "tensorflow"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # Tracing makes many objects, and each full collection would walk all of TensorFlow's too.
+    gc.freeze()
+    gc.set_threshold(50_000)
     for seed in seeds:
         sender.send(check.check(seed))
 
