@@ -395,7 +395,7 @@ class _Attention:
             self.p.unlisted.append("a late cap")
         cap = self.p.pick(2.0, 30.0, 3e4 if self.magnitude == "large" else 5.0)
         self._step(f"s / {cap}")
-        self._step("tf.tanh(s)")
+        self._step("tanh(s)")
         self._step(f"s * {cap}")
         self.seen.add("cap")
 

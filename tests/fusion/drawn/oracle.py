@@ -55,6 +55,17 @@ class _Disturbance:
 
         return step(x)
 
+    def tanh(self, x):
+        """Its stock gradient is 1 - y^2 of the rounded result, which cancels near 1."""
+        dtype = self._latest
+
+        @tf.custom_gradient
+        def step(x):
+            y = tf.tanh(x)
+            return y, lambda upstream: upstream * (1 - self._disturbed(y, dtype) ** 2)
+
+        return step(x)
+
     def softmax(self, x):
         """Its gradient is a difference of two terms, each of which is rounded."""
         dtype = self._latest
@@ -145,7 +156,7 @@ def _difference(p, outcome, stock, kept, also_stock):
     for runs in _RUNS:
         for _ in range(runs):
             noise = _Disturbance(next(seeds))
-            words = {"rounded": noise.rounded, "softmax": noise.softmax}
+            words = {"rounded": noise.rounded, "softmax": noise.softmax, "tanh": noise.tanh}
             disturbed = running.eagerly(p, kept, exact=True, words=words)
             may_overflow |= noise.a_gradient_overflows
             for name in names:

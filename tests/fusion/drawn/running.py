@@ -44,6 +44,7 @@ _WORDS = {
     "tf": tf,
     "np": np,
     "softmax": tf.nn.softmax,
+    "tanh": tf.tanh,
     "dropout": _dropout,
     "function": functools.partial(tf.function, autograph=False),
     "recompute_grad": tf.recompute_grad,
