@@ -134,6 +134,7 @@ STOCK = {
     "other weights": attention(after=lambda w, b, m: tf.where(m, w, 0.0)),
     "cap comes after": attention(lambda x, b, m: tf.tanh(x + b)),
     "from row to row": attention(lambda x, b, m: x * b),
+    "scales capped or masked": attention(lambda x, b, m: tf.where(m, x, -1e9) * b[..., :1]),
     "not that of each row": attention(lambda x, b, m: x - tf.reduce_max(x, -2, True)),
 }
 

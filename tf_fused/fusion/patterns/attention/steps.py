@@ -147,7 +147,9 @@ def _scale_logits(reading: Reading, op: tf.Operation) -> Reading:
         fills=tuple(Fill(x.test, scaled(x.terms, factor)) for x in reading.fills),
     )
     if isinstance(factor, Factor):
-        require(reading.cap is None, "a tensor scales capped logits")
+        # A scaled fill could overflow, and spoil the factor's gradient in rows that hide no key.
+        is_plain = reading.cap is None and not reading.fills
+        require(is_plain, "a tensor scales capped or masked logits")
         return reading.but(factors=(*reading.factors, factor))
     if reading.cap is None:
         return reading.but(scale=reading.scale * factor)
