@@ -55,10 +55,9 @@ class Region:
         rewriter, results = self._trace.rewriter, _tensors_in(result)
         uses = Uses(self._ops(), [result, *holders])
         is_shared = tf.distribute.get_strategy().num_replicas_in_sync > 1
-        if rewriter.rewrite(Call(uses, self._trace.junctions, results, is_shared)):
-            uses = uses.after_rewriting(self._ops())
+        changed = rewriter.rewrite(Call(uses, self._trace.junctions, results, is_shared))
         if self._is_outermost:
-            self._on_report(rewriter.report(uses))
+            self._on_report(rewriter.report(uses.after_rewriting(self._ops()) if changed else uses))
         # A result has no junction if it was imported, rather than traced.
         if any(private.replacement_of(x) is not x for x in results):
             return tf.nest.map_structure(private.replacement_of, result)

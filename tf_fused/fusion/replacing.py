@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_fused._recomputation import settled
 from tf_fused.fusion.analysis.facts import Facts
-from tf_fused.fusion.analysis.operations import REARRANGEMENTS, SHAPE_READERS, require
+from tf_fused.fusion.analysis.operations import REARRANGEMENTS, SHAPE_READERS, Unfusable, require
 from tf_fused.fusion.analysis.size import Size, values
 from tf_fused.fusion.pattern import Pattern, Plan
 from tf_fused.fusion.tracing import draws, private
@@ -28,7 +28,7 @@ def require_unused(pattern: Pattern, plan: Plan, anchor: tf.Operation, facts: Fa
                 and facts.uses.is_live(reader)
             ):
                 hint = "; take the gradient outside" if "gradient" in reader.name else ""
-                require(False, f"{what} are also used by {reader.name}{hint}")
+                raise Unfusable(f"{what} are also used by {reader.name}{hint}")
     require(not any(map(facts.uses.is_held, plan.skipped)), f"{what} are returned or kept")
 
 
