@@ -27,6 +27,11 @@ class _Disturbance:
         self._steps = _STEPS if seed % 4 < 3 else 10 ** self._numbers.uniform(-3, 0)
         # Real rounding also makes ties, which have a gradient where near misses have none.
         self._ties = seed % 4 == 1
+        # A half step that only rounds to float32 errs by less than the stock one, and ties other
+        # keys: beside 1e9 it keeps a fill of -1e4, and loses the product.
+        self._only_to_float32 = seed == 2
+        if self._only_to_float32:
+            self._steps, self._ties = 0, True
         self._latest = "f64"
         self.a_gradient_overflows = False
 
@@ -38,6 +43,8 @@ class _Disturbance:
         return tf.convert_to_tensor(x) * (1 + a * float(facts.eps) / 2) + b * least / 2
 
     def rounded(self, x, dtype):
+        if self._only_to_float32 and TYPES[dtype].size == 2:
+            dtype = "f32"
         self._latest = dtype
 
         def gradient(upstream):
