@@ -18,6 +18,7 @@ from build_support import tensorflow_installation
 ARCHITECTURES = ("sm_80", "sm_90")
 
 _SWITCH = "TF_FUSED_CUDA"
+_ARCHITECTURE_LIST = "TF_FUSED_CUDA_ARCHS"
 _OLDEST_MAJOR = 12
 _OLDEST_CAPABILITY = (8, 0)
 # TensorFlow's wheels are built with this one, so a driver that runs them runs it too.
@@ -68,8 +69,10 @@ def find_toolkit(host: Sequence[str], required: bool = False) -> Toolkit | None:
         raise SystemExit(f"{_SWITCH} is {switch!r}, but must be 1, 0 or unset.")
     if switch == "0":
         return None
-    cards = [] if switch == "1" else visible_capabilities()
-    if switch == "" and (why := _why_not_wanted(cards)):
+    requested = _requested_architectures()
+    is_forced = switch == "1" or bool(requested)
+    cards = [] if is_forced else visible_capabilities()
+    if not is_forced and (why := _why_not_wanted(cards)):
         print(f"{why}, so tf_fused is built for the CPU alone. {_SWITCH}=1 overrides that.")
         return None
     toolkits, reasons = [], []
@@ -79,10 +82,10 @@ def find_toolkit(host: Sequence[str], required: bool = False) -> Toolkit | None:
         except (_UnusableError, OSError) as error:
             reasons.append(f"{nvcc} cannot be used: {error}")
     if toolkits:
-        toolkit = min(toolkits, key=lambda toolkit: toolkit.version[0] != _PREFERRED_MAJOR)
-        return _for_cards(toolkit, cards)
+        toolkits.sort(key=lambda toolkit: toolkit.version[0] != _PREFERRED_MAJOR)
+        return _for_request(toolkits, requested) if requested else _for_cards(toolkits[0], cards)
     why = "\n".join(reasons) or "No nvcc was found on the PATH or in /usr/local/cuda*."
-    if switch == "1":
+    if is_forced:
         raise SystemExit(
             f"{why}\nThe CUDA kernels need CUDA {_OLDEST_MAJOR} or newer. Install it, or name its "
             "folder in CUDA_HOME."
@@ -120,6 +123,53 @@ def _architecture(capability: tuple[int, int]) -> str:
     return "sm_{}{}".format(*capability)
 
 
+def _requested_architectures() -> list[str]:
+    """Those that the environment lists, oldest first and each once."""
+    text = os.environ.get(_ARCHITECTURE_LIST, "").strip()
+    if not text:
+        return []
+    capabilities = set()
+    for entry in re.findall(r"[^,;\s]+", text) or [text]:
+        digits = re.fullmatch(r"(?:sm_)?([1-9][0-9]?)\.?([0-9])", entry)
+        if not digits:
+            raise SystemExit(
+                f"{_ARCHITECTURE_LIST} holds {entry!r}, which is no compute capability. It must be "
+                "a list such as 80,89,90, and 8.0 or sm_80 may stand for 80."
+            )
+        capability = int(digits[1]), int(digits[2])
+        if capability < _OLDEST_CAPABILITY:
+            raise SystemExit(
+                f"{_ARCHITECTURE_LIST} holds {entry!r}, but the CUDA kernels need "
+                f"{_architecture(_OLDEST_CAPABILITY)} or later. Leave it out: on an older card "
+                "tf_fused runs stock TensorFlow."
+            )
+        capabilities.add(capability)
+    return list(map(_architecture, sorted(capabilities)))
+
+
+def _known_architectures(toolkit: Toolkit) -> list[str]:
+    listing = subprocess.check_output([toolkit.nvcc, "--list-gpu-code"], text=True)
+    return re.findall(r"\bsm_\d+\b", listing)
+
+
+def _for_request(toolkits: Sequence[Toolkit], requested: Sequence[str]) -> Toolkit:
+    """The first toolkit that knows all the requested architectures."""
+    reasons = []
+    for toolkit in toolkits:
+        known = _known_architectures(toolkit)
+        if not (unknown := [name for name in requested if name not in known]):
+            return dataclasses.replace(toolkit, architectures=requested)
+        release = "{}.{}".format(*toolkit.version)
+        reasons.append(
+            f"{toolkit.nvcc} (CUDA {release}) does not know {', '.join(unknown)}, only "
+            f"{', '.join(known)}."
+        )
+    raise SystemExit(
+        "\n".join(reasons) + f"\nChange {_ARCHITECTURE_LIST}, or name a later toolkit's folder in "
+        "CUDA_HOME. A later card that is left out compiles the library's PTX when it loads it."
+    )
+
+
 def _why_not_wanted(cards: list[tuple[int, int]] | None) -> str | None:
     if cards is None and not tensorflow_installation.has_cuda_packages():
         return "This machine has neither NVIDIA's driver nor TensorFlow's CUDA packages"
@@ -132,7 +182,7 @@ def _for_cards(toolkit: Toolkit, cards: list[tuple[int, int]] | None) -> Toolkit
     """A card that is newer than the toolkit gets no code of its own."""
     if not cards:
         return toolkit
-    known = subprocess.check_output([toolkit.nvcc, "--list-gpu-code"], text=True).split()
+    known = _known_architectures(toolkit)
     fit = (_architecture(card) for card in sorted(set(cards)) if card >= _OLDEST_CAPABILITY)
     own = [name for name in fit if name in known]
     return dataclasses.replace(toolkit, architectures=own or ARCHITECTURES[:1])

@@ -232,10 +232,24 @@ def test_auto_passes_over_a_gpu_that_cannot_run_the_kernels(
         uses_kernels()
 
 
-def test_only_a_card_that_compiles_ptx_needs_the_toolkits_minor_version(with_gpu, monkeypatch):
-    pretend_build(monkeypatch, ["sm_80", "sm_90"], [13, 1])
+@pytest.mark.parametrize(
+    ("built", "has_code", "compiles_ptx"),
+    [
+        (["sm_80", "sm_90"], (8, 6), (12, 0)),
+        (["sm_89"], (8, 9), (8, 6)),
+        (["sm_120"], (12, 1), (9, 0)),
+    ],
+)
+def test_only_a_card_that_compiles_ptx_needs_the_toolkits_minor_version(
+    built, has_code, compiles_ptx, with_gpu, monkeypatch
+):
+    pretend_cards(monkeypatch, compiles_ptx)
+    pretend_build(monkeypatch, built, [13, 0])
     assert uses_kernels()
-    pretend_cards(monkeypatch, (12, 0))
+    pretend_cards(monkeypatch, has_code)
+    pretend_build(monkeypatch, built, [13, 1])
+    assert uses_kernels()
+    pretend_cards(monkeypatch, compiles_ptx)
     with pytest.warns(UserWarning, match=r"the driver runs only CUDA 13\.0"):
         assert not uses_kernels()
 
@@ -356,7 +370,7 @@ def test_build_info():
     info = tf_fused.build_info()
     assert info["tensorflow"].split(".")[:2] == tf.__version__.split(".")[:2]
     assert info["isa"] in info["available_isas"]
-    assert info["cuda"] in ([], ["sm_80", "sm_90"])
+    assert all(re.fullmatch(r"sm_\d{2,3}", name) for name in info["cuda"])
     assert (info["cuda_version"] is None) == (not info["cuda"])
 
 

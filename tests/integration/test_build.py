@@ -10,6 +10,12 @@ import checks
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _without_the_users_build_settings(monkeypatch):
+    for name in ("TF_FUSED_CUDA", "TF_FUSED_CUDA_ARCHS", "CUDA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+
+
 def ask_backend(expression, python=sys.executable, **environment):
     imports = "from build_support import cuda, native, tensorflow_installation as t"
     done = checks.run_python("-c", f"{imports}; print({expression})", python=python, **environment)
@@ -68,12 +74,12 @@ def on_machine(expression, cards=(), has_packages=False):
     )
 
 
-def toolkit_with(folder, release, compiles=True):
+def toolkit_with(folder, release, compiles=True, knows="sm_75 sm_80 sm_86 sm_90"):
     """An nvcc that only says what it is."""
     nvcc = folder / "bin/nvcc"
     nvcc.parent.mkdir(parents=True)
     nvcc.write_text(
-        f"#!/bin/sh\necho 'release {release} sm_75 sm_80 sm_86 sm_90'\n"
+        f"#!/bin/sh\necho 'release {release} {knows}'\n"
         f"echo 'unsupported GNU version' >&2\nexit {int(not compiles)}\n"
     )
     nvcc.chmod(0o755)
@@ -134,6 +140,56 @@ def test_cuda_12_is_preferred(tmp_path):
     ]
     expression = f"setattr(cuda, '_candidates', lambda: {found}) or {FIND_TOOLKIT}.version"
     assert ask_backend(expression, TF_FUSED_CUDA="1") == "(12, 9)"
+
+
+@pytest.mark.parametrize(
+    ("listed", "code"),
+    [
+        ("80,89,90", "sm_80,sm_89,sm_90"),
+        (" 120, 9.0;sm_89  90,12.0,", "sm_89,sm_90,sm_120"),
+        # A blank list is no list, so the visible card decides.
+        (" ", "sm_86"),
+    ],
+)
+def test_the_listed_architectures_are_built_whatever_the_card(listed, code, tmp_path):
+    home = toolkit_with(tmp_path, "12.9", knows="sm_80 sm_86 sm_89 sm_90 sm_120")
+    expression = on_machine(f"{FIND_TOOLKIT}.command(['g++'], [], False)", [(8, 6)])
+    answer = ask_backend(expression, CUDA_HOME=home, TF_FUSED_CUDA_ARCHS=listed)
+    assert f"'-gencode=arch=compute_80,code=[{code},compute_80]'" in answer
+
+
+@pytest.mark.parametrize(
+    ("listed", "message"),
+    [
+        ("80,ampere", "holds 'ampere', which is no compute capability"),
+        ("8", "holds '8', which is no compute capability"),
+        ("sm_90a", "holds 'sm_90a', which is no compute capability"),
+        (",", "holds ',', which is no compute capability"),
+        ("7.5,80", "holds '7.5', but the CUDA kernels need sm_80 or later"),
+        ("80,89,120", "(CUDA 12.4) does not know sm_89, sm_120, only sm_75, sm_80, sm_86, sm_90"),
+    ],
+)
+def test_a_bad_list_of_architectures_is_explained(listed, message, tmp_path):
+    home = toolkit_with(tmp_path, "12.4")
+    answer = ask_backend(FIND_TOOLKIT, CUDA_HOME=home, TF_FUSED_CUDA_ARCHS=listed)
+    assert message in answer and "TF_FUSED_CUDA_ARCHS" in answer and "Traceback" not in answer
+
+
+def test_a_list_of_architectures_demands_cuda_unless_it_is_switched_off(tmp_path):
+    settings = {"CUDA_HOME": str(tmp_path), "TF_FUSED_CUDA_ARCHS": "80"}
+    expression = on_machine(FIND_TOOLKIT, cards=None)
+    assert "name its folder in CUDA_HOME" in ask_backend(expression, **settings)
+    assert ask_backend(expression, **settings, TF_FUSED_CUDA="0") == "None"
+
+
+@pytest.mark.parametrize(("listed", "version"), [("90", "(12, 4)"), ("90,120", "(13, 0)")])
+def test_cuda_12_gives_way_to_a_toolkit_that_knows_the_list(listed, version, tmp_path):
+    found = [
+        toolkit_with(tmp_path / release, release, knows=knows) + "/bin/nvcc"
+        for release, knows in (("13.0", "sm_90 sm_120"), ("12.4", "sm_90"))
+    ]
+    expression = f"setattr(cuda, '_candidates', lambda: {found}) or {FIND_TOOLKIT}.version"
+    assert ask_backend(expression, TF_FUSED_CUDA_ARCHS=listed).startswith(version)
 
 
 def test_steps_run_in_order_without_ninja(tmp_path):
