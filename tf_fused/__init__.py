@@ -1,15 +1,15 @@
 """Fused C++ ops for TensorFlow, with gradients."""
 
 # First, because it explains a missing or mismatched build before anything trips over one.
-from tf_fused._library import build_info
+from tf_fused.base._library import build_info
 
 # isort: split
 from tf_fused import reference
-from tf_fused._backend import backend
-from tf_fused._block_layout import BlockLayout
-from tf_fused._explain import explain
+from tf_fused.dispatch._backend import backend
 from tf_fused.frontends import fuse, fusion_report
 from tf_fused.ops import _protein  # noqa: F401 (a loaded model needs its gradients)
+from tf_fused.ops._block_layout import BlockLayout
+from tf_fused.ops._explain import explain
 from tf_fused.ops.additive_scores import additive_scores
 from tf_fused.ops.attention import attention
 from tf_fused.ops.block_einsum import block_einsum

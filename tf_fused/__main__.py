@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fused
-from tf_fused._first_use import TOLERANCES
+from tf_fused.dispatch._first_use import TOLERANCES
 
 _Shapes = list[tuple[int, ...]]
 

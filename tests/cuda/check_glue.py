@@ -11,7 +11,7 @@ import tensorflow as tf
 from stand_in import ATTENTION, assert_right, launches, our_launches, runner
 
 import tf_fused
-from tf_fused import _first_use
+from tf_fused.dispatch import _first_use
 
 # The protein layers have no GPU kernels, and stock ops finish the log-sum-exp.
 LEFT_OUT = ("triangle_outgoing", "outer_product_mean", "attention_by_position")

@@ -7,7 +7,7 @@ import checks
 import op_table
 import tensorflow as tf
 
-from tf_fused import _backend, _first_use
+from tf_fused.dispatch import _backend, _first_use
 
 _take_launches = ctypes.CDLL("libcuda.so.1").TakeLaunches
 _take_launches.restype = ctypes.c_char_p

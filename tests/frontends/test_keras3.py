@@ -111,7 +111,7 @@ def test_fit_evaluate_and_predict_use_the_kernels_although_they_ran_before(monke
     for run in runs:
         run()
     tf_fused.fuse(model)
-    raw_ops, calls = tf_fused._library.raw_ops, []
+    raw_ops, calls = tf_fused.base._library.raw_ops, []
     kernel = raw_ops.tf_fused_attention
     monkeypatch.setattr(raw_ops, "tf_fused_attention", lambda **x: calls.append(1) or kernel(**x))
     for run in runs:

@@ -14,7 +14,8 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import tf_fused
-from tf_fused import _backend, _first_use, _gpu, _library
+from tf_fused.base import _library
+from tf_fused.dispatch import _backend, _first_use, _gpu
 
 
 @pytest.fixture

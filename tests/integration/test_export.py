@@ -15,7 +15,7 @@ from tensorflow.core.framework import op_def_pb2
 from tensorflow.python.framework import op_def_registry
 
 import tf_fused
-from tf_fused._library import raw_ops
+from tf_fused.base._library import raw_ops
 
 OPS = {name for name in dir(raw_ops) if name.startswith("TfFused")}
 CASE_COUNT = len(op_table.ONE_OF_EACH)

@@ -31,4 +31,4 @@ def test_there_is_no_import_circle():
     files = {name_of(file): file for file in sources if file.suffix in (".py", ".pyi")}
     graph = {name: set(imports_of(file, files)) & files.keys() for name, file in files.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("tf_fused._arguments") < order.index("tf_fused._block_layout")
+    assert order.index("tf_fused.base._arguments") < order.index("tf_fused.ops._block_layout")

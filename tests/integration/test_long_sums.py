@@ -16,7 +16,8 @@ import pytest
 import tensorflow as tf
 
 import tf_fused
-from tf_fused import _arguments, layers
+from tf_fused import layers
+from tf_fused.base import _arguments
 from tf_fused.reference._einsum import contract
 from tf_fused.reference._qkv_projection import project
 

@@ -9,8 +9,8 @@ import routes
 import tensorflow as tf
 
 import tf_fused
-from tf_fused._hiding import Hiding
-from tf_fused._library import raw_ops
+from tf_fused.base._hiding import Hiding
+from tf_fused.base._library import raw_ops
 from tf_fused.ops.attention import attention_with_hiding
 
 EXACT = "attention: rows that weigh hidden or faint keys"

@@ -15,7 +15,7 @@ from tf_fused import (
     qkv_projection,
     scaled_index_add,
 )
-from tf_fused._library import raw_ops
+from tf_fused.base._library import raw_ops
 
 Q = (2, 3, 4, 8)
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from checks import assert_exact
 
 import tf_fused
-from tf_fused._library import raw_ops
+from tf_fused.base._library import raw_ops
 
 # The layout's labels are always r and c.
 MATRIX_PRODUCTS = [

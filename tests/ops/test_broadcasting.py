@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import tf_fused
-from tf_fused import _broadcasting
-from tf_fused._shapes import sizes_of
+from tf_fused.base import _broadcasting
+from tf_fused.base._shapes import sizes_of
 
 ROWS = 1024
 FUNCTIONS = {

@@ -17,7 +17,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fused
-from tf_fused._library import raw_ops
+from tf_fused.base._library import raw_ops
 
 EFFORT = int(os.environ.get("TF_FUSED_FUZZ_EFFORT", "1"))
 NAMES = [name for name in dir(raw_ops) if name.startswith("tf_fused_") and "fallback" not in name]

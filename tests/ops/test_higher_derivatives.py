@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fused
-from tf_fused._library import raw_ops
+from tf_fused.base._library import raw_ops
 
 MODES = {
     "eager": lambda function: function,

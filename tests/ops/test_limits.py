@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fused
-from tf_fused._library import raw_ops
+from tf_fused.base._library import raw_ops
 
 ONE = tf.ones([1, 1, 1])
 NO_BLOCKS = tf_fused.BlockLayout([[False]], 1 << 23)

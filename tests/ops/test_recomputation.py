@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import tf_fused
-from tf_fused._library import raw_ops
-from tf_fused._recomputation import is_recomputing
+from tf_fused.base._library import raw_ops
+from tf_fused.base._recomputation import is_recomputing
 
 X, VALUE = (checks.random_tensor((4, 12, 2, 8), tf.float32, seed) for seed in range(2))
 MODES = {

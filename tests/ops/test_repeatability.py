@@ -6,7 +6,8 @@ import op_table
 import pytest
 import tensorflow as tf
 
-from tf_fused import _core, _library
+from tf_fused import _core
+from tf_fused.base import _library
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ import row_makers
 import tensorflow as tf
 
 import tf_fused
-from tf_fused._conversion import accumulator_of
-from tf_fused._hiding import Hiding
+from tf_fused.base._conversion import accumulator_of
+from tf_fused.base._hiding import Hiding
 from tf_fused.ops import _protein
 from tf_fused.ops.attention import attention_with_hiding
 

@@ -68,7 +68,7 @@ TERM_NAMES = ("biases", "relative_bias", "sinks", "hidden_biases")
 
 
 class Hiding(NamedTuple):
-    """As `tf_fused._hiding.Hiding`, but the biases are shapes."""
+    """As `tf_fused.base._hiding.Hiding`, but the biases are shapes."""
 
     biases: tuple = ()
     # Added to the first of them, and where `faint` is True to the first ordinary bias.

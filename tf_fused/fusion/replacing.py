@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused._recomputation import settled
+from tf_fused.base._recomputation import settled
 from tf_fused.fusion.analysis.facts import Facts
 from tf_fused.fusion.analysis.operations import REARRANGEMENTS, SHAPE_READERS, Unfusable, require
 from tf_fused.fusion.analysis.size import Size, values

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_fused._recomputation import is_recomputing
+from tf_fused.base._recomputation import is_recomputing
 from tf_fused.fusion import replacing
 from tf_fused.fusion.analysis.constants import Constants
 from tf_fused.fusion.analysis.facts import Facts

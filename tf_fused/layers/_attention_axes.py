@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused._broadcasting import is_half, with_gradient_for
-from tf_fused._shapes import Size, sizes_of
+from tf_fused.base._broadcasting import is_half, with_gradient_for
+from tf_fused.base._shapes import Size, sizes_of
 from tf_fused.layers._tensors import share_batch
 from tf_fused.ops.attention import attention_with_hiding
 

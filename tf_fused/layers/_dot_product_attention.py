@@ -11,13 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_fused import _broadcasting
-from tf_fused._attention_arguments import query_and_key_ids
-from tf_fused._backend import attention_falls_back
-from tf_fused._conversion import accumulator_of
-from tf_fused._hiding import Hiding
-from tf_fused._recomputation import seed_for_both_passes
-from tf_fused._shapes import sizes_of, widened, with_sizes
+from tf_fused.base import _broadcasting
+from tf_fused.base._attention_arguments import query_and_key_ids
+from tf_fused.base._conversion import accumulator_of
+from tf_fused.base._hiding import Hiding
+from tf_fused.base._recomputation import seed_for_both_passes
+from tf_fused.base._shapes import sizes_of, widened, with_sizes
+from tf_fused.dispatch._backend import attention_falls_back
 from tf_fused.layers._attention_axes import attend_over
 from tf_fused.layers._stand_in import StandIn
 from tf_fused.layers._tensors import cast_inputs, masked_softmax, share_batch, to_biases

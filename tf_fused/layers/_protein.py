@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fused._conversion import accumulator_of
-from tf_fused._shapes import expand, sizes_of
+from tf_fused.base._conversion import accumulator_of
+from tf_fused.base._shapes import expand, sizes_of
 from tf_fused.layers._masks import get_keras_mask
 
 

@@ -7,12 +7,12 @@ from typing import ClassVar
 import keras
 import tensorflow as tf
 
-from tf_fused._backend import is_native, is_reference, runs_on_cpu
-from tf_fused._private import (
+from tf_fused.base._private import (
     is_tracing_for_xla,
     is_tracing_outermost_for_xla,
     may_be_differentiated_twice,
 )
+from tf_fused.dispatch._backend import is_native, is_reference, runs_on_cpu
 from tf_fused.fusion.analysis.origins import have_given_shapes
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused._broadcasting import broadcast, is_half, with_gradient_for
-from tf_fused._conversion import accumulator_of, to_tensor
-from tf_fused._shapes import Size, sizes_of
+from tf_fused.base._broadcasting import broadcast, is_half, with_gradient_for
+from tf_fused.base._conversion import accumulator_of, to_tensor
+from tf_fused.base._shapes import Size, sizes_of
 from tf_fused.layers._masks import get_keras_mask, set_keras_mask
 
 

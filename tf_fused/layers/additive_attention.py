@@ -5,7 +5,7 @@ from __future__ import annotations
 import keras
 import tensorflow as tf
 
-from tf_fused._shapes import sizes_of
+from tf_fused.base._shapes import sizes_of
 from tf_fused.layers._stand_in import StandIn
 from tf_fused.layers._tensors import share_batch, with_batch
 from tf_fused.ops.additive_scores import additive_scores

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fused import _conversion as convert
+from tf_fused.base import _conversion as convert
 from tf_fused.layers._masks import get_keras_mask
 from tf_fused.layers._tensors import masked_softmax
 from tf_fused.ops.additive_scores import additive_scores

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fused import _broadcasting
-from tf_fused import _conversion as convert
-from tf_fused._block_layout import BlockLayout
+from tf_fused.base import _broadcasting
+from tf_fused.base import _conversion as convert
+from tf_fused.ops._block_layout import BlockLayout
 from tf_fused.ops.block_einsum import block_einsum
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fused import _broadcasting
-from tf_fused import _conversion as convert
+from tf_fused.base import _broadcasting
+from tf_fused.base import _conversion as convert
 from tf_fused.layers._masks import get_keras_mask
 from tf_fused.layers._protein import checked_mask
 from tf_fused.layers._tensors import to_biases

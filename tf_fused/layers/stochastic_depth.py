@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fused import _broadcasting
-from tf_fused import _conversion as convert
-from tf_fused._recomputation import seed_for_both_passes
-from tf_fused._shapes import sizes_of
+from tf_fused.base import _broadcasting
+from tf_fused.base import _conversion as convert
+from tf_fused.base._recomputation import seed_for_both_passes
+from tf_fused.base._shapes import sizes_of
 from tf_fused.layers._masks import set_keras_mask
 from tf_fused.ops.index_select_cat import index_select_cat
 from tf_fused.ops.scaled_index_add import scaled_index_add

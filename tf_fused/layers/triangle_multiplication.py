@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fused import _conversion as convert
+from tf_fused.base import _conversion as convert
 from tf_fused.layers._protein import NormedProjections
 from tf_fused.ops._protein import triangle_multiplication
 

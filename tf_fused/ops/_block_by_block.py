@@ -7,10 +7,10 @@ import string
 import numpy as np
 import tensorflow as tf
 
-from tf_fused._arguments import Arguments
-from tf_fused._block_pattern import BlockPattern
-from tf_fused._library import raw_ops
-from tf_fused._shapes import as_shape, sizes_of, widened, with_sizes
+from tf_fused.base._arguments import Arguments
+from tf_fused.base._block_pattern import BlockPattern
+from tf_fused.base._library import raw_ops
+from tf_fused.base._shapes import as_shape, sizes_of, widened, with_sizes
 
 # The result's position after the two operands, in the terms and in the attribute `packed`.
 RESULT = 2

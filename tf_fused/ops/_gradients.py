@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_fused._backend import off_an_unfit_gpu
-from tf_fused._private import definition_of
+from tf_fused.base._private import definition_of
+from tf_fused.dispatch._backend import off_an_unfit_gpu
 
 # A gradient or None for each input of an op.
 Gradients: TypeAlias = list[tf.Tensor | None]

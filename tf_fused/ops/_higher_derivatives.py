@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused._private import definition_of
+from tf_fused.base._private import definition_of
 from tf_fused.ops._gradients import Gradients, attributes_of, in_input_order, named_inputs
 
 

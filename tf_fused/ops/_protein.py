@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused._backend import is_reference, runs_on_cpu
-from tf_fused._library import raw_ops
+from tf_fused.base._library import raw_ops
+from tf_fused.dispatch._backend import is_reference, runs_on_cpu
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of, named_inputs
 from tf_fused.ops.einsum import einsum

@@ -12,9 +12,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.parallel_for import pfor
 
-from tf_fused._broadcasting import is_half, with_gradient_for
-from tf_fused._library import raw_ops
-from tf_fused._shapes import widened
+from tf_fused.base._broadcasting import is_half, with_gradient_for
+from tf_fused.base._library import raw_ops
+from tf_fused.base._shapes import widened
 
 
 def _reader(x: tf.Tensor, stacked: bool) -> Callable[[tf.Tensor], tf.Tensor]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_fused._equations import spell_out
+from tf_fused.base._equations import spell_out
 
 # Matrix units work on tiles of about this size, and gain nothing on less.
 _TILE = 32

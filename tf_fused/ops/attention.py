@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused import _attention_arguments, _recomputation
-from tf_fused._backend import stock_attention_wins, uses_native_kernels
-from tf_fused._conversion import TensorLike, accumulator_of, to_floats
-from tf_fused._hiding import Hiding
-from tf_fused._library import raw_ops
-from tf_fused._private import unconverted
+from tf_fused.base import _attention_arguments, _recomputation
+from tf_fused.base._conversion import TensorLike, accumulator_of, to_floats
+from tf_fused.base._hiding import Hiding
+from tf_fused.base._library import raw_ops
+from tf_fused.base._private import unconverted
+from tf_fused.dispatch._backend import stock_attention_wins, uses_native_kernels
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_fused import _arguments, reference
-from tf_fused._backend import uses_native_kernels
-from tf_fused._block_pattern import BlockPattern
-from tf_fused._broadcasting import broadcast
-from tf_fused._conversion import TensorLike
-from tf_fused._equations import spell_out
-from tf_fused._library import raw_ops
-from tf_fused._private import unconverted
-from tf_fused._shapes import check, sizes_of
+from tf_fused import reference
+from tf_fused.base import _arguments
+from tf_fused.base._block_pattern import BlockPattern
+from tf_fused.base._broadcasting import broadcast
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._equations import spell_out
+from tf_fused.base._library import raw_ops
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import check, sizes_of
+from tf_fused.dispatch._backend import uses_native_kernels
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._block_by_block import RESULT, block_by_block
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of

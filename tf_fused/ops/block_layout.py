@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_fused import _arguments
-from tf_fused._block_pattern import BlockPattern
-from tf_fused._conversion import TensorLike
-from tf_fused._library import raw_ops
-from tf_fused._shapes import widened
+from tf_fused.base import _arguments
+from tf_fused.base._block_pattern import BlockPattern
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._library import raw_ops
+from tf_fused.base._shapes import widened
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,

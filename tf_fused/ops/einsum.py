@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_fused import _arguments, reference
-from tf_fused._backend import is_native, runs_on_gpu, uses_native_kernels, vendor_library_wins
-from tf_fused._conversion import TensorLike
-from tf_fused._equations import only_copies, plan_pairs, spell_out
-from tf_fused._library import raw_ops
-from tf_fused._private import unconverted
-from tf_fused._shapes import failing_like_a_kernel
+from tf_fused import reference
+from tf_fused.base import _arguments
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._equations import only_copies, plan_pairs, spell_out
+from tf_fused.base._library import raw_ops
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import failing_like_a_kernel
+from tf_fused.dispatch._backend import (
+    is_native,
+    runs_on_gpu,
+    uses_native_kernels,
+    vendor_library_wins,
+)
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
 from tf_fused.ops._vendor import as_dense_product, holds_a_dense_product

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused import _arguments, reference
-from tf_fused._backend import uses_native_kernels
-from tf_fused._conversion import TensorLike
-from tf_fused._library import raw_ops
-from tf_fused._private import unconverted
+from tf_fused import reference
+from tf_fused.base import _arguments
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._library import raw_ops
+from tf_fused.base._private import unconverted
+from tf_fused.dispatch._backend import uses_native_kernels
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,

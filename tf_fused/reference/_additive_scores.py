@@ -2,10 +2,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_fused import _arguments
-from tf_fused._conversion import TensorLike
-from tf_fused._private import unconverted
-from tf_fused._shapes import check, sizes_of, widened, with_sizes
+from tf_fused.base import _arguments
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import check, sizes_of, widened, with_sizes
 
 
 @unconverted

@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused import _attention_arguments
-from tf_fused._arguments import Arguments
-from tf_fused._conversion import TensorLike
-from tf_fused._hiding import Hiding
-from tf_fused._private import unconverted
-from tf_fused._shapes import (
+from tf_fused.base import _attention_arguments
+from tf_fused.base._arguments import Arguments
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._hiding import Hiding
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import (
     Size,
     as_shape,
     check,

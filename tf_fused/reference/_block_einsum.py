@@ -2,11 +2,11 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_fused import _arguments
-from tf_fused._block_pattern import BlockPattern
-from tf_fused._conversion import TensorLike
-from tf_fused._private import unconverted
-from tf_fused._shapes import check
+from tf_fused.base import _arguments
+from tf_fused.base._block_pattern import BlockPattern
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import check
 from tf_fused.reference._block_layout import pack, unpack
 from tf_fused.reference._einsum import einsum
 

@@ -7,10 +7,10 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tf_fused import _arguments
-from tf_fused._block_pattern import BlockPattern
-from tf_fused._conversion import TensorLike
-from tf_fused._shapes import Size, as_shape, check, sizes_of, widened, with_sizes
+from tf_fused.base import _arguments
+from tf_fused.base._block_pattern import BlockPattern
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._shapes import Size, as_shape, check, sizes_of, widened, with_sizes
 
 
 def pack(layout: BlockPattern, dense: TensorLike, name: str | None = None) -> tf.Tensor:

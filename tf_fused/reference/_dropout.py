@@ -6,7 +6,7 @@ import math
 
 import tensorflow as tf
 
-from tf_fused._shapes import Size, as_shape
+from tf_fused.base._shapes import Size, as_shape
 
 _GOLDEN_RATIO = 0x9E3779B9
 

@@ -4,12 +4,12 @@ import math
 
 import tensorflow as tf
 
-from tf_fused import _arguments
-from tf_fused._broadcasting import broadcast, is_half
-from tf_fused._conversion import TensorLike
-from tf_fused._equations import only_copies, spell_out
-from tf_fused._private import unconverted
-from tf_fused._shapes import (
+from tf_fused.base import _arguments
+from tf_fused.base._broadcasting import broadcast, is_half
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._equations import only_copies, spell_out
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import (
     Size,
     as_shape,
     check_size,

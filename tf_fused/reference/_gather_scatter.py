@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused import _arguments
-from tf_fused._conversion import TensorLike
-from tf_fused._private import unconverted
-from tf_fused._shapes import Size, as_shape, check, sizes_of, widened, with_sizes
+from tf_fused.base import _arguments
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import Size, as_shape, check, sizes_of, widened, with_sizes
 
 
 def _checked_index(name: str, index: tf.Tensor, rows: Size) -> tf.Tensor:

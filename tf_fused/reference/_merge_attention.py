@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused import _conversion as convert
-from tf_fused._conversion import TensorLike
-from tf_fused._private import unconverted
-from tf_fused._shapes import Size, failing_like_a_kernel, sizes_of, widened, with_sizes
+from tf_fused.base import _conversion as convert
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import Size, failing_like_a_kernel, sizes_of, widened, with_sizes
 
 
 @unconverted

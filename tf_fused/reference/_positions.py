@@ -6,9 +6,9 @@ import math
 
 import tensorflow as tf
 
-from tf_fused._arguments import Arguments
-from tf_fused._attention_arguments import UNBOUNDED
-from tf_fused._shapes import Size, as_shape, expand, sizes_of, with_sizes
+from tf_fused.base._arguments import Arguments
+from tf_fused.base._attention_arguments import UNBOUNDED
+from tf_fused.base._shapes import Size, as_shape, expand, sizes_of, with_sizes
 
 _LARGEST = tf.int64.max
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tf_fused._shapes import as_shape, check, sizes_of, widened, with_sizes
+from tf_fused.base._shapes import as_shape, check, sizes_of, widened, with_sizes
 from tf_fused.reference._einsum import einsum as stock_einsum
 
 _Einsum: TypeAlias = Callable[..., tf.Tensor]

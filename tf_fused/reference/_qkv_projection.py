@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused import _arguments, _broadcasting
-from tf_fused._arguments import Arguments
-from tf_fused._conversion import TensorLike, accumulator_of, to_flag
-from tf_fused._private import unconverted
-from tf_fused._shapes import as_shape, check, sizes_of, with_sizes
+from tf_fused.base import _arguments, _broadcasting
+from tf_fused.base._arguments import Arguments
+from tf_fused.base._conversion import TensorLike, accumulator_of, to_flag
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import as_shape, check, sizes_of, with_sizes
 
 
 @unconverted

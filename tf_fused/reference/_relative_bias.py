@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from tf_fused import _conversion as convert
-from tf_fused._conversion import TensorLike
-from tf_fused._private import unconverted
-from tf_fused._shapes import widened
+from tf_fused.base import _conversion as convert
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import widened
 
 _MOST_DISTANCE = 2**24
 _MOST_HEADS = 2**12

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused._conversion import accumulator_of
-from tf_fused._hiding import Hiding
+from tf_fused.base._conversion import accumulator_of
+from tf_fused.base._hiding import Hiding
 from tf_fused.fusion.patterns.attention.hiding import FAINT, Visibility
 
 # More than a sum of products can gain by rounding.

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused._conversion import accumulator_of
+from tf_fused.base._conversion import accumulator_of
 from tf_fused.fusion.analysis.arranging import arrange
 from tf_fused.fusion.analysis.axes import Axis, View
 from tf_fused.fusion.patterns.attention.bands import Band

@@ -7,8 +7,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused._backend import grappler_lowers_precision, stock_attention_wins, uses_native_kernels
-from tf_fused._gpu import MAX_GPU_HEAD_SIZE
+from tf_fused.dispatch._backend import (
+    grappler_lowers_precision,
+    stock_attention_wins,
+    uses_native_kernels,
+)
+from tf_fused.dispatch._gpu import MAX_GPU_HEAD_SIZE
 from tf_fused.fusion.analysis.axes import Atoms, Axis, View
 from tf_fused.fusion.analysis.operations import ADDITIONS, PRODUCTS, require
 from tf_fused.fusion.analysis.size import ONE

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused._backend import uses_native_kernels
-from tf_fused._block_pattern import BlockPattern
-from tf_fused._conversion import TensorLike
-from tf_fused._private import unconverted
+from tf_fused.base._block_pattern import BlockPattern
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._private import unconverted
+from tf_fused.dispatch._backend import uses_native_kernels
 from tf_fused.ops import block_layout as native
 from tf_fused.reference import _block_layout as reference
 

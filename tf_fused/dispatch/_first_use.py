@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused import _arguments, _private, reference
-from tf_fused._block_pattern import BlockPattern
-from tf_fused._library import raw_ops
+from tf_fused import reference
+from tf_fused.base import _arguments, _private
+from tf_fused.base._block_pattern import BlockPattern
+from tf_fused.base._library import raw_ops
 from tf_fused.reference import _block_layout as reference_layout
 
 # Of the largest value in each tensor: a few roundings of the type.

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from tf_fused import _core
-from tf_fused._conversion import to_text
-from tf_fused._equations import only_copies, plan_pairs, spell_out
+from tf_fused.base._conversion import to_text
+from tf_fused.base._equations import only_copies, plan_pairs, spell_out
 
 
 class Explanation(str):

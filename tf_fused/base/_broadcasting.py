@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_fused._private import unconverted
-from tf_fused._shapes import Size, expand, widened
+from tf_fused.base._private import unconverted
+from tf_fused.base._shapes import Size, expand, widened
 
 _WithGradient: TypeAlias = tuple[tf.Tensor, Callable[..., Any]]
 

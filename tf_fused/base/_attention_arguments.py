@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused import _conversion as convert
-from tf_fused._arguments import Arguments
-from tf_fused._conversion import TensorLike
-from tf_fused._hiding import Hiding
-from tf_fused._recomputation import given_seed_for_both_passes, seed_for_both_passes
-from tf_fused._seed_slots import random_seed
+from tf_fused.base import _conversion as convert
+from tf_fused.base._arguments import Arguments
+from tf_fused.base._conversion import TensorLike
+from tf_fused.base._hiding import Hiding
+from tf_fused.base._recomputation import given_seed_for_both_passes, seed_for_both_passes
+from tf_fused.base._seed_slots import random_seed
 
 UNBOUNDED = -1
 

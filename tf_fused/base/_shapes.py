@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tf_fused import _core
-from tf_fused._arguments import Arguments
-from tf_fused._conversion import accumulator_of
+from tf_fused.base._arguments import Arguments
+from tf_fused.base._conversion import accumulator_of
 
 # A Python int if it is known while tracing, and otherwise a scalar, by default int64.
 Size: TypeAlias = Any

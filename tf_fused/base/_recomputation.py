@@ -11,10 +11,10 @@ from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
-from tf_fused import _call_stack
-from tf_fused._call_stack import Function, Pass, Scope, VectorizedBody
-from tf_fused._private import unconverted
-from tf_fused._seed_slots import EMPTY, Draw, add_slot, fill_slots_with
+from tf_fused.base import _call_stack
+from tf_fused.base._call_stack import Function, Pass, Scope, VectorizedBody
+from tf_fused.base._private import unconverted
+from tf_fused.base._seed_slots import EMPTY, Draw, add_slot, fill_slots_with
 
 # Names Keras's trace for shapes, which a layer that is not yet built runs in the first pass alone.
 _SCRATCH_GRAPH = "scratch_graph"

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_fused import _first_use
-from tf_fused._conversion import FLOAT_TYPES, TensorLike, is_plain_data
 from tf_fused._core import MAX_GPU_HEAD_SIZE
-from tf_fused._library import build_info
+from tf_fused.base._conversion import FLOAT_TYPES, TensorLike, is_plain_data
+from tf_fused.base._library import build_info
+from tf_fused.dispatch import _first_use
 
 _OLDEST_CAPABILITY = (8, 0)
 

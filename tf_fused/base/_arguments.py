@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_fused import _conversion as convert
-from tf_fused._block_pattern import BlockPattern
-from tf_fused._conversion import TensorLike
+from tf_fused.base import _conversion as convert
+from tf_fused.base._block_pattern import BlockPattern
+from tf_fused.base._conversion import TensorLike
 
 # By name. An optional input is a list of at most one tensor.
 Arguments: TypeAlias = dict[str, Any]

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 
 def _read_build_record() -> tuple[str, dict[str, Any]]:
-    record = Path(__file__).with_name("_build.json")
+    record = Path(__file__).parents[1] / "_build.json"
     library = importlib.util.find_spec("tf_fused._op_library")
     if not (record.exists() and library and library.origin):
         raise ImportError(

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused import _conversion as convert
-from tf_fused._conversion import TensorLike
+from tf_fused.base import _conversion as convert
+from tf_fused.base._conversion import TensorLike
 
 
 class BlockPattern:

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tf_fused import _first_use, _gpu, _private
-from tf_fused._conversion import TensorLike
+from tf_fused.base import _private
+from tf_fused.base._conversion import TensorLike
+from tf_fused.dispatch import _first_use, _gpu
 
 _NAMES = ("auto", "native", "reference")
 _VARIABLE = "TF_FUSED_BACKEND"

@@ -1,0 +1,1 @@
+"""What every other folder rests on: the compiled library, arguments, shapes and equations."""

@@ -1,0 +1,1 @@
+"""Decides whether a call runs a kernel of this package or stock TensorFlow."""
