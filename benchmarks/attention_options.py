@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 from absl import app, flags
 from contenders import finished, with_gradients
-from measure import median_seconds, timer_of, with_peak_megabytes
+from measure import median_seconds, timer_of
 
 import tf_fused
+from tf_fused.self_check.memory import with_peak_megabytes
 
 _LENGTH = flags.DEFINE_integer("length", 4096, "L of [1, L, 4, 64].", lower_bound=1)
 _LONG = flags.DEFINE_list("long", "16384,163840", "More lengths, for the window alone.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import math
 import statistics
@@ -21,6 +20,8 @@ import tensorflow as tf
 from jobs import Cost, Input
 from report import Row
 from workload import Workload
+
+from tf_fused.self_check.memory import kilobytes, with_peak_megabytes
 
 # A contender, and "forward", "both" or the name of one gradient.
 _Key = tuple[str, str]
@@ -81,40 +82,10 @@ def median_seconds(timers: Mapping[_Key, _Timer], rounds: int) -> dict[_Key, flo
     }
 
 
-def _kilobytes(path: str, field: str) -> int:
-    return int(Path(path).read_text().split(field)[1].split()[0])
-
-
-def with_peak_megabytes(call: Callable[[], list[Any]]) -> tuple[list[Any], float | None]:
-    """Also the most that TensorFlow's allocator held beyond the inputs."""
-    try:
-        tf.config.experimental.reset_memory_stats("CPU:0")
-    except ValueError:
-        return _with_resident_megabytes(call)
-    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-    results = call()
-    peak = tf.config.experimental.get_memory_info("CPU:0")["peak"]
-    return results, (peak - before) / 1e6 if peak > before else None
-
-
-def _with_resident_megabytes(call: Callable[[], list[Any]]) -> tuple[list[Any], float | None]:
-    """Without oneDNN, TensorFlow uses malloc and keeps no count. So this watches the process."""
-    # The first call also traces and compiles.
-    call()
-    try:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-    except (AttributeError, OSError):
-        return call(), None
-    before = _kilobytes("/proc/self/status", "VmRSS:")
-    results = call()
-    return results, (_kilobytes("/proc/self/status", "VmHWM:") - before) * 1024 / 1e6
-
-
 def _usable_bytes() -> int:
     """What is free, plus what this process holds and its allocators will reuse."""
-    free = _kilobytes("/proc/meminfo", "MemAvailable:")
-    usable = 1024 * (free + _kilobytes("/proc/self/status", "VmRSS:"))
+    free = kilobytes("/proc/meminfo", "MemAvailable:")
+    usable = 1024 * (free + kilobytes("/proc/self/status", "VmRSS:"))
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else ""
     return min(usable, int(text)) if text.isdigit() else usable
