@@ -5,7 +5,7 @@ from tf_fused.base._library import build_info
 
 # isort: split
 from tf_fused import reference
-from tf_fused.dispatch._backend import backend
+from tf_fused.dispatch import backend
 from tf_fused.frontends import fuse, fusion_report
 from tf_fused.ops import _protein  # noqa: F401 (a loaded model needs its gradients)
 from tf_fused.ops._block_layout import BlockLayout

@@ -11,7 +11,9 @@ import tensorflow as tf
 from stand_in import ATTENTION, assert_right, launches, our_launches, runner
 
 import tf_fused
-from tf_fused.dispatch import _first_use
+from tf_fused.base._library import raw_ops
+from tf_fused.dispatch import _first_use, _rules, _trials
+from tf_fused.dispatch._first_use import Variant
 
 # The protein layers have no GPU kernels, and stock ops finish the log-sum-exp.
 LEFT_OUT = ("triangle_outgoing", "outer_product_mean", "attention_by_position")
@@ -47,7 +49,8 @@ def test_every_op_and_its_gradient(case, mode, device, dtype):
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 def test_auto_places_a_call_on_the_first_card(mode):
-    assert _first_use.fault_of("attention", tf.float16) is None
+    # This first call runs the checks.
+    assert_right(ATTENTION, tf.float16, runner(None, mode))
     launches()
     assert_right(ATTENTION, tf.float16, runner(None, mode))
     assert [(x.name, x.device) for x in our_launches()] == [
@@ -120,26 +123,72 @@ def test_a_wide_head_whose_size_is_unknown_falls_back():
     assert not our_launches()
 
 
-@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32], ids=repr)
-@pytest.mark.parametrize("family", _first_use._TRIALS)
-def test_the_check_on_first_use_passes_on_both_cards(family, dtype):
-    assert _first_use.fault_of(family, dtype) is None
+TYPES = tf.float16, tf.bfloat16, tf.float32
+SIZES = _trials.HEAD_SIZES
+OTHER_OPS = [op for op in _rules.WITH_CUDA if op != "attention"]
+VARIANTS = [
+    *(Variant(op, dtype) for op in OTHER_OPS for dtype in TYPES),
+    *(Variant(op, tf.float16, under_xla=True) for op in OTHER_OPS),
+    *(Variant("attention", dtype, size) for dtype in TYPES for size in SIZES),
+    Variant("attention", tf.float16, 32, under_xla=True),
+    # Each option in each type. The head sizes take turns, since the emulator is slow.
+    *(
+        Variant("attention", dtype, SIZES[(i + j) % len(SIZES)], option)
+        for i, option in enumerate(_trials.ATTENTION_OPTIONS)
+        for j, dtype in enumerate(TYPES)
+    ),
+]
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_the_check_on_first_use_passes_on_both_cards(variant):
+    assert _first_use.fault_of_variant(variant) is None
     assert {x.device for x in our_launches()} == {"0", "1"}
-    assert _first_use.fault_of(family, dtype) is None
+    assert _first_use.fault_of_variant(variant) is None
     assert not launches()
+
+
+def attention_is_fused(head_size, jit_compile=False, **options):
+    function = tf.function(
+        lambda x: tf_fused.attention(x, x, x, **options), jit_compile=jit_compile, autograph=False
+    )
+    graph = function.get_concrete_function(tf.TensorSpec([5, 2, head_size], tf.float16)).graph
+    return any(op.type == "TfFusedAttention" for op in graph.get_operations())
+
+
+def test_a_fault_in_one_variant_is_found_and_spares_the_others(monkeypatch):
+    right = raw_ops.tf_fused_attention_grad
+
+    def gradient(**arguments):
+        is_wrong = arguments["key"].shape[-1] > 32 and arguments["seed"]
+        monkeypatch.setenv("TF_FUSED_WRONG_OP", "AttentionGrad" if is_wrong else "")
+        return right(**arguments)
+
+    monkeypatch.setattr(raw_ops, "tf_fused_attention_grad", gradient)
+    with pytest.warns(UserWarning, match=r"\(heads of up to 64, dropout\) failed a check on GPU:0"):
+        assert not attention_is_fused(48, dropout_rate=0.1)
+    assert attention_is_fused(48) and attention_is_fused(16, dropout_rate=0.1)
+
+
+def test_xlas_path_is_checked_when_it_is_first_used(monkeypatch):
+    assert attention_is_fused(16)
+    monkeypatch.setenv("TF_FUSED_WRONG_OP", "Attention")
+    with pytest.warns(UserWarning, match=r"under XLA\) failed a check on GPU:0"):
+        assert not attention_is_fused(16, jit_compile=True)
+    assert attention_is_fused(16)
 
 
 @pytest.mark.parametrize("wrong", ["Attention", "AttentionGrad"])
 def test_a_wrong_kernel_is_found_on_first_use_and_not_used(wrong, monkeypatch):
     monkeypatch.setenv("TF_FUSED_WRONG_OP", wrong)
     specs = [tf.TensorSpec(shape, tf.float16) for shape in ATTENTION.shapes]
-    with pytest.warns(UserWarning, match="kernels of attention failed a check on GPU:0") as caught:
+    with pytest.warns(UserWarning, match="of attention .* failed a check on GPU:0") as caught:
         traces = [
             tf.function(ATTENTION.fused, autograph=False).get_concrete_function(*specs)
             for _ in range(2)
         ]
     assert len(caught) == 1
-    assert [x.name for x in our_launches()] == ["Attention"] * 2 + ["AttentionGrad"] * 2
+    assert [x.name for x in our_launches()] == ["Attention", "AttentionGrad"]
     assert not any("TfFused" in op.type for x in traces for op in x.graph.get_operations())
 
 

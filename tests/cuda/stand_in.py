@@ -7,7 +7,7 @@ import checks
 import op_table
 import tensorflow as tf
 
-from tf_fused.dispatch import _backend, _first_use
+from tf_fused.dispatch import _choose, _first_use
 
 _take_launches = ctypes.CDLL("libcuda.so.1").TakeLaunches
 _take_launches.restype = ctypes.c_char_p
@@ -34,7 +34,7 @@ def our_launches():
 
 def start_afresh():
     _first_use._faults.clear()
-    _backend._warn_once.cache_clear()
+    _choose._warn_once.cache_clear()
     launches()
 
 

@@ -7,11 +7,11 @@ import checks
 import keras
 import layer_checks
 import numpy as np
+import pretend
 import pytest
 import tensorflow as tf
 from layer_checks import assert_close, random, random_mask, results_and_gradients, with_mask
 
-import tf_fused
 from tf_fused.layers import OuterProductMean, TriangleMultiplication
 
 STORED = checks.ROOT / "tests/data/protein_layers.keras"
@@ -80,7 +80,7 @@ def test_it_is_one_op_that_takes_unknown_sizes(kind):
 def test_on_a_gpu_it_is_made_of_einsums(kind, monkeypatch):
     layer, (x, mask) = built(kind), inputs_for(kind)
     expected = layer(x, mask)
-    monkeypatch.setattr(tf_fused.ops._protein, "runs_on_cpu", lambda: False)
+    pretend.gpu(monkeypatch)
     assert set(layer_checks.fused_ops(layer, x, mask)) == {"Einsum"}
     assert_close(layer(x, mask), expected)
 

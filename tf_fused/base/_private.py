@@ -14,8 +14,8 @@ from tensorflow.python.ops import control_flow_util, gradients_util
 from tensorflow.python.util import _pywrap_util_port
 
 
-def eager_device_type() -> str | None:
-    return context.context().device_spec.device_type
+def eager_device() -> tf.DeviceSpec:
+    return context.context().device_spec
 
 
 def eager_mode() -> contextlib.AbstractContextManager[None]:

@@ -1,29 +1,24 @@
-"""Whether the CUDA kernels can serve a call."""
+"""Whether this build's CUDA kernels can run on the visible cards."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
 
-import numpy as np
 import tensorflow as tf
 
-from tf_fused._core import MAX_GPU_HEAD_SIZE
-from tf_fused.base._conversion import FLOAT_TYPES, TensorLike, is_plain_data
 from tf_fused.base._library import build_info
-from tf_fused.dispatch import _first_use
 
 _OLDEST_CAPABILITY = (8, 0)
 
 
-def attracts(operands: Sequence[TensorLike]) -> bool:
+def attracts(dtype: tf.DType) -> bool:
     """Whether TensorFlow, left to itself, would place a native op on a GPU. It sees only types."""
-    return bool(build_info()["cuda"]) and _common_type(operands) != tf.float64
+    return bool(build_info()["cuda"]) and dtype != tf.float64
 
 
-def why_no_kernel(device_type: str, family: str, operands: Sequence[TensorLike]) -> str | None:
-    """None if there is one. Bad operands pass: the op's own checks have the better message."""
+def why_unfit(device_type: str) -> str | None:
+    """None if the build, the cards and the driver let kernels run on devices of this type."""
     info = build_info()
     if device_type != "GPU" or not info["cuda"]:
         return f"This build of tf_fused has no {device_type} kernels"
@@ -39,21 +34,7 @@ def why_no_kernel(device_type: str, family: str, operands: Sequence[TensorLike])
     if driver and driver < (built if compiles_ptx else built[:1]):
         ours, theirs = (".".join(map(str, version)) for version in (built, driver))
         return f"tf_fused was built with CUDA {ours}, and the driver runs only CUDA {theirs}"
-    if _common_type(operands) == tf.float64:
-        return "tf_fused has no GPU kernels for float64"
-    if any((size or 0) > MAX_GPU_HEAD_SIZE for size in _head_sizes(family, operands)):
-        return f"tf_fused has no GPU kernels for head sizes over {MAX_GPU_HEAD_SIZE}"
     return None
-
-
-def why_in_doubt(family: str, operands: Sequence[TensorLike]) -> str | None:
-    """Why a kernel that exists may still fail."""
-    if None in _head_sizes(family, operands):
-        return (
-            f"tf_fused has no GPU kernels for head sizes over {MAX_GPU_HEAD_SIZE}, and this one is "
-            "unknown while tracing"
-        )
-    return _first_use.fault_of(family, _common_type(operands))
 
 
 def _has_code_for(capability: tuple[int, int]) -> bool:
@@ -81,20 +62,3 @@ def _visible_cards() -> list[tuple[str, tuple[int, int]]]:
 def _card_of(device: tf.config.PhysicalDevice) -> tuple[str, tuple[int, int]]:
     details = tf.config.experimental.get_device_details(device)
     return details.get("device_name", device.name), details.get("compute_capability", (0, 0))
-
-
-def _common_type(operands: Sequence[TensorLike]) -> tf.DType:
-    """Operands take the type of the tensors among them, else that of the first float array."""
-    typed = [x for x in tf.nest.flatten(operands) if hasattr(x, "dtype")]
-    tensors = [x for x in typed if not is_plain_data(x)]
-    names = (getattr(x.dtype, "name", x.dtype) for x in tensors or typed)
-    return next(
-        (dtype for name in names for dtype in FLOAT_TYPES if dtype.name == name), tf.float32
-    )
-
-
-def _head_sizes(family: str, operands: Sequence[TensorLike]) -> list[int | None]:
-    if family != "attention":
-        return []
-    shapes = (tf.TensorShape(x.shape if hasattr(x, "shape") else np.shape(x)) for x in operands)
-    return [shape[-1] for shape in shapes if shape.rank]

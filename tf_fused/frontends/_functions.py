@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused.dispatch._backend import is_reference
+from tf_fused.dispatch import is_reference
 from tf_fused.frontends import _libraries, _private
 from tf_fused.frontends._tracing import Warnings, fusing, without_wrappers
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fused.dispatch._backend import is_reference
+from tf_fused.dispatch import is_reference
 from tf_fused.frontends import _private
 from tf_fused.fusion import PATTERNS, Region, Report
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fused.dispatch._backend import is_reference
+from tf_fused.dispatch import is_reference
 from tf_fused.frontends._layers import TRACES
 from tf_fused.frontends._tracing import is_wrapper, standing_for, without_wrappers
 

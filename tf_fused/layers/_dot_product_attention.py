@@ -17,7 +17,6 @@ from tf_fused.base._conversion import accumulator_of
 from tf_fused.base._hiding import Hiding
 from tf_fused.base._recomputation import seed_for_both_passes
 from tf_fused.base._shapes import sizes_of, widened, with_sizes
-from tf_fused.dispatch._backend import attention_falls_back
 from tf_fused.layers._attention_axes import attend_over
 from tf_fused.layers._stand_in import StandIn
 from tf_fused.layers._tensors import cast_inputs, masked_softmax, share_batch, to_biases
@@ -30,6 +29,8 @@ class _BiasedMask:
 
     mask: tf.Tensor | None
     biases: list[tf.Tensor]
+    # Of a dropout to apply in place of Keras's, which draws anew when it is recomputed.
+    dropout_rate: float = 0
 
 
 class DotProductStandIn(StandIn):
@@ -104,12 +105,20 @@ class DotProductStandIn(StandIn):
             raise ValueError(
                 f"query has shape {inputs[0].shape}, but segment_ids needs sequences [B, L, C]"
             )
-        if self._kernels_serve(inputs[0].shape.rank, inputs) and not return_attention_scores:
+        rank = inputs[0].shape.rank
+        window = getattr(self, self._WINDOW_ATTRIBUTE, None)
+        masks = query_mask, value_mask, key_mask, attention_mask, segment_ids, window
+        is_masked = bool(use_causal_mask) or any(x is not None for x in masks)
+        kernels_fit = self._kernels_fit(rank) and not return_attention_scores
+        if kernels_fit and not self._leaves_it_to_keras(rank, inputs, is_masked):
             return self._fused_call(inputs, biases, training, segment_ids, **options)
         if segment_ids is not None:
             attention_mask = _within_segments(attention_mask, segment_ids, *inputs[:2])
             options["attention_mask"] = attention_mask
-        if not biases:
+        # A stand-in that could have run the kernels gives what they would have given.
+        acts_as_kernels = kernels_fit and not self._was_switched
+        rate = self._dropout_rate(training) if acts_as_kernels else 0
+        if not (biases or rate or (acts_as_kernels and is_masked)):
             return super().call(
                 *inputs,
                 return_attention_scores=return_attention_scores,
@@ -122,7 +131,8 @@ class DotProductStandIn(StandIn):
                 f"{', '.join(customized)}"
             )
         # Keras goes through `_masked_softmax` for certain only when it is asked for the scores.
-        options["attention_mask"] = _BiasedMask(attention_mask, biases)
+        options["attention_mask"] = _BiasedMask(attention_mask, biases, rate)
+        training = False if rate else training
         results = super().call(*inputs, return_attention_scores=True, training=training, **options)
         return results if return_attention_scores else results[0]
 
@@ -135,7 +145,8 @@ class DotProductStandIn(StandIn):
                 )
         return super().compute_output_spec(*args, **kwargs)
 
-    def _kernels_serve(self, input_rank: int, inputs: Sequence[tf.Tensor]) -> bool:
+    def _kernels_fit(self, input_rank: int) -> bool:
+        """Whether the kernels compute what this layer does."""
         axes = self._attended_axes()
         return (
             bool(axes)
@@ -145,16 +156,28 @@ class DotProductStandIn(StandIn):
             and self._dropout_layer.noise_shape is None
             and self._softmax_is_over_keys(input_rank + len(axes))
             and not self._customized_methods(self)
-            and not self._must_stay_stock(*inputs)
-            and not (self._was_switched and self._would_fall_back(input_rank, *inputs[:2]))
         )
 
-    def _would_fall_back(self, input_rank: int, query: tf.Tensor, key: tf.Tensor) -> bool:
-        """Then Keras's own code is better than the reference, which widens and isolates NaNs."""
-        count, size = self._head_count_and_size()
-        keys = [key.shape[axis] for axis in self._attended_axes()]
-        logits_shape = [*query.shape[: input_rank - 1], count, *keys]
-        return attention_falls_back(tf.as_dtype(self.compute_dtype), logits_shape, size)
+    def _leaves_it_to_keras(
+        self, input_rank: int, inputs: Sequence[tf.Tensor], hides_keys: bool
+    ) -> bool:
+        """Whether Keras's own code is the better choice for these queries and keys."""
+        # Keras's code refuses this option on TensorFlow.
+        if self._flash_attention:
+            return False
+        (count, size), axes = self._head_count_and_size(), self._attended_axes()
+        batch = [inputs[0].shape[axis] for axis in range(input_rank - 1) if axis not in axes]
+        lengths = [tf.TensorShape([x.shape[i] for i in axes]).num_elements() for x in inputs[:2]]
+        return self._runs_the_code_of_keras(
+            "attention",
+            inputs,
+            [tf.TensorSpec([size], self.compute_dtype)],
+            logits=[*batch, count, *lengths],
+            options=["mask"] if hides_keys else [],
+        )
+
+    def _dropout_rate(self, training: bool | None) -> float:
+        return self._dropout_layer.rate if self._configured_dropout() > 0 and training else 0
 
     def _softmax_is_over_keys(self, logits_rank: int) -> bool:
         axes = {axis % logits_rank for axis in np.ravel(self._softmax.axis)}
@@ -164,10 +187,18 @@ class DotProductStandIn(StandIn):
         """Otherwise it calls `dot_product_attention`, where a query with no key averages all."""
         return self._configured_dropout() > 0 or projected.shape.rank != 4
 
-    def _serves_own_call(self, *projected: tf.Tensor) -> bool:
+    def _serves_own_call(
+        self, projected: Sequence[tf.Tensor], mask: Any, training: bool | None, causal: bool
+    ) -> bool:
         """A subclass's `call` may use any scores that Keras would return."""
+        rank = len(projected[0].shape) - 1
         needs_scores = self._was_switched and self._keras_makes_scores(projected[0])
-        return not needs_scores and self._kernels_serve(len(projected[0].shape) - 1, projected)
+        if needs_scores or not self._kernels_fit(rank):
+            return False
+        # With either of these, Keras's code would not give what a stand-in promises.
+        if not self._was_switched and (mask is not None or self._dropout_rate(training)):
+            return True
+        return not self._leaves_it_to_keras(rank, projected, causal or mask is not None)
 
     def _fused_call(
         self,
@@ -246,8 +277,7 @@ class DotProductStandIn(StandIn):
         query_mask: tf.Tensor | None = None,
         **options: Any,
     ) -> tf.Tensor:
-        axes, dropout = self._attended_axes(), self._dropout_layer
-        rate = dropout.rate if self._configured_dropout() > 0 and training else 0
+        axes, rate = self._attended_axes(), self._dropout_rate(training)
         query, key, value = (tf.cast(x, self.compute_dtype) for x in projected)
         if query_mask is not None:
             query_mask = tf.cast(query_mask, tf.bool) & tf.ones(sizes_of(query)[1:2], tf.bool)
@@ -264,7 +294,7 @@ class DotProductStandIn(StandIn):
             scale=self._logit_scale(),
             causal=causal,
             dropout_rate=rate,
-            seed=seed_for_both_passes(dropout.seed_generator.next) if rate else None,
+            seed=self._dropout_seed() if rate else None,
             hiding=hiding,
             **options,
         )
@@ -279,6 +309,9 @@ class DotProductStandIn(StandIn):
         # TFLite cannot slice booleans of unknown size with an ellipsis, but can expand them.
         is_query = tf.expand_dims(tf.expand_dims(query_mask, -1), -1)
         return (_broadcasting.where if hiding else tf.where)(is_query, heads, of_padding)
+
+    def _dropout_seed(self) -> tf.Tensor:
+        return seed_for_both_passes(self._dropout_layer.seed_generator.next)
 
     def _hiding_of_keras(self, query: tf.Tensor, query_mask: tf.Tensor | None) -> Hiding:
         """The number that Keras gives a hidden key, and whether it then zeroes its weight."""
@@ -313,12 +346,22 @@ class DotProductStandIn(StandIn):
     def _masked_softmax(self, attention_scores: tf.Tensor, attention_mask: Any = None) -> tf.Tensor:
         if not isinstance(attention_mask, _BiasedMask):
             return super()._masked_softmax(attention_scores, attention_mask)
-        dtype = attention_scores.dtype
-        terms = [attention_scores, *attention_mask.biases]
-        logits, *biases = (tf.cast(term, accumulator_of(dtype)) for term in terms)
-        mask = self._align_mask(attention_mask.mask, logits.shape.rank)
-        key_axes = list(range(-len(self._attended_axes()), 0))
-        return tf.cast(masked_softmax(sum(biases, logits), mask, key_axes), dtype)
+        dtype, mask = attention_scores.dtype, attention_mask.mask
+        if mask is not None and self._keras_makes_scores(attention_scores):
+            mask = _as_the_softmax_layer_reads(tf.convert_to_tensor(mask))
+        mask = self._align_mask(mask, attention_scores.shape.rank)
+        if attention_mask.biases:
+            terms = [attention_scores, *attention_mask.biases]
+            logits, *biases = (tf.cast(term, accumulator_of(dtype)) for term in terms)
+            key_axes = list(range(-len(self._attended_axes()), 0))
+            weights = tf.cast(masked_softmax(sum(biases, logits), mask, key_axes), dtype)
+        else:
+            # Keras's softmax layer gives zeros to a query that sees no key.
+            weights = self._softmax(attention_scores, mask=mask)
+        if rate := attention_mask.dropout_rate:
+            seed = tf.cast(self._dropout_seed(), tf.int64)
+            weights = tf.nn.experimental.stateless_dropout(weights, rate, seed)
+        return weights
 
 
 def _as_the_softmax_layer_reads(mask: tf.Tensor) -> tf.Tensor:

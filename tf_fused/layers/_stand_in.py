@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
-from tf_fused.base._private import (
-    is_tracing_for_xla,
-    is_tracing_outermost_for_xla,
-    may_be_differentiated_twice,
-)
-from tf_fused.dispatch._backend import is_native, is_reference, runs_on_cpu
+from tf_fused.dispatch import Caller, choose
 from tf_fused.fusion.analysis.origins import have_given_shapes
 
 
@@ -34,20 +30,20 @@ class StandIn(keras.layers.Layer):
         """By `fuse`. Then it gives what Keras gave, even where a stand-in's result differs."""
         return self.__class__ is not type(self)
 
-    def _must_stay_stock(self, *inputs: tf.Tensor) -> bool:
-        """Under XLA an unknown size may be only bounded, which only the CPU's kernels take."""
-        if not self._was_switched:
-            return False
-        unknown = [x for x in inputs if tf.is_symbolic_tensor(x) and not x.shape.is_fully_defined()]
-        if not unknown or is_reference():
-            return bool(unknown)
-        # Second derivatives go through the reference.
-        if runs_on_cpu() and not (is_tracing_for_xla() and may_be_differentiated_twice(unknown)):
-            return False
-        # The arguments of any other function or loop may turn out to be bounded.
-        if not (is_native() or is_tracing_outermost_for_xla()):
-            return True
-        return not have_given_shapes(unknown)
+    def _runs_the_code_of_keras(
+        self, op: str, inputs: Sequence[tf.Tensor], operands: Sequence[Any], **facts: Any
+    ) -> bool:
+        """Asks `choose`. Otherwise the layer calls `op`, with those operands."""
+        return choose(
+            op,
+            operands,
+            caller=Caller.FUSE if self._was_switched else Caller.STAND_IN,
+            open_inputs=[
+                x for x in inputs if tf.is_symbolic_tensor(x) and not x.shape.is_fully_defined()
+            ],
+            have_given_shapes=have_given_shapes,
+            **facts,
+        ).is_stock
 
     @classmethod
     def _customized_sublayers(cls, layer: keras.layers.Layer) -> list[str]:

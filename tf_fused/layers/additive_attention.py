@@ -26,7 +26,7 @@ class AdditiveAttention(StandIn, keras.layers.AdditiveAttention):
         if channels is None or (len(key.shape), key.shape[-1]) != (rank, channels):
             # Only Keras's code broadcasts channels and ranks.
             return super()._calculate_scores(query, key)
-        if self._must_stay_stock(query, key):
+        if self._runs_the_code_of_keras("additive_scores", [query, key], [query]):
             return super()._calculate_scores(query, key)
         weight = tf.cast(self.scale if self.use_scale else tf.ones([channels]), query.dtype)
         if not (query.shape[:-2] + key.shape[:-2]).is_fully_defined():

@@ -47,9 +47,10 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
         use_causal_mask: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Where a subclass with a `call` of its own, such as one with a cache, comes in."""
-        if self._return_attention_scores or not self._serves_own_call(query, key, value):
+        call = (query, key, value), attention_mask, training, use_causal_mask
+        if self._return_attention_scores or not self._serves_own_call(*call):
             arguments = query, key, value, attention_mask, training
             # Older versions of Keras lack this argument.
             options = {"use_causal_mask": True} if use_causal_mask else {}
             return super()._compute_attention(*arguments, **options)
-        return self._attend((query, key, value), attention_mask, training, use_causal_mask), None
+        return self._attend(*call), None

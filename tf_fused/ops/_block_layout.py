@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_fused.base._block_pattern import BlockPattern
 from tf_fused.base._conversion import TensorLike
 from tf_fused.base._private import unconverted
-from tf_fused.dispatch._backend import uses_native_kernels
+from tf_fused.dispatch import choose
 from tf_fused.ops import block_layout as native
 from tf_fused.reference import _block_layout as reference
 
@@ -42,4 +42,4 @@ class BlockLayout(BlockPattern):
 
 
 def _implementation(operand: TensorLike) -> Any:
-    return native if uses_native_kernels("BlockLayout", operand) else reference
+    return native if choose("BlockLayout", [operand]).is_kernel else reference

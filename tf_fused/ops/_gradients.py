@@ -6,6 +6,7 @@ and its output `dx` is the gradient of the input `x`.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -13,14 +14,23 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tf_fused.base._private import definition_of
-from tf_fused.dispatch._backend import off_an_unfit_gpu
+from tf_fused.dispatch import gradient_scope
 
 # A gradient or None for each input of an op.
 Gradients: TypeAlias = list[tf.Tensor | None]
 
 
-def gradient_of(op_type: str) -> Callable[[Callable[..., Gradients]], Callable[..., Gradients]]:
-    """`tf.RegisterGradient`, on a device that can run the kernels."""
+def _first_input(op: tf.Operation) -> dict[str, Any]:
+    return {"operands": op.inputs[:1]}
+
+
+def gradient_of(
+    op_type: str, facts_of: Callable[[tf.Operation], dict[str, Any]] = _first_input
+) -> Callable[[Callable[..., Gradients]], Callable[..., Gradients]]:
+    """`tf.RegisterGradient`, on a device that can run the kernels.
+
+    `facts_of` gives what `choose` must know of the op, beyond its name.
+    """
     stem = op_type.removeprefix("TfFused").removesuffix("Grad")
     is_method = stem in ("BlockPack", "BlockUnpack", "BlockSoftmax")
     family = "BlockLayout" if is_method else re.sub(r"\B(?=[A-Z])", "_", stem).lower()
@@ -28,7 +38,7 @@ def gradient_of(op_type: str) -> Callable[[Callable[..., Gradients]], Callable[.
     def register(function: Callable[..., Gradients]) -> Callable[..., Gradients]:
         @tf.RegisterGradient(op_type)
         def placed(op: tf.Operation, *upstreams: tf.Tensor) -> Gradients:
-            with off_an_unfit_gpu(family, op.inputs[: 3 if family == "attention" else 1]):
+            with gradient_scope(family, functools.partial(facts_of, op)):
                 return function(op, *upstreams)
 
         return function

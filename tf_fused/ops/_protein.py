@@ -8,25 +8,21 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused.base._library import raw_ops
-from tf_fused.dispatch._backend import is_reference, runs_on_cpu
+from tf_fused.dispatch import choose
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of, named_inputs
 from tf_fused.ops.einsum import einsum
 from tf_fused.reference import _protein as composed
 
 
-def _has_a_kernel() -> bool:
-    return runs_on_cpu() and not is_reference()
-
-
 def triangle_multiplication(**arguments: Any) -> tf.Tensor:
-    if _has_a_kernel():
+    if choose("triangle_multiplication", [arguments["pair"]]).is_kernel:
         return raw_ops.tf_fused_triangle_multiplication(**arguments).output
     return composed.triangle_multiplication(**arguments, einsum=einsum)
 
 
 def outer_product_mean(**arguments: Any) -> tf.Tensor:
-    if _has_a_kernel():
+    if choose("outer_product_mean", [arguments["msa"]]).is_kernel:
         return raw_ops.tf_fused_outer_product_mean(**arguments).output
     return composed.outer_product_mean(**arguments, einsum=einsum)
 

@@ -9,7 +9,7 @@ from tf_fused.base import _arguments
 from tf_fused.base._conversion import TensorLike
 from tf_fused.base._library import raw_ops
 from tf_fused.base._private import unconverted
-from tf_fused.dispatch._backend import uses_native_kernels
+from tf_fused.dispatch import choose
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
 from tf_fused.reference._additive_scores import score
@@ -38,7 +38,7 @@ def additive_scores(
     Returns:
       A tensor of shape `[..., Tq, Tk]`.
     """
-    if not uses_native_kernels("additive_scores", query, keys, weight, bias):
+    if not choose("additive_scores", [query, keys, weight, bias]).is_kernel:
         return reference.additive_scores(query, keys, weight, bias, name=name)
     arguments = _arguments.additive_scores(query, keys, weight, bias)
     return raw_ops.tf_fused_additive_scores(**arguments, name=name)

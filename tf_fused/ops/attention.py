@@ -8,11 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fused.base import _attention_arguments, _recomputation
-from tf_fused.base._conversion import TensorLike, accumulator_of, to_floats
+from tf_fused.base._arguments import Arguments
+from tf_fused.base._conversion import TensorLike, accumulator_of
 from tf_fused.base._hiding import Hiding
 from tf_fused.base._library import raw_ops
 from tf_fused.base._private import unconverted
-from tf_fused.dispatch._backend import stock_attention_wins, uses_native_kernels
+from tf_fused.dispatch import choose
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,
@@ -21,8 +22,7 @@ from tf_fused.ops._gradients import (
     gradient_of,
     named_inputs,
 )
-from tf_fused.reference._attention import attend
-from tf_fused.reference._attention import attention_with_hiding as reference_with_hiding
+from tf_fused.reference._attention import attend, checked_attention
 
 _ATTRIBUTES = (
     "scale",
@@ -120,13 +120,17 @@ def attention_with_hiding(
     **options: Any,
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
     """`attention`, with its options, in which `hiding` says what becomes of hidden keys."""
-    query, key, value = to_floats({"query": query, "key": key, "value": value})
-    logits_shape = [*query.shape[:-1], *key.shape[-3:-2]]
-    if stock_attention_wins(query.dtype, logits_shape) or not uses_native_kernels(
-        "attention", query, key, value
-    ):
-        return reference_with_hiding(query, key, value, biases, hiding=hiding, name=name, **options)
     arguments = _attention_arguments.attention(query, key, value, biases, hiding=hiding, **options)
+    if choose("attention", **_facts_of(arguments)).is_kernel:
+        return attention_on_the_kernel(arguments, name)
+    with tf.name_scope(name or "attention"):
+        return checked_attention(arguments)
+
+
+def attention_on_the_kernel(
+    arguments: Arguments, name: str | None = None
+) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+    """For a caller that `choose` has already given the kernel."""
     accumulator = accumulator_of(arguments["query"].dtype)
     results = raw_ops.tf_fused_attention(**arguments, Taccumulator=accumulator, name=name)
     if not arguments["with_logsumexp"]:
@@ -136,7 +140,30 @@ def attention_with_hiding(
     return results.output, largest + tf.math.log(tf.stop_gradient(total))
 
 
-@gradient_of("TfFusedAttention")
+def _facts_of(arguments: Arguments) -> dict[str, Any]:
+    """What `choose` must know of a call."""
+    query, key, value = (arguments[name] for name in ("query", "key", "value"))
+    options = {
+        **{name: arguments[name] for name in ("biases", "mask", "relative_bias", "sinks")},
+        "window": arguments["causal"] or arguments["window"],
+        "segment_ids": arguments["query_ids"],
+        "dropout": float(arguments["dropout_rate"] or 0),
+        "soft_cap": arguments["soft_cap"],
+        "logsumexp": arguments["with_logsumexp"],
+        "hiding": arguments["ceiling"],
+    }
+    facts = {"operands": [query, key, value], "options": [x for x in options if options[x]]}
+    if min(query.shape.rank or 0, key.shape.rank or 0) < 3:
+        return facts
+    *batch, queries, heads, _ = query.shape
+    return facts | {"logits": [*batch, heads, queries, key.shape[-3]]}
+
+
+def _facts_of_op(op: tf.Operation) -> dict[str, Any]:
+    return _facts_of(named_inputs(op) | attributes_of(op, _ATTRIBUTES))
+
+
+@gradient_of("TfFusedAttention", _facts_of_op)
 def _gradient(op: tf.Operation, upstream: tf.Tensor, dstatistics: tf.Tensor) -> Gradients:
     with_logsumexp = op.get_attr("with_logsumexp")
     for seed in named_inputs(op)["seed"]:
@@ -152,7 +179,7 @@ def _gradient(op: tf.Operation, upstream: tf.Tensor, dstatistics: tf.Tensor) -> 
     )
 
 
-@gradient_of("TfFusedAttentionGrad")
+@gradient_of("TfFusedAttentionGrad", _facts_of_op)
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     arguments = {**named_inputs(op), **attributes_of(op, _ATTRIBUTES)}
     arguments["with_logsumexp"] = bool(arguments["dlogsumexp"])

@@ -13,7 +13,7 @@ from tf_fused.base._equations import spell_out
 from tf_fused.base._library import raw_ops
 from tf_fused.base._private import unconverted
 from tf_fused.base._shapes import check, sizes_of
-from tf_fused.dispatch._backend import uses_native_kernels
+from tf_fused.dispatch import choose
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._block_by_block import RESULT, block_by_block
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
@@ -47,7 +47,7 @@ def block_einsum(
       out_layout: The layout of the result.
       name: A name for the op.
     """
-    if not uses_native_kernels("block_einsum", a, b):
+    if not choose("block_einsum", [a, b]).is_kernel:
         return reference.block_einsum(
             equation, a, b, a_layout=a_layout, b_layout=b_layout, out_layout=out_layout, name=name
         )

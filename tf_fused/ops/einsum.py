@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_fused import reference
 from tf_fused.base import _arguments
 from tf_fused.base._conversion import TensorLike
-from tf_fused.base._equations import only_copies, plan_pairs, spell_out
+from tf_fused.base._equations import plan_pairs, spell_out
 from tf_fused.base._library import raw_ops
 from tf_fused.base._private import unconverted
 from tf_fused.base._shapes import failing_like_a_kernel
-from tf_fused.dispatch._backend import (
-    is_native,
-    runs_on_gpu,
-    uses_native_kernels,
-    vendor_library_wins,
-)
+from tf_fused.dispatch import choose, is_native
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import Gradients, backpropagate, gradient_of
-from tf_fused.ops._vendor import as_dense_product, holds_a_dense_product
 from tf_fused.reference._einsum import contract
 
 
@@ -40,19 +33,14 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
             f"operands[0] has type {dtype.name}, but must be float16, bfloat16, float32 or float64 "
             "while the backend is 'native'"
         )
-    if not dtype.is_floating or not uses_native_kernels("einsum", *tensors):
-        return reference.einsum(equation, *tensors, name=name)
     with failing_like_a_kernel():
         steps = plan_pairs(equation, tuple(tuple(tensor.shape) for tensor in tensors))
-    # Our kernels would multiply by one, which flushes denormals.
-    if len(tensors) == 1 and only_copies(*spell_out(equation, [tensors[0].shape])):
-        return reference.einsum(equation, *tensors, name=name)
-    if vendor_library_wins(dtype):
-        if plain := as_dense_product(equation, tensors):
-            return tf.einsum(plain, *tensors, name=name)
-        if runs_on_gpu() and holds_a_dense_product(equation, tensors):
-            with tf.name_scope(name or "einsum"):
-                return contract(equation, tensors, widens=False)
+    choice = choose("einsum", tensors, equation=equation)
+    if choice.is_stock and (plain := _as_plain_product(equation, tensors)):
+        return tf.einsum(plain, *tensors, name=name)
+    if not choice.is_kernel:
+        with tf.name_scope(name or "einsum"):
+            return contract(equation, tensors, widens=not choice.is_stock)
     if len(tensors) == 2 and len(steps) == 1:
         return raw_ops.tf_fused_einsum(a=tensors[0], b=tensors[1], equation=equation, name=name)
     with tf.name_scope(name or "einsum"):
@@ -61,6 +49,21 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
             a, b = tensors[step.first], tensors[step.second]
             tensors.append(raw_ops.tf_fused_einsum(a=a, b=b, equation=step.equation))
     return tensors[-1]
+
+
+def _as_plain_product(equation: str, operands: list[tf.Tensor]) -> str | None:
+    """The equation for `tf.einsum`, if it is one matrix product that broadcasts nothing."""
+    if len(operands) != 2:
+        return None
+    terms, output = spell_out(equation, [operand.shape for operand in operands])
+    letters = "".join(terms) + output
+    a, b = (dict(zip(term, x.shape, strict=True)) for term, x in zip(terms, operands, strict=True))
+    has_diagonal = [len(a), len(b)] != [len(term) for term in terms]
+    if has_diagonal or any(letters.count(letter) == 1 for letter in letters):
+        return None
+    if any(a[letter] is None or a[letter] != b[letter] for letter in a.keys() & b.keys()):
+        return None
+    return f"{terms[0]},{terms[1]}->{output}"
 
 
 @gradient_of("TfFusedEinsum")

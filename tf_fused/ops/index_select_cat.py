@@ -11,7 +11,7 @@ from tf_fused.base import _arguments
 from tf_fused.base._conversion import TensorLike
 from tf_fused.base._library import raw_ops
 from tf_fused.base._private import unconverted
-from tf_fused.dispatch._backend import uses_native_kernels
+from tf_fused.dispatch import choose
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,
@@ -33,7 +33,7 @@ def index_select_cat(
       indices: For each source, an int32 or int64 vector of its rows. Repeats are allowed.
       name: A name for the op.
     """
-    if not uses_native_kernels("index_select_cat", sources):
+    if not choose("index_select_cat", [sources]).is_kernel:
         return reference.index_select_cat(sources, indices, name=name)
     arguments = _arguments.index_select_cat(sources, indices)
     return raw_ops.tf_fused_index_select_cat(**arguments, name=name)

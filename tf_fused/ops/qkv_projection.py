@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fused import reference
 from tf_fused.base import _arguments
-from tf_fused.base._conversion import TensorLike, to_flag
+from tf_fused.base._conversion import TensorLike, accumulator_of, to_flag
 from tf_fused.base._library import raw_ops
 from tf_fused.base._private import unconverted
-from tf_fused.dispatch._backend import uses_native_kernels, vendor_library_wins
+from tf_fused.dispatch import choose
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,
@@ -21,7 +20,6 @@ from tf_fused.ops._gradients import (
     in_input_order,
     named_inputs,
 )
-from tf_fused.ops._vendor import fills_tiles
 from tf_fused.reference._qkv_projection import project
 
 _ATTRIBUTES = ("bias_owners", "num_heads", "heads_first")
@@ -54,22 +52,14 @@ def qkv_projection(
     Returns:
       `(query, key, value)`, and `x` after them if `with_residual`.
     """
-    if not uses_native_kernels("qkv_projection", x, kernels, biases):
-        return reference.qkv_projection(
-            x,
-            kernels,
-            biases,
-            num_heads=num_heads,
-            heads_first=heads_first,
-            with_residual=with_residual,
-            name=name,
-        )
     arguments = _arguments.qkv_projection(x, kernels, biases, num_heads, heads_first)
     x, kernel = arguments["x"], arguments["kernels"][0]
     with_residual = to_flag("with_residual", with_residual)
-    if vendor_library_wins(x.dtype) and fills_tiles(x.shape[:-1], x.shape[-1:], kernel.shape[1:]):
+    choice = choose("qkv_projection", [x, kernel])
+    if not choice.is_kernel:
         with tf.name_scope(name or "qkv_projection"):
-            return project(arguments, with_residual, x.dtype)
+            dtype = x.dtype if choice.is_stock else accumulator_of(x.dtype)
+            return project(arguments, with_residual, dtype)
     *heads, residual = raw_ops.tf_fused_qkv_projection(
         **arguments, num_residual=int(with_residual), name=name
     )

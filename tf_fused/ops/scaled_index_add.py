@@ -9,7 +9,7 @@ from tf_fused.base import _arguments
 from tf_fused.base._conversion import TensorLike
 from tf_fused.base._library import raw_ops
 from tf_fused.base._private import unconverted
-from tf_fused.dispatch._backend import uses_native_kernels
+from tf_fused.dispatch import choose
 from tf_fused.ops import _higher_derivatives as higher
 from tf_fused.ops._gradients import (
     Gradients,
@@ -40,7 +40,7 @@ def scaled_index_add(
       alpha: A number, or a scalar tensor of any float type. It gets no gradient.
       name: A name for the op.
     """
-    if not uses_native_kernels("scaled_index_add", input, source, scaling):
+    if not choose("scaled_index_add", [input, source, scaling]).is_kernel:
         return reference.scaled_index_add(input, index, source, scaling, alpha, name=name)
     arguments = _arguments.scaled_index_add(input, index, source, scaling, alpha)
     return raw_ops.tf_fused_scaled_index_add(**arguments, name=name)

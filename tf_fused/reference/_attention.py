@@ -87,9 +87,14 @@ def attention_with_hiding(
         arguments = _attention_arguments.attention(
             query, key, value, biases, hiding=hiding, **options
         )
-        check("Attention", arguments)
-        results = _attend(arguments)
-        return tuple(results) if arguments["with_logsumexp"] else results[0]
+        return checked_attention(arguments)
+
+
+def checked_attention(arguments: Arguments) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+    """What `attention` returns, from arguments that are converted but not yet checked."""
+    check("Attention", arguments)
+    results = _attend(arguments)
+    return tuple(results) if arguments["with_logsumexp"] else results[0]
 
 
 def attend(arguments: Arguments) -> list[tf.Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_fused.base import _attention_arguments
 from tf_fused.base._conversion import accumulator_of
 from tf_fused.fusion.analysis.arranging import arrange
 from tf_fused.fusion.analysis.axes import Axis, View
@@ -17,7 +18,7 @@ from tf_fused.fusion.patterns.attention.bounds import balancing_factor, hiding_o
 from tf_fused.fusion.patterns.attention.masks import Test
 from tf_fused.fusion.patterns.attention.planning import AttentionPlan
 from tf_fused.fusion.patterns.attention.terms import Choice, Factor, Scaled, Sum, Term
-from tf_fused.ops.attention import attention_with_hiding
+from tf_fused.ops.attention import attention_on_the_kernel
 
 
 def emit(plan: AttentionPlan, seed: tf.Tensor | None) -> tf.Tensor:
@@ -38,7 +39,7 @@ def emit(plan: AttentionPlan, seed: tf.Tensor | None) -> tf.Tensor:
     )
     masks = [_mask(plan, test) for test in visibility.tests]
     needs_sums = visibility.may_give_nan or reading.sink is not None
-    results = attention_with_hiding(
+    arguments = _attention_arguments.attention(
         query,
         key,
         value,
@@ -52,6 +53,7 @@ def emit(plan: AttentionPlan, seed: tf.Tensor | None) -> tf.Tensor:
         return_logsumexp=needs_sums,
         **_window(visibility.band),
     )
+    results = attention_on_the_kernel(arguments)
     output, sums = results if needs_sums else (results, None)
     if visibility.may_give_nan:
         is_blind = tf.equal(sums, -math.inf) & (tf.shape(key)[-3] > 0)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from tf_fused.dispatch._backend import (
-    grappler_lowers_precision,
-    stock_attention_wins,
-    uses_native_kernels,
-)
-from tf_fused.dispatch._gpu import MAX_GPU_HEAD_SIZE
+from tf_fused._core import MAX_GPU_HEAD_SIZE
+from tf_fused.dispatch import Caller, choose
 from tf_fused.fusion.analysis.axes import Atoms, Axis, View
 from tf_fused.fusion.analysis.operations import ADDITIONS, PRODUCTS, require
 from tf_fused.fusion.analysis.size import ONE
+from tf_fused.fusion.patterns.attention.bands import Band
 from tf_fused.fusion.patterns.attention.hiding import Visibility, visibility_of
 from tf_fused.fusion.patterns.attention.masks import Test
 from tf_fused.fusion.patterns.attention.reading import Reading
@@ -264,18 +262,33 @@ def _require_a_kernel(plan: AttentionPlan) -> None:
         and all(1e-30 <= abs(x) <= 1e30 for x in numbers),
         "its biases, scale or cap are beyond the op's limits",
     )
-    require(
-        not grappler_lowers_precision(plan.dtype),
-        "Grappler's auto_mixed_precision would leave the op in float32, between casts",
+    choice = choose("attention", caller=Caller.FUSE, **_facts_of(plan))
+    require(choice.is_kernel, choice.reason)
+
+
+def _facts_of(plan: AttentionPlan) -> dict[str, Any]:
+    """What `choose` must know of the call that the plan would make."""
+    reading, visibility, size = plan.reading, plan.visibility, plan.reading.atoms.size
+    assert reading.value is not None
+    key_size, value_size, queries, keys = (
+        None if size(x).powers else size(x).factor
+        for x in (reading.features, reading.value_features, *plan.layout.logits[-2:])
     )
-    shape = [None if x.powers else x.factor for x in map(reading.atoms.size, plan.layout.logits)]
-    require(
-        not stock_attention_wins(plan.dtype, shape),
-        "on a GPU, float32 logits of under 256 MB are left to cuBLAS",
-    )
-    heads = (reading.atoms.size(x) for x in (reading.features, reading.value_features))
-    operands = [tf.TensorSpec([None if x.powers else x.factor], plan.dtype) for x in heads]
-    require(
-        uses_native_kernels("attention", *operands),
-        "the backend or the device has no kernel for it",
-    )
+    if key_size is not None:
+        key_size += sum(size(part).factor for *_, part in plan.folded)
+    options = {
+        "biases": visibility.biases,
+        "mask": visibility.tests or visibility.faint,
+        "window": visibility.band != Band(),
+        "dropout": reading.dropout_rate,
+        "soft_cap": reading.cap,
+        "logsumexp": visibility.may_give_nan or reading.sink is not None,
+        "hiding": visibility.hidden or visibility.faint,
+    }
+    return {
+        "operands": [tf.TensorSpec([x], plan.dtype) for x in (key_size, value_size)],
+        # A batch that is partly unknown is at least its known factor.
+        "logits": [*(size(x).factor for x in plan.layout.logits[:-2]), queries, keys],
+        "options": [x for x in options if options[x]],
+        "stock_types": [x.tensor.dtype for x in (reading.operands[0], reading.value)],
+    }

@@ -1,4 +1,4 @@
-"""Plain dense products, which "auto" leaves to TensorFlow where that has faster hardware."""
+"""Finds the dense matrix products in an einsum, for which stock ops may have faster hardware."""
 
 from __future__ import annotations
 
@@ -31,20 +31,8 @@ def holds_a_dense_product(equation: str, operands: Sequence[tf.Tensor]) -> bool:
     return False
 
 
-def as_dense_product(equation: str, operands: Sequence[tf.Tensor]) -> str | None:
-    """The equation for `tf.einsum`, if it is one matrix product that broadcasts nothing."""
-    if len(operands) != 2:
-        return None
+def has_inner_batch(equation: str, operands: Sequence[tf.Tensor]) -> bool:
+    """Whether a label that all tensors share is the last of any."""
     terms, output = spell_out(equation, [operand.shape for operand in operands])
-    letters = "".join(terms) + output
-    a, b = (dict(zip(term, x.shape, strict=True)) for term, x in zip(terms, operands, strict=True))
-    has_diagonal = [len(a), len(b)] != [len(term) for term in terms]
-    if has_diagonal or any(letters.count(letter) != 2 for letter in letters):
-        return None
-    common = a.keys() & b.keys()
-    if any(a[letter] is None or a[letter] != b[letter] for letter in common):
-        return None
-    rows, columns = ([sizes[c] for c in sizes.keys() - common] for sizes in (a, b))
-    if not fills_tiles(rows, columns, [a[letter] for letter in common - set(output)]):
-        return None
-    return f"{terms[0]},{terms[1]}->{output}"
+    batch = set(output).intersection(*terms)
+    return any(term[-1:] in batch for term in (*terms, output))

@@ -1,0 +1,81 @@
+"""The longer conditions of the rules in `_rules.py`."""
+
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+from tf_fused.base import _private
+from tf_fused.base._equations import only_copies, spell_out
+from tf_fused.dispatch import _devices, _products
+from tf_fused.dispatch._call import Call
+
+# Above this many bytes of logits, memory comes before time.
+MOST_LOGIT_BYTES = 256 << 20
+
+
+def logits_are_small(call: Call) -> bool:
+    dtype = min(call.stock_types, key=lambda x: x.size, default=call.dtype)
+    return call.batch * math.prod(call.lengths) * dtype.size <= MOST_LOGIT_BYTES
+
+
+def stock_has_amx(call: Call) -> bool:
+    types = call.stock_types or [call.dtype]
+    return call.device == "CPU" and any(map(_devices.stock_products_use_amx, types))
+
+
+def is_no_float_product(call: Call) -> bool:
+    """The kernels would make a copy by multiplying by one, which flushes denormals."""
+    first, *others = call.operands
+    if not first.dtype.is_floating:
+        return True
+    return not others and only_copies(*spell_out(call.equation, [first.shape]))
+
+
+def holds_a_dense_product(call: Call) -> bool:
+    if call.op == "einsum":
+        return _products.holds_a_dense_product(call.equation, call.operands)
+    x, kernel = call.operands
+    return _products.fills_tiles(x.shape[:-1], x.shape[-1:], kernel.shape[1:])
+
+
+def is_one_dense_product(call: Call) -> bool:
+    """With the batch innermost, stock ops would spend their time on transposing."""
+    if len(call.operands) != 2 or not holds_a_dense_product(call):
+        return False
+    return call.op != "einsum" or not _products.has_inner_batch(call.equation, call.operands)
+
+
+def size_may_be_only_bounded(call: Call) -> bool:
+    """Under XLA an unknown size may be only bounded, which only the CPU's kernels take."""
+    if not (inputs := list(call.open_inputs)):
+        return False
+    # Second derivatives go through the reference.
+    needs_reference = _private.is_tracing_for_xla() and _private.may_be_differentiated_twice(inputs)
+    if call.stays_on_the_cpu and not needs_reference:
+        return False
+    # The arguments of any other function or loop may turn out to be bounded.
+    if not (call.backend == "native" or _private.is_tracing_outermost_for_xla()):
+        return True
+    return not call.have_given_shapes(inputs)
+
+
+def grappler_would_narrow(call: Call) -> bool:
+    return call.dtype == tf.float32 and _devices.grappler_lowers_precision()
+
+
+def has_many_tiny_matrices(call: Call) -> bool:
+    """XLA makes one loop of them all, where the kernel pays for the start of each."""
+    is_tiny = call.batch >= 1024 and max(call.lengths) <= 4
+    return is_tiny and call.device == "CPU" and _private.is_tracing_for_xla()
+
+
+def is_all_products(call: Call) -> bool:
+    """The backward kernel makes the logits again. With wide heads, that costs more than it saves.
+
+    It is ahead again where it can skip hidden keys.
+    """
+    hides_keys = "mask" in call.options or "window" in call.options
+    is_wide = call.head_size > 256 and min(call.lengths) > 256
+    return is_wide and not hides_keys and call.device == "CPU"

@@ -1,0 +1,183 @@
+"""The table of `choose`. The first rule that holds decides, and without one the kernel runs.
+
+docs/api.md shows the same table, and a test keeps the two equal.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Collection
+
+import tensorflow as tf
+
+from tf_fused._core import MAX_GPU_HEAD_SIZE
+from tf_fused.dispatch import _conditions as when
+from tf_fused.dispatch import _first_use, _gpu
+from tf_fused.dispatch._call import Call, Implementation
+
+REFERENCE, STOCK = Implementation.REFERENCE, Implementation.STOCK
+
+
+class Kind(enum.Enum):
+    """Why a rule is there, which says under which backends it holds."""
+
+    # Under every backend.
+    ALWAYS = "always"
+    # The kernel cannot run. "auto" warns once, and "native" raises.
+    LIMIT = "limit"
+    # The kernel may fail. "auto" warns once, and "native" runs it.
+    DOUBT = "doubt"
+    # Stock ops should be faster. "native" runs the kernel.
+    SPEED = "speed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    kind: Kind
+    ops: Collection[str]
+    reason: str
+    # A condition that gives text holds, and that text is the more exact reason.
+    holds: Callable[[Call], bool | str | None]
+    # What each `Caller` runs. For a caller with None, the rule is not there.
+    op: Implementation | None = None
+    stand_in: Implementation | None = None
+    fuse: Implementation | None = None
+
+
+_PRODUCTS = ("einsum", "qkv_projection")
+_WITHOUT_CUDA = ("triangle_multiplication", "outer_product_mean")
+WITH_CUDA = (
+    *("attention", *_PRODUCTS, "block_einsum", "BlockLayout"),
+    *("scaled_index_add", "index_select_cat", "additive_scores"),
+)
+EVERY_OP = (*WITH_CUDA, *_WITHOUT_CUDA)
+
+# The two ways in which a rule commonly answers its callers.
+_FALLS_BACK = {"op": REFERENCE, "stand_in": REFERENCE, "fuse": STOCK}
+_OWN_CODE_STAYS = {"stand_in": STOCK, "fuse": STOCK}
+
+RULES = (
+    Rule(
+        Kind.ALWAYS,
+        EVERY_OP,
+        'the backend is "reference"',
+        lambda call: call.backend == "reference",
+        **_FALLS_BACK,
+    ),
+    Rule(
+        Kind.ALWAYS,
+        ["einsum"],
+        "the operands are not floats, or are only copied",
+        when.is_no_float_product,
+        op=REFERENCE,
+    ),
+    Rule(
+        Kind.ALWAYS,
+        _WITHOUT_CUDA,
+        "the op has kernels for the CPU alone, and may run elsewhere",
+        lambda call: not call.stays_on_the_cpu,
+        op=REFERENCE,
+    ),
+    Rule(
+        Kind.ALWAYS,
+        ["attention", "additive_scores"],
+        "XLA may know only a bound for a size of a switched layer's inputs, on a GPU or in a "
+        "second derivative",
+        when.size_may_be_only_bounded,
+        fuse=STOCK,
+    ),
+    Rule(
+        Kind.ALWAYS,
+        ["attention"],
+        "Grappler's auto_mixed_precision would leave the op in float32, between casts",
+        when.grappler_would_narrow,
+        fuse=STOCK,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["attention"],
+        "on a GPU, float32 logits of up to 256 MB are left to the tensor cores",
+        lambda call: (
+            call.device == "GPU" and call.dtype == tf.float32 and when.logits_are_small(call)
+        ),
+        op=REFERENCE,
+        **_OWN_CODE_STAYS,
+    ),
+    # A call of the op keeps the kernel. The reference widens half types, and so has no AMX either.
+    Rule(
+        Kind.SPEED,
+        ["attention"],
+        "on a processor with AMX, half-type logits of up to 256 MB are left to it",
+        lambda call: when.stock_has_amx(call) and when.logits_are_small(call),
+        **_OWN_CODE_STAYS,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["attention"],
+        "on a CPU, heads and lengths of over 256 train faster in stock ops, if no key is hidden "
+        "and the logits take up to 256 MB",
+        lambda call: when.is_all_products(call) and when.logits_are_small(call),
+        **_OWN_CODE_STAYS,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["attention"],
+        "on a CPU, 1024 or more heads of up to 4 queries and 4 keys train faster in XLA's own "
+        "code, if the logits take up to 256 MB",
+        lambda call: when.has_many_tiny_matrices(call) and when.logits_are_small(call),
+        **_OWN_CODE_STAYS,
+    ),
+    Rule(
+        Kind.SPEED,
+        _PRODUCTS,
+        "on a GPU, a matrix product with no side known to be under 32 is left to the tensor cores",
+        lambda call: call.device == "GPU" and when.holds_a_dense_product(call),
+        op=STOCK,
+    ),
+    Rule(
+        Kind.SPEED,
+        _PRODUCTS,
+        "on a processor with AMX, such a product of two half-type operands is left to it, unless "
+        "its batch axis is innermost",
+        lambda call: when.stock_has_amx(call) and when.is_one_dense_product(call),
+        op=STOCK,
+    ),
+    Rule(
+        Kind.LIMIT,
+        EVERY_OP,
+        "the build has no kernels for the device, a card is older than sm_80, or the driver is "
+        "older than the toolkit",
+        lambda call: call.accelerator and _gpu.why_unfit(call.accelerator),
+        **_FALLS_BACK,
+    ),
+    Rule(
+        Kind.LIMIT,
+        WITH_CUDA,
+        "tf_fused has no GPU kernels for float64",
+        lambda call: bool(call.accelerator) and call.dtype == tf.float64,
+        **_FALLS_BACK,
+    ),
+    Rule(
+        Kind.LIMIT,
+        ["attention"],
+        f"tf_fused has no GPU kernels for head sizes over {MAX_GPU_HEAD_SIZE}",
+        lambda call: bool(call.accelerator) and call.head_size > MAX_GPU_HEAD_SIZE,
+        **_FALLS_BACK,
+    ),
+    Rule(
+        Kind.DOUBT,
+        ["attention"],
+        "a head size is unknown while tracing, and may be too large for a GPU",
+        lambda call: bool(call.accelerator) and call.has_unknown_head_size,
+        **_FALLS_BACK,
+    ),
+    # Last, so that only kernels which would run are tried.
+    Rule(
+        Kind.DOUBT,
+        WITH_CUDA,
+        "the GPU kernels have not passed their check on first use",
+        lambda call: call.accelerator and _first_use.fault_of(call),
+        **_FALLS_BACK,
+    ),
+)

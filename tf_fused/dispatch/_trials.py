@@ -1,0 +1,221 @@
+"""The tiny cases of the check on first use. Together they launch every compiled CUDA kernel.
+
+Where sizes select the kernel, an op's cases cover them all: a trace may not know its sizes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fused import reference
+from tf_fused._core import MAX_GPU_HEAD_SIZE
+from tf_fused.base import _arguments, _attention_arguments
+from tf_fused.base._block_pattern import BlockPattern
+from tf_fused.base._hiding import Hiding
+from tf_fused.base._library import raw_ops
+from tf_fused.reference import _block_layout as reference_layout
+from tf_fused.reference._attention import attention_with_hiding
+
+_Shape = tuple[int, ...]
+
+# Attention is compiled once for each of these; see `WithTiling` in its tiling.cuh.
+HEAD_SIZES = (32, 64, 128, MAX_GPU_HEAD_SIZE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """`native` uses no stock op, so that nothing else can be to blame."""
+
+    shapes: Sequence[_Shape]
+    native: Callable[..., Any]
+    reference: Callable[..., Any]
+
+
+def padded_head_size(size: int) -> int:
+    return next(padded for padded in HEAD_SIZES if size <= padded)
+
+
+def trials_of(op: str, head_size: int, option: str | None) -> Sequence[Trial]:
+    if op != "attention":
+        return TRIALS[op]
+    if option is None:
+        # Whole tiles and an edge. Then decoding, in which several blocks share out the keys.
+        return [_attention(_LENGTH, _LENGTH, head_size), _attention(1, 520, head_size)]
+    # Heads that need padding, in rows that are not aligned.
+    trials = [_attention(_LENGTH, _LENGTH, head_size - 3, *x) for x in ATTENTION_OPTIONS[option]]
+    if option == "logsumexp":
+        return [dataclasses.replace(x, native=_attend_with_logsumexp) for x in trials]
+    return trials
+
+
+def _attention(
+    queries: int,
+    keys: int,
+    head_size: int,
+    trained_shapes: Sequence[_Shape] = (),
+    options_of: Callable[..., dict[str, Any]] = dict,
+) -> Trial:
+    """Two query heads share one key head. `options_of` takes the further trained tensors."""
+
+    def native(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, *trained: tf.Tensor) -> Any:
+        options = {"biases": (), **options_of(*trained)}
+        arguments = _attention_arguments.attention(query, key, value, **options)
+        return raw_ops.tf_fused_attention(**arguments).output
+
+    def stock(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, *trained: tf.Tensor) -> Any:
+        return attention_with_hiding(query, key, value, **{"hiding": None, **options_of(*trained)})
+
+    shapes = [(queries, 2, head_size), *[(keys, 1, head_size)] * 2, *trained_shapes]
+    return Trial(shapes, native, stock)
+
+
+@tf.custom_gradient
+def _attend_with_logsumexp(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> Any:
+    """The public op finishes the log-sum-exp in stock ops, and this in NumPy."""
+    arguments = _attention_arguments.attention(query, key, value, (), return_logsumexp=True)
+    output, statistics = raw_ops.tf_fused_attention(**arguments)
+    largest, total = np.moveaxis(statistics.numpy(), -1, 0)
+
+    def gradient(upstream: tf.Tensor, dlogsumexp: tf.Tensor) -> Any:
+        return raw_ops.tf_fused_attention_grad(
+            **arguments,
+            output=output,
+            statistics=statistics,
+            upstream=upstream,
+            dlogsumexp=[dlogsumexp.numpy().astype(np.float32)],
+        )[:3]
+
+    logsumexp = (largest + np.log(total)).astype(query.dtype.as_numpy_dtype)
+    return (output, tf.constant(logsumexp)), gradient
+
+
+def _hiding(bias: tf.Tensor, **manner: Any) -> dict[str, Any]:
+    """The ceiling is NaN, so every row weighs its hidden keys."""
+    return {"mask": _HOLES, "hiding": Hiding(np.float32("nan"), [bias], **manner)}
+
+
+# One more than a tile, at every head size.
+_LENGTH = 70
+_POSITIONS = np.arange(_LENGTH)
+_HOLES = np.add.outer(_POSITIONS, _POSITIONS) % 3 > 0
+_PAIRS = (_LENGTH, _LENGTH)
+# Each option that selects other code, with the further arguments of `_attention` for its cases.
+ATTENTION_OPTIONS: dict[str, list[tuple[Sequence[_Shape], Callable[..., dict[str, Any]]]]] = {
+    # The gradients of the first two come from different kernels. The array stays in float32.
+    "biases": [([_PAIRS, (_LENGTH,)], lambda *trained: {"biases": [*trained, _HOLES / 4]})],
+    "mask": [([], lambda: {"mask": _HOLES})],
+    "window": [([], lambda: {"causal": True, "window": (40, None), "query_offset": 3})],
+    "segment_ids": [([], lambda: {"segment_ids": _POSITIONS // 30})],
+    "dropout": [([], lambda: {"dropout_rate": 0.25, "seed": np.array([1, 2])})],
+    "relative_bias": [([(2, 9)], lambda table: {"relative_bias": table})],
+    "soft_cap": [([], lambda: {"soft_cap": 1.5})],
+    "sinks": [([(2,)], lambda sinks: {"sinks": sinks})],
+    "logsumexp": [([], lambda: {"return_logsumexp": True})],
+    "hiding": [
+        ([(_LENGTH,)], functools.partial(_hiding, adds=True)),
+        ([(_LENGTH,)], functools.partial(_hiding, zeroes=True, query_mask=_HOLES[0])),
+    ],
+}
+
+
+def _einsum(equation: str, *shapes: _Shape) -> Trial:
+    return Trial(
+        shapes,
+        lambda a, b: raw_ops.tf_fused_einsum(a=a, b=b, equation=equation),
+        functools.partial(tf.einsum, equation),
+    )
+
+
+def _qkv_projection(tokens: int, channels: int, features: int) -> Trial:
+    def native(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        x, kernel, bias = inputs
+        arguments = _arguments.qkv_projection(x, kernel, bias, 2, False)
+        return raw_ops.tf_fused_qkv_projection(**arguments)[:3]
+
+    shapes = [(tokens, channels), (channels, 3 * features), (3 * features,)]
+    return Trial(shapes, native, functools.partial(reference.qkv_projection, num_heads=2))
+
+
+def _layout(block_size: int) -> BlockPattern:
+    return BlockPattern([[True, False], [True, True], [False, True]], block_size)
+
+
+def _block_einsum(tokens: int, size: int) -> Trial:
+    layout = _layout(size)
+
+    def native(x: tf.Tensor, blocks: tf.Tensor) -> tf.Tensor:
+        _, arguments = _arguments.block_einsum("tc,ck->tk", x, blocks, (None, layout, None))
+        return raw_ops.tf_fused_block_einsum(**arguments)
+
+    stock = functools.partial(reference.block_einsum, "tc,ck->tk", b_layout=layout)
+    return Trial([(tokens, 3 * size), (4, size, size)], native, stock)
+
+
+def _block_softmax() -> Trial:
+    """The gradient of packing unpacks."""
+    layout = _layout(16)
+
+    def native(dense: tf.Tensor) -> tf.Tensor:
+        blocks = raw_ops.tf_fused_block_pack(**_arguments.block_layout(layout, dense=dense))
+        return raw_ops.tf_fused_block_softmax(**_arguments.block_layout(layout, blocks=blocks))
+
+    def stock(dense: tf.Tensor) -> tf.Tensor:
+        return reference_layout.softmax(layout, reference_layout.pack(layout, dense, None), None)
+
+    return Trial([(48, 32)], native, stock)
+
+
+def _scaled_index_add(index: np.ndarray, *scaling_shape: _Shape) -> Trial:
+    def arguments(x: tf.Tensor, source: tf.Tensor, scaling: tf.Tensor | None = None) -> Any:
+        return x, index, source, scaling, 0.5
+
+    return Trial(
+        [(index.max() + 1, 40), (len(index), 40), *scaling_shape],
+        lambda *x: raw_ops.tf_fused_scaled_index_add(**_arguments.scaled_index_add(*arguments(*x))),
+        lambda *x: reference.scaled_index_add(*arguments(*x)),
+    )
+
+
+def _index_select_cat(index: np.ndarray) -> Trial:
+    return Trial(
+        [(index.max() + 1, 40)],
+        lambda x: raw_ops.tf_fused_index_select_cat(**_arguments.index_select_cat([x], [index])),
+        lambda x: reference.index_select_cat([x], [index]),
+    )
+
+
+def _additive_scores(queries: int) -> Trial:
+    return Trial(
+        [(queries, 40), (9, 40), (40,), (40,)],
+        lambda *inputs: raw_ops.tf_fused_additive_scores(**_arguments.additive_scores(*inputs)),
+        reference.additive_scores,
+    )
+
+
+# An index of over 512 entries is sorted in runs, which another kernel merges.
+_SHORT_INDEX, _LONG_INDEX = np.array([4, 0, 4], np.int32), np.arange(520) * 7 % 97
+
+# A side of over 64 takes the product kernel's larger tile. With its two gradients, one product of
+# a long, a short and a long side takes three of the four tiles.
+TRIALS = {
+    "einsum": [
+        _einsum("bik,kbj->bij", (2, 20, 33), (33, 2, 40)),
+        _einsum("ik,kj->ij", (70, 24), (24, 72)),
+        # A long sum is split, in tiles and in the kernel of dots.
+        _einsum("ik,jk->ij", (5, 1100), (6, 1100)),
+        _einsum("ik,ik->i", (3, 1100), (3, 1100)),
+    ],
+    "qkv_projection": [_qkv_projection(20, 40, 16), _qkv_projection(70, 24, 72)],
+    "block_einsum": [_block_einsum(tokens, size) for size in (16, 72) for tokens in (20, 70)],
+    "BlockLayout": [_block_softmax()],
+    "scaled_index_add": [_scaled_index_add(_SHORT_INDEX, (40,)), _scaled_index_add(_LONG_INDEX)],
+    "index_select_cat": [_index_select_cat(_SHORT_INDEX), _index_select_cat(_LONG_INDEX)],
+    # One query, a tile of them and more each have their own code.
+    "additive_scores": [_additive_scores(queries) for queries in (5, 3, 1)],
+}
