@@ -118,15 +118,17 @@ template <class Kernel>
 cudaError_t LaunchGrid(Kernel kernel, int64_t first_block, int64_t blocks, int shared_bytes,
                        void* stream) {
   constexpr int kSharedBytes = sizeof(typename Kernel::Shared);
+  // CUDA 12.0's typed cudaLaunchKernel accepts no function, so this goes to the plain one.
+  const void* function = reinterpret_cast<const void*>(&RunBlock<Kernel>);
   if constexpr (kSharedBytes > 48 << 10) {
     // On every launch, because the setting belongs to the current device.
-    const cudaError_t error = cudaFuncSetAttribute(
-        RunBlock<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
+    const cudaError_t error =
+        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
     if (error != cudaSuccess) return error;
   }
   void* arguments[] = {&kernel, &first_block};
-  return cudaLaunchKernel(RunBlock<Kernel>, static_cast<unsigned>(blocks), Kernel::kThreads,
-                          arguments, shared_bytes, static_cast<cudaStream_t>(stream));
+  return cudaLaunchKernel(function, static_cast<unsigned>(blocks), Kernel::kThreads, arguments,
+                          shared_bytes, static_cast<cudaStream_t>(stream));
 }
 
 }  // namespace tf_fused::cuda
