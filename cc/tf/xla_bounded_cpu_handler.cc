@@ -2,11 +2,9 @@
 #include <cstdlib>
 #include <memory>
 
-#include "cc/core/cpu/dispatch.h"
 #include "cc/host/huge_pages.h"
 #include "cc/host/padding.h"
-#include "cc/host/worker_pool.h"
-#include "cc/tf/xla_buffers.h"
+#include "cc/tf/xla_cpu_threads.h"
 
 namespace tf_fused::tf {
 namespace {
@@ -21,13 +19,17 @@ class Heap {
     data = bytes < kMaxSize / 2
                ? std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment)
                : nullptr;
+    is_exhausted_ = !data;
     TF_FUSED_REQUIRE(data, "out of memory: cannot allocate ", bytes, " bytes");
     blocks_.emplace_back(data, std::free);
     host::AdviseHugePages(data, bytes);
     return {};
   }
 
+  bool is_exhausted() const { return is_exhausted_; }
+
  private:
+  bool is_exhausted_ = false;
   std::vector<std::unique_ptr<void, void (*)(void*)>> blocks_;
 };
 
@@ -87,9 +89,9 @@ Status BindOutputs(ffi::RemainingRets results, const std::vector<Tensor*>& outpu
 }
 
 Status Run(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::RemainingRets results,
-           ffi::Span<const int64_t> encoded) {
+           ffi::Span<const int64_t> encoded, Heap& heap) {
   XlaCall compiled;
-  TF_FUSED_TRY(Decode({encoded.begin(), static_cast<int>(encoded.size())}, compiled));
+  TF_FUSED_TRY(Decode(encoded, compiled));
   host::CallStorage storage(compiled.node);
   MarkResults(compiled.node, storage.call);
   std::vector<Tensor*> outputs;
@@ -99,35 +101,24 @@ Status Run(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::RemainingR
   TF_FUSED_REQUIRE(static_cast<int>(operands.size()) == storage.inputs.size() + 1 &&
                        results.size() == outputs.size() + 1,
                    kXlaMismatch);
-  Heap heap;
   std::vector<host::PaddedRuns> paddings;
   TF_FUSED_TRY(BindInputs(operands, storage.inputs, heap));
   TF_FUSED_TRY(Infer(*compiled.node.op, storage.call));
   TF_FUSED_TRY(BindOutputs(results, outputs, paddings));
-
-  const cpu::InstructionSet* instruction_set = nullptr;
-  TF_FUSED_TRY(cpu::ActiveInstructionSet(instruction_set));
-  const cpu::Kernel kernel = instruction_set->KernelFor(*compiled.node.op);
-  void* scratch = nullptr;
-  TF_FUSED_TRY(heap.Take(cpu::ScratchBytes(kernel, storage.call, compiled.workers), scratch));
-  host::WorkerPool pool([&](std::function<void()> help) { threads.Schedule(std::move(help)); });
-  cpu::Context context(compiled.workers, pool, scratch);
-  TF_FUSED_TRY(kernel(storage.call, context));
+  TF_FUSED_TRY(RunOnXlaThreads(threads, compiled, storage.call,
+                               [&](int64_t bytes, void*& data) { return heap.Take(bytes, data); }));
   for (size_t i = 0; i < outputs.size(); ++i) paddings[i].SpreadInPlace(outputs[i]->as<char>());
   return {};
 }
 
 ffi::Error Handle(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   ffi::Span<const int64_t> encoded) {
-  return ToXla(Run(threads, operands, results, encoded));
+  Heap heap;
+  const Status status = Run(threads, operands, results, encoded, heap);
+  return heap.is_exhausted() ? ToXla(status, ffi::ErrorCode::kResourceExhausted) : ToXla(status);
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, Handle,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::ThreadPool>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attr<ffi::Span<const int64_t>>(kXlaAttribute));
+XLA_FFI_DEFINE_HANDLER(kHandler, Handle, Binding<ffi::ThreadPool>());
 XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kXlaBoundedTarget, "Host", kHandler);
 
 }  // namespace

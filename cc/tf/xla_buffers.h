@@ -13,9 +13,25 @@ namespace tf_fused::tf {
 
 inline constexpr char kXlaMismatch[] = "the custom call's buffers do not match its op";
 
-inline xla::ffi::Error ToXla(const Status& status) {
+// What XLA passes to every handler: where to run, the buffers, and the encoded XlaCall.
+template <class Context>
+auto Binding() {
+  return xla::ffi::Ffi::Bind()
+      .Ctx<Context>()
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<xla::ffi::Span<const int64_t>>(kXlaAttribute);
+}
+
+inline Status Decode(xla::ffi::Span<const int64_t> encoded, XlaCall& call) {
+  return Decode(Span<const int64_t>(encoded.begin(), static_cast<int>(encoded.size())), call);
+}
+
+// The code decides the type of the error in Python, which must be the one outside XLA.
+inline xla::ffi::Error ToXla(const Status& status,
+                             xla::ffi::ErrorCode code = xla::ffi::ErrorCode::kInvalidArgument) {
   if (status.ok()) return xla::ffi::Error::Success();
-  return xla::ffi::Error::InvalidArgument(std::string(status.message()));
+  return {code, std::string(status.message())};
 }
 
 // The signature admits no other types than these.

@@ -33,7 +33,7 @@ struct CustomCall {
   }
 
   void AddResult(DType dtype, const Shape& shape) {
-    must_run &= shape.elements() == 0;
+    has_only_empty_results &= shape.elements() == 0;
     result_shapes.push_back(RowMajor(dtype, shape));
   }
 
@@ -43,10 +43,11 @@ struct CustomCall {
     result_shapes.push_back(std::move(last));
     const std::string attributes = absl::StrCat(
         "{", kXlaAttribute, " = array<i64: ", absl::StrJoin(Encode(compiled), ", "), ">}");
+    // XLA would drop a call that has only empty results, and with it the check of its indices.
+    const bool has_side_effect = has_only_empty_results;
     const xla::XlaOp tuple = xla::CustomCallWithLayout(
         builder, target, operands, xla::ShapeUtil::MakeTupleShape(result_shapes), operand_shapes,
-        attributes, /*has_side_effect=*/must_run, {}, nullptr, xla::SCHEDULE_NONE,
-        xla::API_VERSION_TYPED_FFI);
+        attributes, has_side_effect, {}, nullptr, xla::SCHEDULE_NONE, xla::API_VERSION_TYPED_FFI);
     std::vector<xla::XlaOp> results;
     for (size_t i = 0; i < result_shapes.size(); ++i) {
       results.push_back(xla::GetTupleElement(tuple, i));
@@ -56,8 +57,7 @@ struct CustomCall {
 
   std::vector<xla::XlaOp> operands;
   std::vector<xla::Shape> operand_shapes, result_shapes;
-  // XLA would drop a call that has only empty results, and with it the check of its indices.
-  bool must_run = true;
+  bool has_only_empty_results = true;
 };
 
 class XlaKernel : public tensorflow::XlaOpKernel {
@@ -89,6 +89,7 @@ class XlaKernel : public tensorflow::XlaOpKernel {
   virtual Status Plan(XlaOpKernelContext* context, const Call& call, XlaCall& compiled,
                       int64_t& scratch_bytes) const = 0;
   virtual Status PlanBounded(XlaOpKernelContext* context, XlaCall& compiled) const = 0;
+  virtual bool RunsCallsWithEmptyResults() const = 0;
 
   static absl::Status ReadInputs(XlaOpKernelContext* context, host::CallStorage& storage,
                                  std::vector<BoundedShape>& shapes) {
@@ -125,6 +126,7 @@ class XlaKernel : public tensorflow::XlaOpKernel {
     for (const Tensor& output : storage.outputs) {
       if (output.wanted) call.AddResult(output.dtype, output.shape);
     }
+    if (call.has_only_empty_results && !RunsCallsWithEmptyResults()) return {};
     results = call.Emit(context->builder(), kXlaTarget, compiled,
                         xla::ShapeUtil::MakeShapeWithDescendingLayout(
                             xla::U8, {scratch_bytes + kXlaScratchAlignment}));
@@ -180,19 +182,24 @@ class XlaKernel : public tensorflow::XlaOpKernel {
     return {};
   }
 
+  // There are no `results` if the call was left out because they are all empty.
   void SetOutputs(XlaOpKernelContext* context, const host::CallStorage& storage,
                   const std::vector<xla::XlaOp>& results) const {
     int index = 0, result = 0;
     for (int i = 0; i < node_.op->outputs.size(); ++i) {
       const int alias = storage.PositionOf(node_.op->outputs[i].aliases);
       for (const Tensor& tensor : storage.call.outputs[i]) {
-        if (tensor.wanted) {
+        if (tensor.wanted && !results.empty()) {
           context->SetOutput(index, results[result++]);
         } else if (alias >= 0) {
           context->SetOutput(index, context->Input(alias));
         } else {
+          tensorflow::TensorShape shape;
+          for (int64_t size : tensor.wanted ? tensor.shape : Shape{0}) {
+            OP_REQUIRES_OK(context, shape.AddDimWithStatus(size));
+          }
           context->SetConstantOutput(
-              index, tensorflow::Tensor(context->expected_output_dtype(index), {0}));
+              index, tensorflow::Tensor(context->expected_output_dtype(index), shape));
         }
         ++index;
       }
@@ -222,6 +229,8 @@ class XlaCpuKernel final : public XlaKernel {
     return {};
   }
 
+  bool RunsCallsWithEmptyResults() const override { return true; }
+
   static int Workers(XlaOpKernelContext* context) {
     return context->op_kernel_context()->device()->tensorflow_cpu_worker_threads()->num_threads;
   }
@@ -249,6 +258,10 @@ class XlaGpuKernel final : public XlaKernel {
         " may depend on values, as that of tf.boolean_mask or of x[:i] does; pad it to a fixed "
         "size, or call this op outside jit_compile");
   }
+
+  // Such a call can raise nothing on a card and may launch nothing, and some versions of XLA fail
+  // when they record no launch for a CUDA graph.
+  bool RunsCallsWithEmptyResults() const override { return false; }
 };
 
 [[maybe_unused]] const bool kRegisteredOnGpu =

@@ -1,6 +1,7 @@
 """Our GPU op kernels and XLA custom call, through real TensorFlow, on two stand-in cards."""
 
 import dataclasses
+import re
 
 import checks
 import numpy as np
@@ -14,6 +15,7 @@ import tf_fused
 from tf_fused.base._library import raw_ops
 from tf_fused.dispatch import _first_use, _rules, _trials
 from tf_fused.dispatch._first_use import Variant
+from tf_fused.self_check import table, timing, values
 
 # The protein layers have no GPU kernels, and stock ops finish the log-sum-exp.
 LEFT_OUT = ("triangle_outgoing", "outer_product_mean", "attention_by_position")
@@ -82,6 +84,40 @@ def test_xla_refuses_a_size_that_depends_on_values():
     refused = pytest.raises(tf.errors.InvalidArgumentError, match="may depend on values")
     with tf_fused.backend("native"), tf.device("GPU:0"), refused:
         call(tf.constant([1.0, -1.0]))
+
+
+@pytest.mark.parametrize("mode", ["eager", "xla"])
+def test_a_failed_launch_is_an_internal_error(mode, monkeypatch):
+    monkeypatch.setenv("TF_FUSED_FAIL_LAUNCHES", "1")
+    failed = pytest.raises(tf.errors.InternalError, match="failed to launch on NVIDIA A100")
+    with tf_fused.backend("native"), failed:
+        assert_right(ATTENTION, tf.float16, runner("GPU:0", mode))
+
+
+def test_xla_leaves_out_a_call_whose_results_are_empty():
+    """It would launch nothing, and some versions of XLA cannot record that in a CUDA graph."""
+    outer = tf.function(lambda a, b: tf_fused.einsum("i,j->ij", a, b), jit_compile=True)
+    with tf_fused.backend("native"), tf.device("GPU:0"):
+        operands = [tf.constant(np.ones(size, np.float32)) for size in (3, 0)]
+        assert outer(*operands).shape == (3, 0)
+        assert "custom-call" not in outer.experimental_get_compiler_ir(*operands)("hlo")
+
+
+def test_the_self_check_and_its_timing_run_our_kernels_on_a_card(monkeypatch, capsys):
+    # "auto" leaves this product to TensorFlow, whose kernels do nothing here.
+    shapes = [(1, 32, 33), (33, 1, 32)]
+    (row,) = (row for row in table.ROWS if row.name == "einsum")
+    row = dataclasses.replace(row, checked_shapes=shapes, timed_shapes=lambda factor: shapes)
+    monkeypatch.setattr(values, "ROWS", [row])
+    # The stand-in lacks cuBLAS, which float64 and a true baseline would call.
+    monkeypatch.setattr(values, "_COLUMNS", [(tf.float16, False), (tf.float32, True)])
+    stock = [lambda a, b: a[:, :, :32] + b[:32, 0]]
+    monkeypatch.setattr(timing, "ROWS", [dataclasses.replace(row, stock=stock)])
+    assert values.print_table("GPU:1") == 0
+    assert {x.device for x in our_launches()} == {"1"}
+    assert timing.print_table("GPU:1", None) == 0
+    assert re.search(r"float16.* forward .* stock ops\n +both ", capsys.readouterr().out, re.S)
+    assert {(x.name, x.device) for x in our_launches()} == {("Einsum", "1"), ("EinsumGrad", "1")}
 
 
 def test_one_function_spans_two_cards():

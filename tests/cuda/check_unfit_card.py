@@ -79,7 +79,7 @@ def test_a_native_trace_that_reaches_the_card_says_the_way_out(jit_compile):
     function = tf.function(attend, jit_compile=jit_compile)
     with tf_fused.backend("native"), tf.device("CPU"):
         function(X)
-    with pytest.raises(tf.errors.OpError, match=WAY_OUT), tf.device("GPU"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=WAY_OUT), tf.device("GPU"):
         function(X).numpy()
     assert not our_launches()
 
@@ -91,7 +91,7 @@ def test_a_stored_op_says_the_way_out(tmp_path):
         expected = module.attend(X)
         tf.saved_model.save(module, tmp_path)
     loaded = tf.saved_model.load(tmp_path)
-    with pytest.raises(tf.errors.OpError, match=WAY_OUT):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=WAY_OUT):
         loaded.attend(X).numpy()
     assert not our_launches()
     with tf.device("CPU"):

@@ -135,6 +135,28 @@ def test_a_result_that_outgrows_its_bound_is_refused():
 
 
 @pytest.mark.slow
+def test_running_out_of_memory_is_the_same_error_as_outside_xla():
+    # With oneDNN, TensorFlow keeps XLA's buffers of the first call, so only our dense copy fails.
+    program = """
+import resource, bounded, tensorflow as tf, tf_fused
+from tf_fused.self_check.memory import kilobytes
+total = bounded.compiled(lambda zero, x: tf_fused.einsum("ij->", x[:, : zero + 4095]))
+x = tf.ones([16384, 4096])
+total(x).numpy()
+room = 1024 * kilobytes("/proc/self/status", "VmSize:") + (128 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (room, room))
+try:
+    total(x).numpy()
+except tf.errors.ResourceExhaustedError as error:
+    print(error.message)
+"""
+    output = checks.output_of(
+        "-c", program, cwd=checks.ROOT / "tests/support", TF_ENABLE_ONEDNN_OPTS="1"
+    )
+    assert "out of memory: cannot allocate" in output
+
+
+@pytest.mark.slow
 def test_the_second_derivative_of_block_softmax():
     case = op_table.block_method("softmax", (5,), op_rows.TINY_LAYOUT)
     [x] = checks.inputs_of(case, tf.float64)

@@ -57,7 +57,8 @@ def _error(row: Row, dtype: tf.DType, xla: bool) -> tuple[float, bool]:
         upstreams = calls.upstreams_for(ours, inputs)
         run = tf.function(step, jit_compile=True, autograph=False) if xla else step
         actual = [np.asarray(x, np.float64) for x in run(inputs, upstreams)]
-    with tf.device("CPU"):
+    # With its number, or it would take that of the enclosing GPU and be placed there.
+    with tf.device("CPU:0"):
         wide = ([tf.cast(x, tf.float64) for x in group] for group in (inputs, upstreams))
         reference = functools.partial(row.call, tf_fused.reference)
         expected = calls.results_and_gradients(reference, *wide)

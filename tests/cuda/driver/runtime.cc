@@ -1,5 +1,8 @@
 // The emulator's runtime on the stand-in driver, in place of tests/cuda/emulator/runtime.cc.
+//
+// While TF_FUSED_FAIL_LAUNCHES is set, every launch fails.
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
 
 #include "tests/cuda/driver/stand_in.h"
@@ -27,6 +30,7 @@ cudaError_t RunOnStream(void* stream, const std::function<void()>& grid) {
   if (owner == stand_in::kNoDevice || owner != stand_in::CurrentDevice()) {
     return cudaErrorInvalidResourceHandle;
   }
+  if (std::getenv("TF_FUSED_FAIL_LAUNCHES")) return cudaErrorInvalidConfiguration;
   // The emulator's state is global.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
