@@ -21,7 +21,7 @@ from build_support import cuda, cuda_module, emulated, native, stand_in_driver, 
 from build_support.results import FAILURES, FILE_NAME, UNFINISHED, Results
 from build_support.supervisor import Stage
 
-_STAGES = ("build", "check", "time", "sanitize", "toolchain", "glue")
+_STAGES = ("build", "check", "time", "sanitize", "toolchain", "glue", "table")
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _CHECKS = native.ROOT / "tests/cuda"
 _KERNEL_CHECKS = ("check_values.py", "check_edge_cases.py")
@@ -29,8 +29,10 @@ _TOOLCHAIN_CHECKS = ("check_emulator.py", "check_command.py", "check_registers.p
 # The cards that the stand-in driver poses as.
 _GLUE_CHECKS = {
     "check_glue.py": "NVIDIA A100:8.0,NVIDIA H100:9.0",
+    "check_command_buffers.py": "NVIDIA A100:8.0",
     "check_unfit_card.py": "Tesla T4:7.5",
 }
+_TABLE_CARDS = "NVIDIA A100:8.0"
 
 _DEADLINE_SECONDS = 540
 # Inductor and the sanitizers are slow, and the emulator far slower.
@@ -100,7 +102,7 @@ def _parse_arguments() -> argparse.Namespace:
         arguments.stages = ["check", "time", *["toolchain"] * arguments.emulate]
     if arguments.emulate and ("sanitize" in arguments.stages or arguments.architecture):
         parser.error("sanitize and --architecture are for a GPU; the emulator always has ASan")
-    if (stages := {"toolchain", "glue"} & set(arguments.stages)) and not arguments.emulate:
+    if (stages := {"toolchain", "glue", "table"} & set(arguments.stages)) and not arguments.emulate:
         parser.error(f"the {min(stages)} stage needs --emulate")
     return arguments
 
@@ -170,13 +172,20 @@ def _stages_after_build(arguments: argparse.Namespace, target: str) -> list[Stag
             )
     if "toolchain" in arguments.stages:
         stages.append(Stage("toolchain", _pytest(_TOOLCHAIN_CHECKS), on_host, math.inf))
-    if "glue" in arguments.stages:
+    if {"glue", "table"} & set(arguments.stages):
         driver = [sys.executable, "-m", stand_in_driver.__name__]
         stages.append(Stage("driver", driver, on_host, math.inf))
+    if "glue" in arguments.stages:
         for file, cards in _GLUE_CHECKS.items():
             environment = stand_in_driver.environment(on_host, cards)
             name = Path(file).stem.removeprefix("check_")
             stages.append(Stage(name, _pytest([file]), environment, patience("check")))
+    if "table" in arguments.stages:
+        # What a user with a card runs, with the project's own settings for pytest.
+        table = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-n0"]
+        table += ["-p", "xdist", "-p", "journal_plugin", "-p", "stock_kernels_plugin"]
+        environment = stand_in_driver.environment(on_host, _TABLE_CARDS)
+        stages.append(Stage("table", table, environment, patience("check")))
     return stages
 
 

@@ -1,13 +1,12 @@
 import os
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-# These are the tests of the CPU. Those of a GPU are in tests/cuda.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
 import hypothesis
 import pytest
 
-import tf_fused
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# The GPUs are hidden before anything can import TensorFlow. Only `-m gpu` shows them again.
+_USERS_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -19,14 +18,38 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def _asks_for_gpus(config):
+    return config.option.markexpr.strip() == "gpu"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The CPU's tests make tensors as they are imported, and those do not belong on a card."""
+    if _asks_for_gpus(config) and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+
+
+def pytest_configure(config):
+    if not _asks_for_gpus(config):
+        return
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    if _USERS_DEVICES is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = _USERS_DEVICES
+    # Otherwise the first of the tests' processes would take all of a card's memory.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
 @pytest.fixture(autouse=True)
 def native_kernels():
     """With AMX, "auto" would quietly test stock ops."""
+    import tf_fused
+
     with tf_fused.backend("native"):
         yield
 
 
 @pytest.fixture(params=["native", "reference"])
 def backend(request, native_kernels):
+    import tf_fused
+
     with tf_fused.backend(request.param):
         yield request.param

@@ -213,6 +213,14 @@ def check_cuda(*arguments, **environment):
     return checks.run_python("-m", "build_support.check_cuda", *arguments, **environment)
 
 
+@pytest.mark.slow
+def test_the_gpu_tests_say_why_they_are_skipped():
+    arguments = ["-m", "gpu", "-n0", "-k", "bad_shape", "tests/integration/test_gpu.py"]
+    output = checks.output_of("-m", "pytest", *arguments, CUDA_VISIBLE_DEVICES="-1")
+    assert "2 skipped" in output
+    assert "CUDA_VISIBLE_DEVICES is '-1'" in output or "built without CUDA" in output
+
+
 def test_the_gpu_check_says_so_if_there_is_no_gpu():
     done = check_cuda(CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1 and "no usable GPU" in done.stderr

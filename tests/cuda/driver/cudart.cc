@@ -21,6 +21,22 @@ cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream
   RecordLaunch("stock", stream);
   return cudaSuccess;
 }
+
+// A launch that is written with <<<...>>>, as Eigen's are, hands its stream over through these two.
+namespace {
+thread_local cudaStream_t configured_stream;
+}  // namespace
+#pragma GCC visibility push(default)
+extern "C" unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {
+  configured_stream = stream;
+  return 0;
+}
+extern "C" cudaError_t __cudaPopCallConfiguration(dim3*, dim3*, size_t*, cudaStream_t* stream) {
+  *stream = configured_stream;
+  return cudaSuccess;
+}
+#pragma GCC visibility pop
+
 cudaError_t cudaRuntimeGetVersion(int* version) {
   *version = CUDART_VERSION;
   return cudaSuccess;

@@ -46,7 +46,11 @@ const std::vector<Card>& stand_in::Cards() {
 
 int stand_in::CurrentDevice() { return current ? current->device : kNoDevice; }
 
-CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+// CUDA_VISIBLE_DEVICES can hide all cards here, but not choose among them.
+CUresult cuInit(unsigned) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return visible && (!*visible || *visible == '-') ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+}
 CUresult cuDriverGetVersion(int* version) { return Answer(version, CUDA_VERSION); }
 CUresult cuGetErrorName(CUresult, const char** name) { return Answer(name, "CUDA_ERROR"); }
 CUresult cuGetErrorString(CUresult, const char** text) {
