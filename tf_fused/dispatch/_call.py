@@ -64,6 +64,8 @@ class Call:
     @functools.cached_property
     def dtype(self) -> tf.DType:
         """Operands take the type of the tensors among them, else that of the first float array."""
+        if isinstance(first := self.operands[0], tf.Tensor) and first.dtype in FLOAT_TYPES:
+            return first.dtype
         typed = [x for x in tf.nest.flatten(self.operands) if hasattr(x, "dtype")]
         tensors = [x for x in typed if not is_plain_data(x)]
         names = (getattr(x.dtype, "name", x.dtype) for x in tensors or typed)

@@ -72,7 +72,9 @@ class _TrialThread(threading.Thread):
         try:
             with _private.eager_mode():
                 self.fault = _find_fault(self._variant)
-        except MemoryError:
+        except Exception as error:
+            if not _is_lack_of_memory(error):
+                raise
             self.lacked_memory = True
 
 
@@ -97,7 +99,7 @@ def _devices() -> list[str]:
 
 
 def _find_fault(variant: Variant) -> str | None:
-    """Raises MemoryError if a card or the host has no room for a trial."""
+    """An error that only says that a card or the host has no room is raised."""
     if not (devices := _devices()):
         return None
     trials = _trials.trials_of(variant.op, variant.head_size, variant.option)
@@ -116,6 +118,8 @@ def _find_fault(variant: Variant) -> str | None:
                     trial.native, inputs, upstreams, variant.dtype, device, variant.under_xla
                 )
             except tf.errors.OpError as error:
+                if _is_lack_of_memory(error):
+                    raise
                 return f"{fault} ({error.message})"
             tolerance = TOLERANCES[variant.dtype]
             for ours, theirs in zip(actual, expected, strict=True):
@@ -146,22 +150,17 @@ def _run(
         return results + tape.gradient(results, inputs, upstreams)
 
     run = tf.function(step, jit_compile=True, autograph=False) if under_xla else step
-    try:
-        with tf.device(device):
-            tensors = (
-                [tf.constant(x.astype(dtype.as_numpy_dtype)) for x in arrays]
-                for arrays in (inputs, upstreams)
-            )
-            return [np.asarray(tf.convert_to_tensor(x), np.float64) for x in run(*tensors)]
-    except tf.errors.OpError as error:
-        if _is_lack_of_memory(error):
-            raise MemoryError from error
-        raise
+    with tf.device(device):
+        tensors = (
+            [tf.constant(x.astype(dtype.as_numpy_dtype)) for x in arrays]
+            for arrays in (inputs, upstreams)
+        )
+        return [np.asarray(tf.convert_to_tensor(x), np.float64) for x in run(*tensors)]
 
 
-def _is_lack_of_memory(error: tf.errors.OpError) -> bool:
+def _is_lack_of_memory(error: Exception) -> bool:
     """A copy to a full card, and a launch that CUDA has no room for, are internal errors."""
     signs = ("Dst tensor is not initialized", "out of memory")
-    return isinstance(error, tf.errors.ResourceExhaustedError) or any(
-        sign in error.message for sign in signs
+    return isinstance(error, MemoryError | tf.errors.ResourceExhaustedError) or any(
+        sign in str(error) for sign in signs
     )
