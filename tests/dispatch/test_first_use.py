@@ -141,6 +141,7 @@ def test_a_kernel_that_is_slightly_wrong_is_tried_once_and_never_used(monkeypatc
     [
         (tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor"), True),
         (tf.errors.InternalError(None, None, "Dst tensor is not initialized."), True),
+        (tf.errors.FailedPreconditionError(None, None, "Failed to allocate scratch buffer"), True),
         (MemoryError(), True),
         (tf.errors.InternalError(None, None, "an illegal memory access was encountered"), False),
     ],

@@ -159,8 +159,8 @@ def _run(
 
 
 def _is_lack_of_memory(error: Exception) -> bool:
-    """A copy to a full card, and a launch that CUDA has no room for, are internal errors."""
-    signs = ("Dst tensor is not initialized", "out of memory")
+    """On a full card, a copy, a launch and the very first op each raise another type of error."""
+    signs = ("Dst tensor is not initialized", "out of memory", "Failed to allocate")
     return isinstance(error, MemoryError | tf.errors.ResourceExhaustedError) or any(
         sign in str(error) for sign in signs
     )
