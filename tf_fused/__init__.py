@@ -15,6 +15,7 @@ from tf_fused.ops.attention import attention
 from tf_fused.ops.block_einsum import block_einsum
 from tf_fused.ops.einsum import einsum
 from tf_fused.ops.index_select_cat import index_select_cat
+from tf_fused.ops.linear_cross_entropy import linear_cross_entropy
 from tf_fused.ops.qkv_projection import qkv_projection
 from tf_fused.ops.scaled_index_add import scaled_index_add
 from tf_fused.reference import alibi_relative_bias, merge_attention, t5_relative_bias
@@ -32,6 +33,7 @@ __all__ = [
     "fuse",
     "fusion_report",
     "index_select_cat",
+    "linear_cross_entropy",
     "merge_attention",
     "qkv_projection",
     "reference",

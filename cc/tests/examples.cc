@@ -195,15 +195,54 @@ Example DrawOuterProductMean() {
   return example;
 }
 
+Example DrawLinearCrossEntropy() {
+  Shape tokens = {Few(), Edge()};
+  int64_t channels = Edge(), words = 1 + Edge();
+  const int longest = OneOf({0, 1, 2});
+  (longest == 0 ? tokens[1] : longest == 1 ? channels : words) += EdgeOrLong() % 1100;
+  const bool transposed = Coin(), reduces = Coin(), has_bias = Coin(), capped = Rarely();
+  // The sum of drawn weights could cancel, so there is no mean of weights.
+  const bool averages = reduces && Coin();
+  Example example = {&kLinearCrossEntropy,
+                     &kLinearCrossEntropyGrad,
+                     {{"hidden", {{tokens.Append({channels})}}},
+                      {"kernel", {{transposed ? Shape{words, channels} : Shape{channels, words}}}},
+                      {"labels", {{tokens, words}}}},
+                     {{"transpose_kernel", {transposed}},
+                      {"soft_cap", Text(capped ? "3" : "")},
+                      {"label_smoothing", Text(OneOf({"", "0.25"}))},
+                      {"reduction", Text(averages  ? "mean"
+                                         : reduces ? "sum"
+                                                   : "none")},
+                      // Under a cap, rounding would decide among the largest logits.
+                      {"with_predictions", {!capped && Coin()}},
+                      {"with_dhidden", {reduces && Coin()}},
+                      {"with_dkernel", {reduces && Coin()}},
+                      {"with_dbias", {reduces && has_bias && Coin()}}}};
+  if (has_bias) example.inputs["bias"] = {{{words}}};
+  if (!averages && Coin()) example.inputs["weights"] = {{Broadcasting(tokens)}};
+  if (Coin()) example.attributes["ignore_label"].integers = {0};
+  return example;
+}
+
+// From a stream of its own, so that the other ops keep their examples.
+Example DrawApart(Example (*draw)()) {
+  static std::minstd_rand own_numbers(2);
+  std::swap(random_numbers, own_numbers);
+  const Example example = draw();
+  std::swap(random_numbers, own_numbers);
+  return example;
+}
+
 }  // namespace
 
 std::vector<Example> DrawExamples() {
-  return {DrawAttention(),       DrawQkvProjection(),
-          DrawEinsum(),          DrawEinsum(),
-          DrawBlockEinsum(),     DrawBlockMethod(),
-          DrawScaledIndexAdd(),  DrawIndexSelectCat(),
-          DrawAdditiveScores(),  DrawTriangleMultiplication(),
-          DrawOuterProductMean()};
+  return {DrawAttention(),        DrawQkvProjection(),
+          DrawEinsum(),           DrawEinsum(),
+          DrawBlockEinsum(),      DrawBlockMethod(),
+          DrawScaledIndexAdd(),   DrawIndexSelectCat(),
+          DrawAdditiveScores(),   DrawTriangleMultiplication(),
+          DrawOuterProductMean(), DrawApart(DrawLinearCrossEntropy)};
 }
 
 }  // namespace tf_fused::testing

@@ -62,6 +62,7 @@ void Write(const Tensor& tensor, int64_t i, double value) {
 }
 
 double Read(const Tensor& tensor, int64_t i) {
+  if (tensor.dtype == DType::kInt64) return static_cast<double>(tensor.as<int64_t>()[i]);
   if (tensor.dtype == DType::kFloat64) return tensor.as<double>()[i];
   if (tensor.dtype == DType::kFloat32) return tensor.as<float>()[i];
   const int bits = tensor.as<uint16_t>()[i];
@@ -99,7 +100,8 @@ class Session {
   Results Evaluate() {
     Run(*example_.forward);
     // What the gradient ops take, beyond the forward op's inputs and outputs.
-    Add("upstream", TypeRule::kShared, {named_[example_.forward->outputs[0].name][0].shape});
+    const Output& first = example_.forward->outputs[0];
+    Add("upstream", first.type, {named_[first.name][0].shape});
     for (const Output& output : example_.forward->outputs) {
       for (const Tensor& tensor : named_[output.name]) {
         Add(std::string("d") + output.name, TypeRule::kShared, {tensor.shape});

@@ -17,8 +17,8 @@ from tf_fused.dispatch import _first_use, _rules, _trials
 from tf_fused.dispatch._first_use import Variant
 from tf_fused.self_check import table, timing, values
 
-# The protein layers have no GPU kernels, and stock ops finish the log-sum-exp.
-LEFT_OUT = ("triangle_outgoing", "outer_product_mean", "attention_by_position")
+# The first three have no GPU kernels, and stock ops finish the log-sum-exp.
+LEFT_OUT = ("triangle_outgoing", "outer_product_mean", "cross_entropy", "attention_by_position")
 CASES = {name: case for name, case in op_table.ONE_OF_EACH.items() if name not in LEFT_OUT}
 CASES["attention_by_position"] = op_table.attention(
     (2, 4, 4, 2),

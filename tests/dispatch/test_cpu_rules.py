@@ -88,6 +88,12 @@ def test_with_amx_a_call_of_the_op_keeps_the_kernel(with_amx):
     assert "TfFusedAttention" in op_types(op_table.attention((2, 64, 2, 32)), tf.bfloat16)
 
 
+def test_with_amx_the_cross_entropy_runs_its_half_type_chunks_in_stock_ops(with_amx):
+    case = op_table.ONE_OF_EACH["cross_entropy"]
+    assert "TfFused" not in op_types(case, tf.bfloat16)
+    assert "TfFused" in op_types(case, tf.float32)
+
+
 class HandWritten(keras.layers.Layer):
     def call(self, x, _):
         return tf.reshape(attend(tf.reshape(x, [-1, 16, 2, 4])), [-1, 16, 8])

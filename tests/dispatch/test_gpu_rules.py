@@ -75,7 +75,13 @@ def test_native_raises_on_a_device_without_kernels(without_cuda):
         uses_kernels("/GPU:0")
 
 
-@checks.every_case(op_table.ONE_OF_EACH)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_on_a_gpu_the_cross_entropy_runs_its_reference_without_a_warning(with_gpu):
+    types = op_types(op_table.ONE_OF_EACH["cross_entropy"], tf.float16)
+    assert "While" in types and "TfFused" not in types
+
+
+@checks.every_case({k: x for k, x in op_table.ONE_OF_EACH.items() if k != "cross_entropy"})
 def test_auto_uses_the_gpu_kernels_but_not_in_float64(case, with_gpu):
     assert "TfFused" in op_types(case, tf.float16)
     with pytest.warns(UserWarning, match="no GPU kernels for float64"):

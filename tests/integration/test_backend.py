@@ -98,7 +98,7 @@ def test_every_op_has_gpu_kernels_if_and_only_if_the_build_says_so(device_type):
     types = [[dtype.as_datatype_enum for dtype in (tf.float16, tf.bfloat16, tf.float32)]]
     ops = types_on("CPU")
     assert set(ops) == {name for name in dir(_library.raw_ops) if name.startswith("TfFused")}
-    ops = [name for name in ops if not re.search("Triangle|OuterProduct", name)]
+    ops = [name for name in ops if not re.search("Triangle|OuterProduct|CrossEntropy", name)]
     assert types_on(device_type) == dict.fromkeys(
         ops if tf_fused.build_info()["cuda"] else (), types
     )

@@ -23,6 +23,7 @@ FREE_SIZES = {
     "block_pack": set(),
     "triangle_outgoing": {2, 3},
     "outer_product_mean": {6},
+    "cross_entropy": {2, 3, 4, 7},
 }
 # These add nothing to the others but time.
 REPEATS = {"attention", "qkv", "einsum", "einsum_batched", "einsum_lone_sum", "triangle_incoming"}

@@ -61,6 +61,13 @@ def test_the_cost_of_each_option_is_shown():
     assert re.search(r"\| `sinks` \| [\d.]+ \| [\d.]+ \|.*\| 1,000 \| \d+ \|", output, re.DOTALL)
 
 
+@pytest.mark.release
+def test_the_cross_entropy_is_timed_beside_its_products():
+    flags = ["--tokens=300", "--channels=64", "--words=2000", "--rounds=1"]
+    output = checks.output_of("benchmarks/linear_cross_entropy.py", *flags)
+    assert re.findall(r"\| `(\w+)` \| \d+ \|", output) == ["fused", "products", "stock", "xla"]
+
+
 def test_the_list_of_workloads_needs_no_framework():
     program = """
 import sys, workload_list

@@ -12,6 +12,7 @@ from tf_fused import (
     attention,
     einsum,
     index_select_cat,
+    linear_cross_entropy,
     qkv_projection,
     scaled_index_add,
 )
@@ -43,6 +44,11 @@ def packed(q, k, *ids):
 
 def scatter(x, index, *rest):
     return scaled_index_add(x, tf.cast(index, tf.int32), *rest)
+
+
+def head(hidden, kernel, labels, bias=None, weights=None, **options):
+    labels = tf.cast(labels, tf.int32)
+    return linear_cross_entropy(hidden, kernel, labels, bias, weights=weights, **options)
 
 
 def product(equation):
@@ -103,6 +109,14 @@ BAD_SHAPES = [
     (additive_scores, [(2, 3, 4), (1, 3, 4), (4,)], "keys has shape [1, 3, 4], but must be"),
     (additive_scores, [(3, 4), (3, 4), (1,)], "weight has shape [1], but must have shape [4]"),
     (additive_scores, [(3, 4), (3, 4), (4,), (1, 4)], "bias has shape [1, 4], but must have"),
+    (head, [(), (4, 5), ()], "hidden has shape [], but must be [..., C]"),
+    (head, [(3, 4), (5, 4), (3,)], "kernel has shape [5, 4], but must be [C, V] with the C of"),
+    (lambda *x: head(*x, transpose_kernel=True), [(3, 4), (4, 5), (3,)], "but must be [V, C]"),
+    (head, [(3, 4), (4, 5), (1,)], "labels has shape [1], but must have shape [3]"),
+    (head, [(2, 3, 4), (4, 5), (3, 2)], "labels has shape [3, 2], but must have shape [2, 3]"),
+    (head, [(3, 4), (4, 5), (3,), (1,)], "bias has shape [1], but must have shape [5]"),
+    (head, [(1, 4), (4, 5), (1,), (5,), (3,)], "weights has shape [3], but must broadcast to"),
+    (head, [(3, 4), (4, 5), (3,), (5,), (1, 3)], "weights has shape [1, 3], but must broadcast"),
 ]
 every_bad_shape = pytest.mark.parametrize(("call", "shapes", "message"), BAD_SHAPES)
 
@@ -183,6 +197,16 @@ HALF = tf.zeros([3, 4, 8], tf.float16)
         (lambda: index_select_cat(M, [[0]]), TypeError, "must be a list of tensors"),
         (lambda: index_select_cat([], []), ValueError, "sources is empty"),
         (lambda: index_select_cat([M], [[True]]), TypeError, "indices[0] has type bool"),
+        (lambda: linear_cross_entropy(M, M, M[0]), TypeError, "labels has type float32"),
+        (lambda: head(M, HALF[0], M[0]), TypeError, "kernel has type float16"),
+        (lambda: head(M, M, M[0], weights=M[0] > 0), TypeError, "weights has type bool"),
+        (lambda: head(M, M, M[0], soft_cap=-1), ValueError, "soft_cap is -1, but must be over 0"),
+        (lambda: head(M, M, M[0], label_smoothing=2), ValueError, "must be from 0 to 1"),
+        (lambda: head(M, M, M[0], ignore_label=1.0), TypeError, "ignore_label is a float"),
+        (lambda: head(M, M, M[0], ignore_label=2**63), ValueError, "must be a 64-bit integer"),
+        (lambda: head(M, M, M[0], reduction=""), ValueError, "must be 'mean', 'sum' or 'none'"),
+        (lambda: head(M, M, M[0], reduction=None), TypeError, "reduction is a NoneType"),
+        (lambda: head(M, M, M[0], return_predictions=""), TypeError, "return_predictions is a"),
         (lambda: trace(lambda x: einsum("i,i", x, x), [None]), ValueError, "has unknown rank"),
     ],
 )
@@ -206,6 +230,9 @@ DQKV = {name: tf.zeros([2, 1, 2]) for name in ("dquery", "dkey", "dvalue")} | {"
 SCATTER = {"upstream": M, "index": [0, 1], "source": M, "scaling": [], "alpha": 1.0}
 SELECT = {"source_shapes": [tf.zeros([0, 2, 2])], "indices": [tf.constant([1])], "upstream": M[0]}
 ADDITIVE = {"query": M, "keys": M, "weight": M[0], "bias": [], "upstream": M}
+HEAD = {"hidden": M, "kernel": M, "labels": [0, 1], "bias": [], "weights": []}
+UNITS = {f"unit_d{name}": M[0, :0] for name in ("hidden", "kernel", "bias")} | {"upstream": 1.0}
+LOSS = {"Tpredictions": tf.int64}
 
 
 @pytest.mark.parametrize(
@@ -254,6 +281,19 @@ ADDITIVE = {"query": M, "keys": M, "weight": M[0], "bias": [], "upstream": M}
         ("index_select_cat_grad", SELECT, {"source_shapes": [M]}, "[0, *source.shape]"),
         ("index_select_cat_grad", SELECT, {"upstream": M[0, :1]}, "upstream has shape"),
         ("additive_scores_grad", ADDITIVE, {"upstream": M[:1]}, "upstream has shape"),
+        ("linear_cross_entropy", HEAD | LOSS, {"Tpredictions": tf.int32}, "but must be int64"),
+        ("linear_cross_entropy", HEAD | LOSS, {"reduction": "max"}, "reduction is 'max'"),
+        ("linear_cross_entropy", HEAD | LOSS, {"ignore_label": [0, 1]}, "holds 2 labels"),
+        ("linear_cross_entropy", HEAD | LOSS, {"with_dbias": True}, "there is no bias"),
+        (
+            "linear_cross_entropy",
+            HEAD | LOSS | {"reduction": "none"},
+            {"with_dkernel": True},
+            "needs the reduction 'mean' or 'sum'",
+        ),
+        ("linear_cross_entropy_grad", HEAD | UNITS, {"labels": [0, 2]}, "at position 1 is 2"),
+        ("linear_cross_entropy_grad", HEAD | UNITS, {"upstream": M[0]}, "upstream has shape"),
+        ("linear_cross_entropy_grad", HEAD | UNITS, {"with_dkernel": True}, "unit_dkernel has"),
     ],
 )
 def test_a_raw_op_trusts_nothing(op, valid, change, message):

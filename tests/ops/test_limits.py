@@ -122,6 +122,10 @@ ROW_BY_ROW = {
     "additive_scores": lambda x: tf_fused.additive_scores(
         WEIGHTS[:, :1].numpy().T, x, WEIGHTS[:, 1]
     )[0, :, None],
+    "linear_cross_entropy": lambda x: tf.cast(
+        tf_fused.linear_cross_entropy(x, WEIGHTS, tf.ones(x.shape[0], tf.int32), reduction="none"),
+        x.dtype,
+    ),
 }
 
 
@@ -161,6 +165,7 @@ def growth_while_shapes_keep_changing():
         lambda a, b: op_table.scaled_index_add((a, b), [0]),
         lambda a, b: op_table.index_select_cat([(a, b)], [[0]]),
         lambda a, b: op_table.additive_scores((), a, b, 8),
+        lambda a, b: op_table.linear_cross_entropy((a, 8), b),
     ]
     random = np.random.default_rng(0)
 

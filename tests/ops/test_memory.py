@@ -133,3 +133,55 @@ def test_block_einsum_scratch_is_bounded(growth, dtype):
         specs = {name: tf.TensorSpec(shape, dtype) for name, shape in shapes.items()}
         for op in ("BlockEinsum", "BlockEinsumGrad"):
             assert scratch(op, equation=equation, packed=1, **layout, **specs) < 36 * MB
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("tokens", [2048, 20_480])
+def test_the_cross_entropy_keeps_the_logits_of_512_tokens(tokens, transposed, dtype):
+    channels, words = 512, 128_256
+    inputs = {
+        "hidden": tf.TensorSpec([tokens, channels], dtype),
+        "kernel": tf.TensorSpec([words, channels] if transposed else [channels, words], dtype),
+        "labels": tf.TensorSpec([tokens], tf.int32),
+        "transpose_kernel": transposed,
+    }
+    units = {f"unit_d{name}": (0,) for name in ("hidden", "kernel", "bias")}
+    bound, copy = 4 * 512 * words + 32 * tokens, 4 * channels * words * (dtype != tf.float32)
+    assert scratch("LinearCrossEntropy", **inputs) < 8 * MB
+    assert scratch("LinearCrossEntropy", **inputs, with_dhidden=True, with_dkernel=True) <= bound
+    assert scratch("LinearCrossEntropyGrad", **inputs, **units, upstream=()) <= bound + copy
+
+
+# Prints the growth of the process in each mode, in logits of so many tokens. With few channels the
+# gradients count for little.
+CROSS_ENTROPY_PEAKS = """
+import numpy as np, tensorflow as tf, tf_fused
+from tf_fused.self_check.memory import _with_resident_megabytes as with_megabytes
+tokens, words = 1200, 40_000
+x, kernel, bias = (tf.random.normal(shape) for shape in ([tokens, 4], [4, words], [words]))
+def step(x, kernel, options):
+    with tf.GradientTape() as tape:
+        tape.watch([x, kernel])
+        labels = tf.zeros_like(x[:, 0], tf.int32)
+        loss, _ = tf_fused.linear_cross_entropy(
+            x, kernel, labels, bias, return_predictions=True, **options
+        )
+    return tape.gradient(loss, [x, kernel])
+for options in {}, {"reduction": "none", "soft_cap": 5.0, "label_smoothing": 0.1}:
+    specs = [tf.TensorSpec([None, None])] * 2
+    eager = lambda x, kernel: step(x, kernel, options)
+    traced = [tf.function(eager, specs, autograph=False, jit_compile=xla) for xla in (False, True)]
+    for call in eager, *traced:
+        print(with_megabytes(lambda: np.array(call(x, kernel)[1]))[1] * 1e6 / 4 / words)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["native", "reference"])
+def test_so_does_a_process_that_trains_with_it(name):
+    # oneDNN's allocator, and malloc for blocks of up to 32 MB, would keep what has been freed.
+    settings = {"TF_ENABLE_ONEDNN_OPTS": "0", "MALLOC_MMAP_THRESHOLD_": str(MB)}
+    settings["TF_FUSED_BACKEND"] = name
+    peaks = list(map(float, checks.output_of("-c", CROSS_ENTROPY_PEAKS, **settings).split()))
+    assert len(peaks) == 6 and all(100 < peak < 512 for peak in peaks), peaks

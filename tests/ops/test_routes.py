@@ -75,6 +75,8 @@ ROW_OF = {
     "attention backward: split keys": "attention_few_queries",
     "attention backward: copies of a bias": "attention_shared_bias",
     "attention backward: a bias of the keys": "attention_holes",
+    "cross entropy backward: scales": "cross_entropy_chunks",
+    "cross entropy backward: logits made again": "cross_entropy_tied",
 }
 
 FULL_TYPES, HALF_TYPES = checks.FLOAT_TYPES[:2], checks.FLOAT_TYPES[2:]

@@ -261,6 +261,46 @@ def outer_product_mean(msa, hidden, width, masked=True):
     return _protein_case(_protein.outer_product_mean, "msa", shapes, masked, transcription)
 
 
+def linear_cross_entropy(hidden, words, bias=True, weights=None, ignored=0.0, **options):
+    """It has no CUDA kernel and so no row. `weights` is their shape, and `ignored` a share.
+
+    Like every other case, it returns no scalar, and nothing of another type than its inputs'.
+    """
+    *tokens, channels = hidden
+    draw = np.random.default_rng(words)
+    labels = draw.integers(0, max(words, 1), tokens)
+    if ignored:
+        labels, options["ignore_label"] = np.where(draw.random(tokens) < ignored, -1, labels), -1
+    if weights is not None:
+        options["weights"] = draw.choice([0, 0.5, 1, 1.25, 3], weights)
+    transposed, reduction = options.get("transpose_kernel"), options.get("reduction", "mean")
+
+    def like_the_others(loss, dtype):
+        return tf.cast(loss if reduction == "none" else tf.reshape(loss, [1]), dtype)
+
+    def fused(x, kernel, *bias):
+        loss = tf_fused.linear_cross_entropy(x, kernel, labels, *bias, **options)
+        return like_the_others(loss, x.dtype)
+
+    def stock(x, kernel, bias=0):
+        logits = tf.einsum("...c,vc->...v" if transposed else "...c,cv->...v", x, kernel) + bias
+        if cap := options.get("soft_cap"):
+            logits = cap * tf.tanh(logits / cap)
+        logits, smoothing = tf.cast(logits, accumulator_of(x.dtype)), options.get("label_smoothing")
+        targets = tf.one_hot(labels, words, dtype=logits.dtype)
+        targets = (1 - smoothing) * targets + smoothing / words if smoothing else targets
+        factors = (labels >= 0) * options.get("weights", 1.0)
+        losses = factors * tf.nn.softmax_cross_entropy_with_logits(targets, logits)
+        divisor = factors.sum() or np.inf if reduction == "mean" else 1
+        loss = losses if reduction == "none" else tf.reduce_sum(losses) / divisor
+        return like_the_others(loss, x.dtype)
+
+    shapes = [hidden, (words, channels) if transposed else (channels, words), *[(words,)] * bias]
+    scales = (1, 2 * max(channels, 1) ** -0.5, 1)[: len(shapes)]
+    oracle = functools.partial(oracles.linear_cross_entropy, labels=labels, **options)
+    return Case(shapes, fused, oracle, stock, scales, stock_results=(0,) * (reduction != "none"))
+
+
 def random_layout(*arguments, **options):
     return tf_fused.BlockLayout(*row_makers.random_layout(*arguments, **options))
 
@@ -275,6 +315,12 @@ SMALL |= {
     "triangle_outgoing": triangle_multiplication((2, 3, 3, 4), 5),
     "triangle_incoming": triangle_multiplication((4, 4, 5), 3, "incoming", masked=False),
     "outer_product_mean": outer_product_mean((2, 6, 3, 4), 2, 5),
+    "cross_entropy": linear_cross_entropy(
+        (2, 3, 4), 7, weights=(3,), ignored=0.3, soft_cap=2.5, label_smoothing=0.125
+    ),
+    "cross_entropy_of_each": linear_cross_entropy(
+        (5, 3), 6, bias=False, weights=(5,), transpose_kernel=True, reduction="none"
+    ),
 }
 LARGE |= {
     # Several chunks, and sizes that fill no vector.
@@ -286,11 +332,26 @@ LARGE |= {
     "triangle_one_pair": triangle_multiplication((1, 1, 70), 33),
     "triangle_narrow": triangle_multiplication((9, 9, 70), 3),
     "outer_product_one_channel": outer_product_mean((5, 9, 70), 1, 1),
+    # Several chunks of tokens, blocks of words and slabs of blocks, none of them whole.
+    "cross_entropy_chunks": linear_cross_entropy((3, 331, 67), 1601, weights=(3, 331)),
+    "cross_entropy_tied": linear_cross_entropy(
+        (521, 131), 2123, ignored=0.1, transpose_kernel=True, soft_cap=3.0, reduction="none"
+    ),
+    # Several blocks of channels, in every product.
+    "cross_entropy_deep": linear_cross_entropy(
+        (37, 1100), 531, label_smoothing=0.25, reduction="none"
+    ),
+    "cross_entropy_deep_tied": linear_cross_entropy(
+        (13, 1100), 77, bias=False, transpose_kernel=True, reduction="sum"
+    ),
 }
 EMPTY |= {
     "triangle_no_residues": triangle_multiplication((2, 0, 0, 4), 3),
     "outer_product_no_sequences": outer_product_mean((0, 3, 4), 2, 5),
     "outer_product_no_residues": outer_product_mean((3, 0, 4), 2, 5),
+    "cross_entropy_no_tokens": linear_cross_entropy((2, 0, 4), 5),
+    "cross_entropy_no_channels": linear_cross_entropy((3, 0), 5),
+    "cross_entropy_no_words": linear_cross_entropy((3, 4), 0, ignored=1.0, reduction="none"),
 }
 ALL = {**SMALL, **LARGE, **HARD, **EMPTY}
 
@@ -312,5 +373,6 @@ ONE_OF_EACH = {
         "additive_scores",
         "triangle_outgoing",
         "outer_product_mean",
+        "cross_entropy",
     )
 }

@@ -303,6 +303,43 @@ def index_select_cat(sources, indices):
     return [np.concatenate([rows.ravel() for rows in selected])], backward
 
 
+def linear_cross_entropy(
+    hidden,
+    kernel,
+    bias=None,
+    *,
+    labels,
+    weights=None,
+    transpose_kernel=False,
+    soft_cap=None,
+    label_smoothing=0.0,
+    ignore_label=None,
+    reduction="mean",
+):
+    matrix = kernel.T if transpose_kernel else kernel
+    rows, words = hidden.reshape(labels.size, hidden.shape[-1]), matrix.shape[1]
+    logits, slopes = rows @ matrix + (0 if bias is None else bias), 1
+    if soft_cap:
+        squashed = np.tanh(logits / soft_cap)
+        logits, slopes = soft_cap * squashed, 1 - squashed**2
+    logits = logits - logits.max(-1, keepdims=True, initial=-np.inf)
+    logarithms = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+    targets = labels.reshape(-1, 1) == np.arange(words)
+    targets = (1 - label_smoothing) * targets + label_smoothing / max(words, 1)
+    factors = np.where(labels == ignore_label, 0.0, 1.0 if weights is None else weights)
+    if reduction == "mean":
+        factors = factors / (factors.sum() or np.inf)
+    losses = -factors * (targets * logarithms).sum(-1).reshape(labels.shape)
+
+    def backward(upstream):
+        dlogits = (upstream * factors).reshape(-1, 1) * (np.exp(logarithms) - targets) * slopes
+        dkernel = dlogits.T @ rows if transpose_kernel else rows.T @ dlogits
+        dbias = [] if bias is None else [dlogits.sum(0)]
+        return [(dlogits @ matrix.T).reshape(hidden.shape), dkernel, *dbias]
+
+    return [losses if reduction == "none" else losses.sum().reshape(1)], backward
+
+
 def additive_scores(query, keys, weight, *bias):
     hidden = np.tanh(query[..., :, None, :] + keys[..., None, :, :] + sum(bias))
     every = tuple(range(hidden.ndim - 1))

@@ -103,6 +103,46 @@ def additive_scores(
     return {"query": query, "keys": keys, "weight": weight, "bias": biases}
 
 
+def linear_cross_entropy(
+    hidden: TensorLike,
+    kernel: TensorLike,
+    labels: TensorLike,
+    bias: TensorLike | None,
+    weights: TensorLike | None,
+    transpose_kernel: bool,
+    soft_cap: float | None,
+    label_smoothing: float,
+    ignore_label: int | None,
+    reduction: str,
+    return_predictions: bool,
+) -> Arguments:
+    optional = {} if bias is None else {"bias": bias}
+    hidden, kernel, *biases = convert.to_floats({"hidden": hidden, "kernel": kernel, **optional})
+    if weights is not None:
+        plain_type = convert.accumulator_of(hidden.dtype)
+        weights = convert.to_typed("weights", weights, convert.FLOAT_TYPES, plain_type)
+    if not 0 <= convert.to_real("label_smoothing", label_smoothing) <= 1:
+        raise ValueError(f"label_smoothing is {label_smoothing}, but must be from 0 to 1")
+    ignored = [] if ignore_label is None else [convert.to_int("ignore_label", ignore_label)]
+    if any(not tf.int64.min <= label <= tf.int64.max for label in ignored):
+        raise ValueError(f"ignore_label is {ignore_label}, but must be a 64-bit integer")
+    if convert.to_text("reduction", reduction) not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction is {reduction!r}, but must be 'mean', 'sum' or 'none'")
+    return {
+        "hidden": hidden,
+        "kernel": kernel,
+        "labels": convert.to_index("labels", labels),
+        "bias": biases,
+        "weights": [] if weights is None else [weights],
+        "transpose_kernel": convert.to_flag("transpose_kernel", transpose_kernel),
+        "soft_cap": convert.to_soft_cap(soft_cap),
+        "label_smoothing": repr(float(label_smoothing)),
+        "ignore_label": ignored,
+        "reduction": reduction,
+        "with_predictions": convert.to_flag("return_predictions", return_predictions),
+    }
+
+
 def block_layout(layout: BlockPattern, **tensors: TensorLike) -> Arguments:
     return {
         **dict(zip(tensors, convert.to_floats(tensors), strict=True)),

@@ -68,7 +68,7 @@ def attention(
         "causal": convert.to_flag("causal", causal),
         "dropout_rate": repr(rate),
         "window": [] if window is None else _window(window),
-        "soft_cap": "" if soft_cap is None else repr(_soft_cap(soft_cap)),
+        "soft_cap": convert.to_soft_cap(soft_cap),
         "with_logsumexp": convert.to_flag("return_logsumexp", return_logsumexp),
         **_hiding(hiding, query.dtype),
     }
@@ -151,10 +151,3 @@ def _window(window: Any) -> list[int]:
         if bound is not None and int(bound) < 0:
             raise ValueError(f"window[{i}] is {bound}, but must be 0 or more, or None for no bound")
     return [UNBOUNDED if x is None or x > tf.int64.max else int(x) for x in bounds]
-
-
-def _soft_cap(soft_cap: Any) -> float:
-    cap = convert.to_real("soft_cap", soft_cap)
-    if cap <= 0:
-        raise ValueError(f"soft_cap is {soft_cap}, but must be over 0, or None for no cap")
-    return cap

@@ -1,7 +1,7 @@
-"""Finds the passes of `tf.recompute_grad`, and the traces around them, on the call stack.
+"""Finds the passes of `tf.recompute_grad`, the traces around them, and tapes, on the call stack.
 
-TensorFlow has no hook for either. Each is a frame of a private function, and all that this package
-knows of those frames is here.
+TensorFlow has no hook for these. A pass or a trace is a frame of a private function, and all that
+this package knows of those frames is here.
 """
 
 from __future__ import annotations
@@ -94,6 +94,16 @@ def scopes() -> list[Scope]:
                 counter, earlier_ops = (frame.f_locals[x] for x in ("loop_var", "existing_ops"))
                 found.append(VectorizedBody(counter.graph, counter, earlier_ops))
     return found
+
+
+def trace_opened_a_tape() -> bool:
+    """Whether the code being traced holds a tape in a variable, as it must to ask for gradients."""
+    for frame in _frames():
+        if frame.f_code.co_name == "func_graph_from_py_func":
+            break
+        if any(issubclass(type(x), tf.GradientTape) for x in frame.f_locals.values()):
+            return True
+    return False
 
 
 def _trace(state: dict[str, Any]) -> Function | Body:

@@ -138,6 +138,13 @@ def to_real(name: str, value: Any) -> float:
     return float(value)
 
 
+def to_soft_cap(value: Any) -> str:
+    """The attribute `soft_cap`, which is empty for no cap."""
+    if value is not None and to_real("soft_cap", value) <= 0:
+        raise ValueError(f"soft_cap is {value}, but must be over 0, or None for no cap")
+    return "" if value is None else repr(float(value))
+
+
 def to_flag(name: str, value: Any) -> bool:
     if not isinstance(value, (int, np.bool_)):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a Python bool")

@@ -46,7 +46,7 @@ class Rule:
 
 
 _PRODUCTS = ("einsum", "qkv_projection")
-_WITHOUT_CUDA = ("triangle_multiplication", "outer_product_mean")
+_WITHOUT_CUDA = ("linear_cross_entropy", "triangle_multiplication", "outer_product_mean")
 WITH_CUDA = (
     *("attention", *_PRODUCTS, "block_einsum", "BlockLayout"),
     *("scaled_index_add", "index_select_cat", "additive_scores"),
@@ -142,6 +142,13 @@ RULES = (
         "its batch axis is innermost",
         lambda call: when.stock_has_amx(call) and when.is_one_dense_product(call),
         op=STOCK,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["linear_cross_entropy"],
+        "on a processor with AMX, the half-type products of each chunk are left to it",
+        when.stock_has_amx,
+        op=REFERENCE,
     ),
     Rule(
         Kind.LIMIT,

@@ -1,7 +1,7 @@
 """Every op in stock TensorFlow, with the same signature and meaning.
 
-These run on any device, under XLA, and in a SavedModel that is loaded without tf_fused. They store
-what the fused ops avoid storing.
+These run on any device, under XLA, and in a SavedModel that is loaded without tf_fused. All but
+`linear_cross_entropy` store what the fused ops avoid storing.
 """
 
 from tf_fused.reference._additive_scores import additive_scores
@@ -9,6 +9,7 @@ from tf_fused.reference._attention import attention
 from tf_fused.reference._block_einsum import block_einsum
 from tf_fused.reference._einsum import einsum
 from tf_fused.reference._gather_scatter import index_select_cat, scaled_index_add
+from tf_fused.reference._linear_cross_entropy import linear_cross_entropy
 from tf_fused.reference._merge_attention import merge_attention
 from tf_fused.reference._qkv_projection import qkv_projection
 from tf_fused.reference._relative_bias import alibi_relative_bias, t5_relative_bias
@@ -20,6 +21,7 @@ __all__ = [
     "block_einsum",
     "einsum",
     "index_select_cat",
+    "linear_cross_entropy",
     "merge_attention",
     "qkv_projection",
     "scaled_index_add",

@@ -110,3 +110,10 @@ def additive_scores_by_sum(
     query: tf.Tensor, keys: tf.Tensor, weight: tf.Tensor, bias: tf.Tensor
 ) -> tf.Tensor:
     return tf.reduce_sum(weight * _hidden(query, keys, bias), -1)
+
+
+def cross_entropy(
+    hidden: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, labels: np.ndarray
+) -> tf.Tensor:
+    logits = tf.cast(tf.tensordot(hidden, kernel, 1) + bias, tf.float32)
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))

@@ -62,6 +62,14 @@ def _alibi_options(ops: Any, q: tf.Tensor) -> dict[str, Any]:
     }
 
 
+def _labels(hidden: tf.Tensor, kernel: tf.Tensor) -> np.ndarray:
+    return np.random.default_rng(0).integers(kernel.shape[1], size=hidden.shape[:-1])
+
+
+def _language_loss(ops: Any, hidden: Any, kernel: Any, bias: Any) -> tf.Tensor:
+    return ops.linear_cross_entropy(hidden, kernel, _labels(hidden, kernel), bias)
+
+
 _SHORT_SEQUENCES: Shapes = [(1, 70, 4, 24)] * 3
 _WINDOW = (40, 9)
 
@@ -156,5 +164,12 @@ ROWS = [
         [(2, 5, 40), (2, 9, 40), (40,), (40,)],
         lambda n: [(16 * n, 48, 512), (16 * n, 48, 512), (512,), (512,)],
         [stock.additive_scores_by_product, stock.additive_scores_by_sum],
+    ),
+    Row(
+        "linear_cross_entropy",
+        _language_loss,
+        [(2, 35, 8), (8, 700), (700,)],
+        lambda n: [(2 * n, 512, 128), (128, 16_000), (16_000,)],
+        [lambda x, kernel, bias: stock.cross_entropy(x, kernel, bias, _labels(x, kernel))],
     ),
 ]

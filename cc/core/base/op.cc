@@ -14,8 +14,10 @@ bool ParseReal(std::string_view text, double& value) {
   return error == std::errc() && stop == end && std::isfinite(value);
 }
 
+// Indices that an op returns are int64.
 DType TypeUnder(TypeRule rule, DType shared) {
   return rule == TypeRule::kAccumulator ? AccumulatorOf(shared)
+         : rule == TypeRule::kIndex     ? DType::kInt64
          : rule == TypeRule::kBool      ? DType::kBool
                                         : shared;
 }

@@ -56,7 +56,9 @@
   X(StepsSideBySide, "attention backward: steps side by side")              \
   X(QueryCopies, "attention backward: split keys")                          \
   X(BiasCopies, "attention backward: copies of a bias")                     \
-  X(KeyBiasSums, "attention backward: a bias of the keys")
+  X(KeyBiasSums, "attention backward: a bias of the keys")                  \
+  X(ScaledUnitGradients, "cross entropy backward: scales")                  \
+  X(RemadeLogits, "cross entropy backward: logits made again")
 
 namespace tf_fused::cpu {
 

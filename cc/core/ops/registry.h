@@ -29,7 +29,9 @@
   X(TriangleMultiplication)     \
   X(TriangleMultiplicationGrad) \
   X(OuterProductMean)           \
-  X(OuterProductMeanGrad)
+  X(OuterProductMeanGrad)       \
+  X(LinearCrossEntropy)         \
+  X(LinearCrossEntropyGrad)
 
 namespace tf_fused {
 

@@ -1,0 +1,176 @@
+"""A language model's head in stock ops, by chunks of tokens, in a loop that XLA compiles."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+
+import tensorflow as tf
+
+from tf_fused.base._call_stack import VectorizedBody, scopes
+from tf_fused.base._shapes import sizes_of, widened
+from tf_fused.reference._head_formulas import Options
+
+# A chunk holds two tensors of its logits' size at a time, and up to five with a soft cap. So it
+# needs less memory than 512 tokens' logits.
+_CHUNK_TOKENS = 224
+_CAPPED_CHUNK_TOKENS = 96
+
+# By name. "losses", "predictions" and "hidden" have a row for each token. "hidden", "kernel" and
+# "bias" are gradients, in the accumulation type.
+Results = dict[str, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """A call with its tokens in one row. Each label is a word, and an idle token's factor is 0."""
+
+    options: Options
+    labels: tf.Tensor
+    factors: tf.Tensor
+    hidden: tf.Tensor
+    kernel: tf.Tensor
+    bias: list[tf.Tensor]
+
+    def sweep(self, wanted: Collection[str]) -> Results:
+        """The unweighted losses, the predictions, and the gradients of `sum(factors * losses)`."""
+        results = {name: self._zeros(name) for name in wanted}
+        [tokens], words = sizes_of(self.labels, tf.int32), self._words()
+        if not wanted or any(isinstance(n, int) and n == 0 for n in (tokens, words)):
+            return results
+        is_active = tf.not_equal(self.factors, 0)
+        if any(isinstance(scope, VectorizedBody) for scope in scopes()):
+            return self._without_a_loop(is_active, wanted)
+        order, active = _active_first(is_active), tf.reduce_sum(tf.cast(is_active, tf.int32))
+        # Without words there is nothing to take the largest of.
+        end = tokens * tf.minimum(words, 1)
+        results = self._add_chunks(order, tf.constant(0), tf.minimum(active, end), results)
+        if "predictions" in results:
+            results |= self._add_chunks(order, active, end, {"predictions": results["predictions"]})
+        return results
+
+    def _without_a_loop(self, is_active: tf.Tensor, wanted: Collection[str]) -> Results:
+        """For `tf.vectorized_map`, whose own version of a loop has no gradient under XLA."""
+        masked = dataclasses.replace(self, hidden=_where_rows(is_active, self.hidden))
+        results = masked._at_once(set(wanted) - {"predictions"}, scatters=False)
+        for name in results.keys() & {"losses", "hidden"}:
+            results[name] = _where_rows(is_active, results[name])
+        return results | self._at_once({"predictions"}.intersection(wanted))
+
+    def _words(self) -> int | tf.Tensor:
+        return sizes_of(self.kernel, tf.int32)[0 if self.options.transpose_kernel else 1]
+
+    def _zeros(self, name: str) -> tf.Tensor:
+        if name == "predictions":
+            return tf.zeros_like(self.labels, tf.int64)
+        like = {"losses": [self.factors], "hidden": [self.hidden], "kernel": [self.kernel]}
+        return tf.zeros(sizes_of(like.get(name, self.bias)[0], tf.int32), self.factors.dtype)
+
+    def _add_chunks(
+        self, order: tf.Tensor, begin: tf.Tensor, end: tf.Tensor, results: Results
+    ) -> Results:
+        """Adds the share of the tokens `order[begin:end]` to each of the results."""
+        [tokens] = sizes_of(self.labels, tf.int32)
+        limit = _CAPPED_CHUNK_TOKENS if self.options.soft_cap else _CHUNK_TOKENS
+        size = min(tokens, limit) if isinstance(tokens, int) else tf.minimum(tokens, limit)
+
+        def add_chunk(start: tf.Tensor, results: Results) -> tuple[tf.Tensor, Results]:
+            # XLA needs chunks of one size, so the last is filled up with rows that add zeros.
+            places = tf.range(size) + start
+            is_real = tf.less(places, end)
+            rows = tf.cast(tf.gather(order, tf.minimum(places, end - 1)), tf.int64)
+            chunk = dataclasses.replace(
+                self,
+                labels=tf.gather(self.labels, rows),
+                factors=_where_rows(is_real, tf.gather(self.factors, rows)),
+                hidden=_where_rows(is_real, tf.gather(self.hidden, rows)),
+            )
+            sums = {}
+            for name, share in chunk._at_once(results.keys()).items():
+                if name in ("kernel", "bias"):
+                    sums[name] = results[name] + share
+                else:
+                    sums[name] = _add_rows(results[name], rows, _where_rows(is_real, share))
+                sums[name].set_shape(results[name].shape)
+            return start + size, sums
+
+        return tf.while_loop(
+            lambda start, _: tf.less(start, end),
+            add_chunk,
+            (begin, results),
+            parallel_iterations=1,
+            maximum_iterations=(tokens + limit - 1) // limit,
+        )[1]
+
+    def _at_once(self, wanted: Collection[str], scatters: bool = True) -> Results:
+        """Every tensor of the logits' size is named `z`, so that each frees the one before."""
+        options, transposed = self.options, self.options.transpose_kernel
+        z = options.logits(tf.matmul(self.hidden, self.kernel, transpose_b=transposed), self.bias)
+        results = {"predictions": tf.argmax(z, 1)} if "predictions" in wanted else {}
+        if results.keys() == set(wanted):
+            return results
+        has_gradients = not {"hidden", "kernel", "bias"}.isdisjoint(wanted)
+        slopes = [_slope_of_cap(z, options.soft_cap)] if options.soft_cap and has_gradients else []
+        # An op can overwrite its input only if all other readers have finished.
+        with tf.control_dependencies([*results.values(), *slopes]):
+            z -= tf.reduce_max(z, 1, keepdims=True)
+        rows = tf.cast(tf.range(tf.size(self.labels)), self.labels.dtype)
+        at_labels = tf.stack([rows, self.labels], 1)
+        gaps = []
+        if "losses" in wanted:
+            of_label = -tf.gather_nd(z, at_labels)
+            gaps = [of_label, -tf.reduce_mean(z, 1) if options.label_smoothing else of_label]
+        with tf.control_dependencies(gaps):
+            z = tf.exp(z)
+        totals = tf.reduce_sum(z, 1)
+        if gaps:
+            results["losses"] = tf.math.log(totals) + options.losses(*gaps)
+        if not has_gradients:
+            return results
+
+        z *= (self.factors / totals)[:, None]
+        if smoothing := options.label_smoothing:
+            z -= (self.factors * smoothing / tf.cast(self._words(), z.dtype))[:, None]
+        targets = self.factors * (1 - smoothing)
+        if scatters:
+            z = tf.tensor_scatter_nd_sub(z, at_labels, targets)
+        else:
+            # `tf.vectorized_map` would scatter in a loop.
+            z -= tf.one_hot(self.labels, self._words(), dtype=z.dtype) * targets[:, None]
+        if slopes:
+            z *= slopes.pop()
+        if "bias" in wanted:
+            results["bias"] = tf.reduce_sum(z, 0)
+        # The products keep the inputs' type, as the stock program's do, and their sums are wide.
+        z = tf.cast(z, self.hidden.dtype)
+        if "hidden" in wanted:
+            results["hidden"] = widened(tf.matmul(z, self.kernel, transpose_b=not transposed))
+        if "kernel" in wanted:
+            operands = (z, self.hidden) if transposed else (self.hidden, z)
+            results["kernel"] = widened(tf.matmul(*operands, transpose_a=True))
+        return results
+
+
+def _active_first(is_active: tf.Tensor) -> tf.Tensor:
+    """The tokens' numbers, in order, with the active ones before the others."""
+    ones = tf.cast(is_active, tf.int32)
+    numbers, before = tf.range(tf.size(ones)), tf.cumsum(ones, exclusive=True)
+    places = tf.where(is_active, before, tf.reduce_sum(ones) + numbers - before)
+    return tf.math.unsorted_segment_sum(numbers, places, tf.size(ones))
+
+
+def _add_rows(total: tf.Tensor, rows: tf.Tensor, terms: tf.Tensor) -> tf.Tensor:
+    if terms.shape.rank == 2 and not terms.shape[1]:
+        # There may be no channels, and TensorFlow refuses to scatter empty rows.
+        count = tf.size(rows) * tf.minimum(tf.shape(terms)[1], 1)
+        rows, terms = rows[:count], terms[:count]
+    return tf.tensor_scatter_nd_add(total, rows[:, None], terms)
+
+
+def _where_rows(keeps: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return tf.where(keeps if x.shape.rank == 1 else keeps[:, None], x, tf.zeros([], x.dtype))
+
+
+def _slope_of_cap(logits: tf.Tensor, cap: float) -> tf.Tensor:
+    """`1 - tanh^2`, which is 0 for a banned word."""
+    return tf.nn.relu(1 - tf.square(logits / cap))
