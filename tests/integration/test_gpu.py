@@ -14,7 +14,8 @@ from tensorflow.python.framework import op_callbacks
 
 import tf_fused
 
-pytestmark = pytest.mark.gpu
+# Without `device_name`, TensorFlow would run a stock kernel to find the device.
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:device_name is being")]
 
 GPUS = tf.config.get_visible_devices("GPU")
 TYPES = (tf.float16, tf.bfloat16, tf.float32)
