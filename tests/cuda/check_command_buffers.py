@@ -23,7 +23,8 @@ def test_one_command_buffer_holds_our_calls_and_the_stock_kernels_between_them()
 
     with tf_fused.backend("native"), tf.device("GPU:0"):
         layers.experimental_get_compiler_ir(tf.constant(1.0, shape=[5, 2, 8]))("optimized_hlo")
-    (plan,) = Path(DUMP.name).glob("*.thunk_sequence_after_thunk_passes.txt")
-    # What a command buffer holds is indented under it.
-    assert re.findall(r"^\d+: (k\w+)", plan.read_text(), re.M) == ["kCommandBuffer"]
-    assert len(re.findall(r"^ +\d+: kCustomCall ", plan.read_text(), re.M)) == 4
+    # XLA writes this only if it made a command buffer. What that holds is indented under it.
+    files = Path(DUMP.name).glob("*.thunk_sequence_after_thunk_passes.txt")
+    plan = "".join(file.read_text() for file in files)
+    assert re.findall(r"^\d+: (k\w+)", plan, re.M) == ["kCommandBuffer"]
+    assert len(re.findall(r"^ +\d+: kCustomCall ", plan, re.M)) == 4
