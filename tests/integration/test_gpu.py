@@ -118,6 +118,28 @@ def test_results_and_gradients(name, dtype, run, gpu):
     comparison.assert_within_tolerance(actual, exact, len(upstreams), dtype.name, yardstick)
 
 
+@pytest.mark.skipif("TF_FUSED_CARDS" in os.environ, reason="the stand-in driver has no cuBLAS")
+@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+@pytest.mark.parametrize("dtype", TYPES, ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("name", [x for x in op_table.ALL if x.startswith("cross_entropy")])
+def test_the_loss_that_a_card_computes_in_stock_ops(name, dtype, jit_compile, gpu, request):
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    request.addfinalizer(lambda: tf.config.experimental.enable_tensor_float_32_execution(True))
+
+    def on_the_card(function, inputs, upstreams):
+        @tf.function(jit_compile=jit_compile, autograph=False)
+        def step(inputs, upstreams):
+            return checks.run(function, inputs, upstreams)
+
+        with tf.device(gpu), tf_fused.backend("auto"):
+            results = step(inputs, upstreams)
+        require(device_of(results[0]) == gpu, f"the loss was not computed on {gpu}")
+        return results
+
+    with tf.device("CPU:0"):
+        checks.assert_matches_oracle(op_table.ALL[name], dtype, runner=on_the_card)
+
+
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
 def test_a_bad_shape_raises_what_it_does_on_the_cpu(jit_compile, gpu):
     for device in ("CPU", gpu):

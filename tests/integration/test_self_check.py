@@ -16,9 +16,12 @@ ROWS = {row.name: row for row in table.ROWS}
 DOT = dataclasses.replace(ROWS["einsum"], timed_shapes=lambda n: ROWS["einsum"].checked_shapes)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(tf.float32, 1e-5), (tf.float16, 2e-2)], ids=["float32", "float16"]
+)
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
-def test_a_baseline_does_the_same_job(row):
-    inputs = calls.random_tensors(row.checked_shapes, tf.float32, seed=0)
+def test_a_baseline_does_the_same_job(row, dtype, tolerance):
+    inputs = calls.random_tensors(row.checked_shapes, dtype, seed=0)
     ours = functools.partial(row.call, tf_fused)
     upstreams = calls.upstreams_for(ours, inputs)
     expected = calls.results_and_gradients(ours, inputs, upstreams)
@@ -27,7 +30,7 @@ def test_a_baseline_does_the_same_job(row):
             lambda *x, stock=stock: stock(*row.to_stock_inputs(*x)), inputs, upstreams
         )
         for a, e in zip(actual, expected, strict=True):
-            np.testing.assert_allclose(a, e, atol=1e-5 * np.abs(e).max())
+            np.testing.assert_allclose(a, e, atol=tolerance * np.abs(e).max())
         traced = tf.function(lambda x, stock=stock: stock(*x), autograph=False)
         graph = traced.get_concrete_function(row.to_stock_inputs(*inputs)).graph
         assert "TfFused" not in str(graph.as_graph_def())
