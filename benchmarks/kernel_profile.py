@@ -27,8 +27,8 @@ _REPEAT = flags.DEFINE_enum("repeat", None, ["forward", "backward"], "Only run i
 _PARTS = {
     "Products": "MultiplyTiles|TileProduct|Decoding",
     "Softmax": "Softmax|Dropped|VisibleKeys",
-    "Biases": "Bias|LogitTerms|TableGradient|SumCopies",
-    "Packing": "Pack|Copy|KeysAs|::Write|KeyGradient|memset|memmove",
+    "Biases": "Bias|LogitTerms|TransposedTerms|TableGradient|SumCopies",
+    "Packing": "Pack|Copy|KeysAs|QueryLanes|::Write|KeyGradient|memset|memmove",
     "Prefetching": "Lookahead",
     "Waiting": "yield|futex|schedule|Turns",
     "Other": "",

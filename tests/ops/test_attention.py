@@ -14,7 +14,7 @@ import tf_fused
 
 pytestmark = pytest.mark.kernels
 
-# Around decoding's 8 rows, tiles of 6 and 12, strips of 48, vectors of 4 to 16, and blocks of keys.
+# Around decoding's 8 rows, tiles of 6 and 12, strips of 60 and 64, vectors of 4 to 16, and blocks of keys.
 LENGTHS = [
     1,
     2,
@@ -133,6 +133,32 @@ def attention_cases(draw):
 @hypothesis.example(op_table.attention((1, 1, 1), (2, 1, 1), [(2,)], 2))  # One key dominates.
 def test_options_in_any_combination(case):
     checks.assert_matches_oracle(case, tf.float64)
+
+
+@pytest.mark.parametrize("dtype", [tf.float64, tf.float32, tf.float16], ids=lambda x: x.name)
+@pytest.mark.parametrize(("queries", "keys"), [(17, 1), (33, 64), (65, 63), (70, 130), (130, 450)])
+def test_a_bias_that_many_entries_share_across_tile_edges(queries, keys, dtype):
+    """Such a bias is transposed once for a run of entries, and each of two runs has its own."""
+    case = op_table.attention(
+        (2, 4, queries, 4, 5),
+        (2, 4, keys, 2, 5),
+        [(2, 4, 1, 1, keys), (2, 1, 4, queries, keys), (queries, 1)],
+        causal=True,
+        query_offset=np.arange(8).reshape(2, 4) * keys // 6 - 3,
+        dropout_rate=0.2,
+        seed=[3, 4],
+    )
+    checks.assert_matches_oracle(case, dtype)
+
+
+@pytest.mark.parametrize("dtype", [tf.float64, tf.float32], ids=lambda x: x.name)
+def test_both_passes_round_huge_logits_alike(dtype):
+    """One rounding of a difference would leave a row's one weight at 0 or infinity, and not 1."""
+    case = op_table.attention((4, 40, 2, 20), biases=[(4, 1, 1, 40), (2, 40, 40), (40, 40)])
+    query, key, value, *biases = checks.inputs_of(case, dtype)
+    inputs = [query * 1e9, key * 1e9, value, *(x * 1e18 for x in biases)]
+    dvalue = checks.run(case.fused, inputs, [tf.ones_like(value)])[3].numpy()
+    np.testing.assert_array_equal(dvalue.sum(1), 40)
 
 
 def test_a_batch_of_65536():

@@ -56,6 +56,9 @@ ROW_OF = {
     "attention: a mask with holes": "attention_holes",
     "attention: a bias read in place": "attention_shared_bias",
     "attention: a bias copied first": "attention_every_option",
+    "attention: queries along the lanes": "attention_of_windows",
+    "attention: partial tiles in that layout": "attention_of_windows",
+    "attention: transposed biases": "attention_of_windows",
     "attention: segments": "attention_packed",
     "attention: an id in several runs": "attention_scattered_ids",
     "attention: soft cap": "attention_window",
@@ -80,12 +83,17 @@ ROW_OF = {
 }
 
 FULL_TYPES, HALF_TYPES = checks.FLOAT_TYPES[:2], checks.FLOAT_TYPES[2:]
+# Where the processor multiplies bfloat16 in pairs, the keys stay along the lanes.
+UNPAIRED_TYPES = [x for x in checks.FLOAT_TYPES if x != tf.bfloat16]
 # Every other route is taken in every type.
 TYPES_OF = {
     "packed: a in place": FULL_TYPES,
     "block einsum: blocks widened once": HALF_TYPES,
     "block einsum: blocks widened on use": HALF_TYPES,
     "attention: a bias read in place": FULL_TYPES,
+    "attention: queries along the lanes": UNPAIRED_TYPES,
+    "attention: partial tiles in that layout": UNPAIRED_TYPES,
+    "attention: transposed biases": UNPAIRED_TYPES,
     "attention backward: means from the output": FULL_TYPES,
 }
 

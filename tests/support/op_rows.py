@@ -96,6 +96,9 @@ LARGE = {
     "attention_shared_bias": attention(
         (2, 9, 70, 2, 32), biases=[(2, 9, 1, 1, 70), (2, 1, 2, 70, 70)]
     ),
+    "attention_of_windows": attention(
+        (32, 2, 19, 3, 8), biases=[(3, 19, 19), (2, 1, 19, 19)], mask=random_mask((19, 19))
+    ),
     "attention_float32_bias": attention((3, 50, 2, 20), biases=[(2, 50, 50)], float32_biases=True),
     "attention_long_causal": attention((1, 620, 1, 24), biases=[(620, 620)], causal=True),
     "attention_one_large_bias": attention(
@@ -286,6 +289,7 @@ _BLOCKS = random_layout(4, 5, 16, 0.6)
 # Inputs like a trained model's: with a shared mean, with one dominant entry, or of many magnitudes.
 HARD = {
     **_hard_attention("attention", (2, 130, 2, 33), (2, 200, 2, 33)),
+    **_hard_attention("attention_short", (4, 60, 1, 20), (4, 64, 1, 20)),
     **_hard_attention("attention_decoding", (1, 2, 4, 33), (1, 1100, 2, 33)),
     **_hard(
         "qkv",

@@ -57,6 +57,9 @@
   X(QueryCopies, "attention backward: split keys")                          \
   X(BiasCopies, "attention backward: copies of a bias")                     \
   X(KeyBiasSums, "attention backward: a bias of the keys")                  \
+  X(QueryLanes, "attention: queries along the lanes")                       \
+  X(PartialWords, "attention: partial tiles in that layout")                \
+  X(TransposedTerms, "attention: transposed biases")                        \
   X(ScaledUnitGradients, "cross entropy backward: scales")                  \
   X(RemadeLogits, "cross entropy backward: logits made again")
 

@@ -201,6 +201,10 @@ TF_FUSED_INLINE void StoreBits(void* to, V x, int64_t count) {
 #if defined(__AVX512F__)
   const uint64_t mask = (uint64_t{1} << bytes) - 1;
   if constexpr (sizeof(V) == 64) {
+    if (bytes <= 32) {
+      const __m256i low = LoadBits<__m256i>(&x);
+      return _mm256_mask_storeu_epi8(to, static_cast<__mmask32>(mask), low);
+    }
     _mm512_mask_storeu_epi8(to, mask, BitCast<__m512i>(x));
   } else {
     _mm256_mask_storeu_epi8(to, static_cast<__mmask32>(mask), BitCast<__m256i>(x));

@@ -29,8 +29,9 @@ constexpr uint32_t SeedState(int64_t first, int64_t second) {
 }
 
 // `row_state` is Absorb(SeedState(...), index of the row in the flattened [..., H, Lq]).
-template <class Bits>
-[[gnu::always_inline]] constexpr Bits Draw(uint32_t row_state, Bits key) {
+// Either may be a vector.
+template <class State, class Key>
+[[gnu::always_inline]] constexpr auto Draw(State row_state, Key key) {
   return Mix((key * kGoldenRatio) ^ row_state);
 }
 

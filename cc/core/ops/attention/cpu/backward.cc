@@ -80,16 +80,16 @@ class Worker {
         block_size_(schedule_.blocks.step),
         rows_(problem_, schedule_.bands.step, arena),
         visible_(rows_, job.segments, Faint::kSkipped, block_size_, arena),
-        exact_(rows_, visible_, job.segments, kBackwardStrip, block_size_, arena),
-        terms_(rows_, Terms::kOwn, kBackwardStrip, block_size_, arena),
+        exact_(rows_, visible_, job.segments, schedule_.strip, block_size_, arena),
+        terms_(rows_, Terms::kOwn, schedule_.strip, block_size_, arena),
         dropout_(rows_, arena),
-        softmax_(rows_, arena),
+        softmax_(call_, rows_, arena),
         queries_(rows_, call_.input(kQuery), arena),
         upstream_(rows_, call_.input(kUpstream), arena),
-        decoding_(call_, rows_, kBackwardStrip, block_size_, arena),
+        decoding_(call_, rows_, schedule_.strip, block_size_, arena),
         key_columns_(rows_, call_.input(kKey), block_size_, arena),
         value_columns_(rows_, call_.input(kValue), block_size_, arena),
-        keys_(rows_, call_.input(kKey), kBackwardStrip, block_size_, arena),
+        keys_(rows_, call_.input(kKey), schedule_.strip, block_size_, arena),
         dquery_(call_.wanted_output(kDQuery)),
         dquery_sums_(TakeMatrix<T>(arena, rows_.capacity(), keys_.sum_columns())),
         dkey_(call_.wanted_output(kDKey), static_cast<T>(problem_.scale), rows_, schedule_,
@@ -99,7 +99,7 @@ class Worker {
         dbiases_(job.bias_sums, Terms::kOwn, rows_, block_size_, arena),
         dhidden_(job.bias_sums, Terms::kHidden, rows_, block_size_, arena),
         hidden_dlogits_(
-            TakeMatrix<T>(arena, problem_.hiding.stays ? kBackwardStrip : 0, block_size_)),
+            TakeMatrix<T>(arena, problem_.hiding.stays ? schedule_.strip : 0, block_size_)),
         row_sums_(arena.Take<RowSums>(problem_.hiding.stays ? rows_.capacity() : 0)),
         dtable_(job.table_sums, rows_, arena),
         tiles_{TakeTiles(true, arena), TakeTiles(true, arena), TakeTiles(terms_.caps(), arena)},
@@ -109,7 +109,10 @@ class Worker {
     schedule_.ForEachStep(task, [&](const Step& step, const Step* next) {
       Select(step, next);
       if (pass_ == Pass::kMeans) return SumMeansOfSpan();
-      FindMeans();
+      if (needs_dlogits()) {
+        FindMeans();
+        softmax_.FinishMeans();
+      }
       // A block that the rows do not see matters only to a unit's first and last step, and for its
       // turn.
       const Range blocks = step.first || step.last || schedule_.side_by_side ? span_ : reach_;
@@ -166,7 +169,8 @@ class Worker {
     const Matrix<T> dlogits = buffers.dweights;
     // A whole tile's dlogits go to one bias straight from the registers.
     T* const* const dbias = tile.whole && !work.mixes ? dbiases_.RowsOfFirst(tile) : nullptr;
-    softmax_.Differentiate(tile, buffers.weights, dlogits, weighs, dbias);
+    weighs ? softmax_.template Differentiate<true>(tile, buffers.weights, dlogits, dbias)
+           : softmax_.template Differentiate<false>(tile, buffers.weights, dlogits, dbias);
     if (weighs) visible_.Hide(tile, buffers.weights, 0);
     visible_.Hide(tile, dlogits, 0);
     if (work.mixes) {
@@ -213,10 +217,9 @@ class Worker {
   }
 
   void FindMeans() {
-    if (!needs_dlogits()) return;
     if (!schedule_.means_from_weights) {
       Report(Route::kMeansFromOutput);
-      return softmax_.TakeMeansFrom(call_.input(kSavedOutput), call_.input(kUpstream));
+      return softmax_.TakeMeansFromOutput();
     }
     if (job_.spans == 1) return SumMeans();
     for (int64_t row = 0; row < rows_.count(); ++row) {
@@ -255,10 +258,9 @@ class Worker {
     const Range weighed = exact_.SelectRows(
         call_.input(kSavedStatistics).template as<Statistics<T>>(), schedule_.blocks);
     reach_ = Overlap(span_, BlocksIn(schedule_.blocks, Hull(seen, weighed)));
-    softmax_.SelectRows(call_, [&](int64_t row) { exact_.HideRow(row); });
+    softmax_.SelectRows([&](int64_t row) { exact_.HideRow(row); });
     if (problem_.hiding.stays) std::fill_n(row_sums_, rows_.count(), RowSums{});
-    if (schedule_.means_from_weights)
-      softmax_.TakePivotsFrom(call_.input(kSavedOutput), call_.input(kUpstream));
+    if (schedule_.means_from_weights) softmax_.TakePivotsFromOutput();
     terms_.SelectRows();
     dropout_.SelectRows();
     dbiases_.SelectRows(step.chunk);
@@ -283,8 +285,8 @@ class Worker {
 
   template <class Visit>
   void ForEachTile(int64_t block, Range keys, const Visit& visit) const {
-    for (int64_t row = 0; keys.size() > 0 && row < rows_.count(); row += kBackwardStrip) {
-      const Range strip = {row, Min(row + kBackwardStrip, rows_.count())};
+    for (int64_t row = 0; keys.size() > 0 && row < rows_.count(); row += schedule_.strip) {
+      const Range strip = {row, Min(row + schedule_.strip, rows_.count())};
       exact_.ForEachTile(strip, [&](const Tile& tile, const Work& work) {
         const int64_t place =
             keeps_weights() ? (block - reach_.begin) * rows_.capacity() + tile.rows.begin : 0;
@@ -297,7 +299,7 @@ class Worker {
 
   Matrix<T> TakeTiles(bool needed, Arena& arena) const {
     const int64_t rows =
-        schedule_.keeps_weights ? schedule_.most_blocks * rows_.capacity() : kBackwardStrip;
+        schedule_.keeps_weights ? schedule_.most_blocks * rows_.capacity() : schedule_.strip;
     return TakeMatrix<T>(arena, needed ? rows : 0, block_size_);
   }
 

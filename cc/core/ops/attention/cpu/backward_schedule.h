@@ -18,7 +18,7 @@
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
 // A strip is the depth of the dkey and dvalue products, and must repay loading their sums.
-inline constexpr int64_t kBackwardStrip = 4 * kStripRows;
+inline constexpr int64_t kMaxBackwardStrip = 5 * kStripRows;
 
 class BackwardSchedule {
  public:
@@ -48,7 +48,9 @@ class BackwardSchedule {
 
     const bool idles = 10 * chains() < 9 * RoundUp(chains(), workers);
     side_by_side = idles && steps_per_chain() > 1;
-    groups_ = Partition::Into(chains(), side_by_side ? chains() : 32 * workers);
+    if (!side_by_side) in_turn_ = HeadsInTurn(trained, SizeOf(AccumulatorOf(dtype)), workers);
+    groups_ = Partition::Into(chains(), side_by_side ? chains() : 32 * workers, in_turn_);
+    strip = Partition::AtMost(bands.step, kMaxBackwardStrip, kStripRows).step;
   }
 
   int64_t chains() const { return own_axes_.extent() * chunks.count() * spans.count(); }
@@ -61,12 +63,17 @@ class BackwardSchedule {
     const Range chains = groups_[task % groups_.count()];
     const int64_t start = task / groups_.count();
     const Range positions = {start, side_by_side ? start + 1 : steps_per_chain()};
+    // A turn is a whole unit, since a thread holds the sums between the bands of only one.
+    const int64_t turn = side_by_side ? 1 : bands.count();
     Step step = {}, next = {};
     bool pending = false;
-    for (int64_t chain = chains.begin; chain < chains.end; ++chain) {
-      for (int64_t i = positions.begin; i < positions.end && FindStep(chain, i, next); ++i) {
-        if (pending) visit(step, &next);
-        step = next, pending = true;
+    for (int64_t first = chains.begin; first < chains.end; first += in_turn_) {
+      for (int64_t position = positions.begin; position < positions.end; position += turn) {
+        for (int64_t i = 0; i < in_turn_ * turn; ++i) {
+          if (!FindStep(first + i / turn, position + i % turn, next)) continue;
+          if (pending) visit(step, &next);
+          step = next, pending = true;
+        }
       }
     }
     if (pending) visit(step, nullptr);
@@ -87,6 +94,8 @@ class BackwardSchedule {
   bool side_by_side;
   // That one band can see into.
   int64_t most_blocks;
+  // The most rows of a tile.
+  int64_t strip;
 
  private:
   // A block's three packed operands and two sums stay in L2, beside a band's three. Narrow
@@ -119,6 +128,19 @@ class BackwardSchedule {
             band == bands.count() - 1,
             band == 0};
     return true;
+  }
+
+  // If each head has its own chain, a task lets as many take turns as have room in L2 for their
+  // biases and those biases' gradients. It then reads the tokens as they lie.
+  int64_t HeadsInTurn(Span<const LogitTerm* const> trained, int64_t sum_bytes, int workers) const {
+    const Problem& p = problem_;
+    if (shared_axes_.empty() || spans.count() > 1 || own_axes_.InnerStride(kA) != 1) return 1;
+    const int64_t bytes =
+        SaturatingMul(2 * trained.size() * sum_bytes, SaturatingMul(p.keys, RowsOf(p)));
+    int64_t heads =
+        Clamp(Min(MachineCaches().level2 / 2 / bytes, chains() / (4 * workers)), 1, p.key_heads);
+    while (p.key_heads % heads) --heads;
+    return heads;
   }
 
   int64_t MostBlocks() const {
@@ -166,6 +188,7 @@ class BackwardSchedule {
   const Problem& problem_;
   Axes own_axes_, shared_axes_;
   Partition groups_;
+  int64_t in_turn_ = 1;
 };
 
 // For each chain and block, how many steps have had their turn. One more block than there are

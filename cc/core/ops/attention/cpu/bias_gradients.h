@@ -102,7 +102,7 @@ class BiasGradients {
     for (int i = first; i < biases_.size(); ++i) {
       for (int64_t line = 0; line < tile.rows.size(); ++line) {
         AddRow(dlogits.row(line), RowOf(biases_[i], tile, line), tile.keys.size(),
-               kBackwardStrip * biases_[i].sums->bias->query_stride);
+               kMaxBackwardStrip * biases_[i].sums->bias->query_stride);
       }
     }
   }
@@ -145,7 +145,7 @@ class BiasGradients {
   const Problem& problem_;
   InlineVector<Bias, kMaxBiases> biases_;
   Range keys_ = {};
-  T* rows_of_first_[kBackwardStrip] = {};
+  T* rows_of_first_[kMaxBackwardStrip] = {};
 };
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

@@ -12,7 +12,7 @@ class DroppedWeights {
   DroppedWeights(const Rows& rows, Arena& arena)
       : rows_(rows),
         problem_(rows.problem()),
-        states_(arena.Take<uint32_t>(drops() ? rows.capacity() : 0)) {}
+        states_(arena.Take<uint32_t>(drops() ? RoundUp(rows.capacity(), kLanes<T>) : 0)) {}
 
   bool drops() const { return problem_.dropout_rate > 0; }
   // What the weights that are kept are multiplied by.
@@ -35,6 +35,20 @@ class DroppedWeights {
     });
   }
 
+  // The same with a line for each key, and the rows along it.
+  [[gnu::noinline]] void DropTransposed(const Tile tile, const Matrix<T> weights) const {
+    if (!drops()) return;
+    const uint32_t threshold = dropout::Threshold(problem_.dropout_rate);
+    for (int64_t row = 0; row < tile.rows.size(); row += kLanes<T>) {
+      const auto states = LoadBits<Bits>(states_ + tile.rows.begin + row);
+      for (int64_t line = 0; line < tile.keys.size(); ++line) {
+        const Bits draws = dropout::Draw(states, static_cast<uint32_t>(tile.keys.begin + line));
+        T* const at = weights.row(line) + row;
+        Store(at, __builtin_convertvector(draws >= threshold, MaskOf<Vec<T>>) ? Load(at) : 0);
+      }
+    }
+  }
+
   // Takes the gradient of the weights back through dropout. The softmax's gradient needs the
   // dropped weights too, so they are only marked, by their sign, which saves drawing again.
   void Mark(const Tile& tile, Matrix<T> weights, Matrix<T> dweights) const {
@@ -54,11 +68,12 @@ class DroppedWeights {
   }
 
  private:
+  using Bits = Vec<uint32_t, kLanes<T>>;
+
   // visit(line of the tile, position in it, all ones in the lanes that are kept)
   template <class Visit>
   [[gnu::noinline]] void ForEachDraw(const Tile tile, const Visit visit) const {
     if (!drops()) return;
-    using Bits = Vec<uint32_t, kLanes<T>>;
     const uint32_t threshold = dropout::Threshold(problem_.dropout_rate);
     for (int64_t line = 0; line < tile.rows.size(); ++line) {
       const uint32_t state = states_[tile.rows.begin + line];

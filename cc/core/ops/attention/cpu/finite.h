@@ -52,8 +52,8 @@ bool IsFinite(Matrix<typename Math::Word> matrix, int64_t rows, int64_t words) {
   Bits found = {};
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < words; i += kLanesOf<V>) {
-      found |= BitCast<Bits>(
-          ChangeTerms<Math>(LoadBits<V>(matrix.row(row) + i), [](auto x) { return Probe(x); }));
+      found |= BitCast<Bits>(ChangeTerms<Math>(LoadBits<V>(matrix.row(row) + i, words - i),
+                                               [](auto x) { return Probe(x); }));
     }
   }
   return Reduce(found, [](Bits a, Bits b) { return a | b; })[0] == 0;

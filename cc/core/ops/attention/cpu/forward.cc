@@ -4,13 +4,9 @@
 
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/attention/cpu/decoding_products.h"
-#include "cc/core/ops/attention/cpu/dropped_weights.h"
-#include "cc/core/ops/attention/cpu/exact_rows.h"
-#include "cc/core/ops/attention/cpu/forward_schedule.h"
-#include "cc/core/ops/attention/cpu/logit_terms.h"
+#include "cc/core/ops/attention/cpu/key_lanes.h"
 #include "cc/core/ops/attention/cpu/packed_products.h"
-#include "cc/core/ops/attention/cpu/softmax.h"
-#include "cc/core/ops/attention/cpu/visible_keys.h"
+#include "cc/core/ops/attention/cpu/query_lanes.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace attending {
@@ -37,10 +33,10 @@ struct Passes {
   std::atomic<bool> needs_second = false;
 };
 
-template <class Products>
+template <class Layout>
 class Worker {
  public:
-  using T = typename Products::T;
+  using T = typename Layout::T;
 
   Worker(const Call& call, const Problem& problem, const ForwardSchedule& schedule,
          const Segments& segments, const Results& results, Passes& passes, Arena& arena)
@@ -54,10 +50,10 @@ class Worker {
         exact_(rows_, visible_, segments, schedule.strip(), schedule.blocks.step, arena),
         terms_(rows_, Terms::kOwn, schedule.strip(), schedule.blocks.step, arena),
         dropout_(rows_, arena),
-        products_(call, rows_, schedule.strip(), schedule.blocks.step, arena),
-        softmax_(schedule.max_rows(), products_.sum_columns(), arena),
+        layout_(call, schedule, {rows_, visible_, exact_, terms_, dropout_, softmax_, lookahead_},
+                arena),
+        softmax_(schedule.max_rows(), layout_.sum_columns(), arena),
         lookahead_(problem),
-        logits_(TakeMatrix<T>(arena, schedule.strip(), schedule.blocks.step)),
         non_finite_(TakeMatrix<T>(arena, schedule.max_rows(), problem.value_size)),
         unfinished_(arena.Take<bool>(schedule.max_rows())),
         redone_(arena.Take<bool>(problem.may_be_exact() ? schedule.max_rows() : 0)) {}
@@ -71,9 +67,9 @@ class Worker {
       blocks_ = BlocksIn(schedule_.blocks, Overlap(reach, schedule_.spans[task_.span]));
       terms_.SelectRows();
       dropout_.SelectRows();
-      products_.SelectRows();
+      layout_.SelectRows(schedule_.StartsRun(task_, band_));
       Attend(0);
-      if (!(passes_.is_second ? WriteRedoneRows() : Write({0, rows_.count()}, 1))) AttendWithCare();
+      if (!(passes_.is_second ? WriteRedoneRows() : WriteBand())) AttendWithCare();
       if (problem_.may_be_exact() && !passes_.is_second && schedule_.spans.count() == 1) {
         for (int64_t row = 0; row < rows_.count(); ++row)
           passes_.Note(problem_, rows_[row].token, softmax_.StatisticsOf(row));
@@ -99,7 +95,7 @@ class Worker {
   bool WriteRedoneRows() const {
     bool finite = true;
     for (int64_t row = 0; row < rows_.count(); ++row) {
-      if (redone_[row]) finite &= Write({row, row + 1}, 1);
+      if (redone_[row]) finite &= WriteRow(row, 1);
     }
     return finite;
   }
@@ -107,42 +103,29 @@ class Worker {
   // With a `finite_factor`, the sums get that times the values' finite part.
   void Attend(T finite_factor) {
     softmax_.Reset(rows_.count());
+    layout_.Reset();
     if (task_.span == 0) softmax_.StartFromSinks(rows_);
     for (int64_t block = blocks_.begin; block < blocks_.end; ++block) {
       const Range keys = exact_.SelectBlock(schedule_.blocks[block]);
       if (keys.size() == 0) continue;
       terms_.SelectKeys(keys);
-      products_.SelectKeys(keys, finite_factor);
+      layout_.SelectKeys(keys, finite_factor);
       LookAheadFrom(block, keys);
       const Partition strips = {rows_.count(), schedule_.strip()};
       for (int64_t strip = 0; strip * strips.step < strips.total; ++strip) {
         exact_.ForEachTile(strips[strip], [&](const Tile& tile, const TileWork<T>& work) {
-          AttendTo(tile, work, finite_factor);
+          layout_.AttendTo(tile, work);
+          if (finite_factor && work.needs_values) AddNonFiniteValues(tile, *work.of_values);
         });
       }
     }
-    products_.Settle(softmax_.sums());
-  }
-
-  void AttendTo(const Tile& tile, const TileWork<T>& work, T finite_factor) {
-    if (work.needs_keys) {
-      terms_.Compute(tile, logits_, {}, [&](const Addends<T>& addends) {
-        products_.ComputeLogits(tile, addends, logits_, lookahead_);
-      });
-    }
-    if (work.mixes) exact_.Fill(work, logits_);
-    visible_.Hide(tile, logits_, -kInfinity<T>);
-    softmax_.Absorb(tile, logits_);
-    if (!work.needs_values) return;
-    if (work.mixes && problem_.hiding.zeroes) exact_.Clear(work, logits_);
-    dropout_.Drop(tile, logits_);
-    products_.AddValues(tile, logits_, softmax_.sums(), lookahead_);
-    if (finite_factor) AddNonFiniteValues(tile, *work.of_values);
+    layout_.Finish();
   }
 
   // For rows whose sums were not finite. They may have overflowed before being divided, or have met
   // a NaN in a value that they do not see.
   [[gnu::noinline]] void AttendWithCare() {
+    layout_.Settle();
     const Matrix<T> sums = softmax_.sums();
     for (int64_t row = 0; row < rows_.count(); ++row) {
       unfinished_[row] = (!passes_.is_second || redone_[row]) &&
@@ -155,12 +138,13 @@ class Worker {
       Report(Route::kCarefulValues);
       Zero(non_finite_, rows_.count());
       Attend(factor);
+      layout_.Settle();
       for (int64_t row = 0; row < rows_.count(); ++row) {
         if (!unfinished_[row] || (factor == 1 && !HasFiniteSums(row))) continue;
         for (int64_t i = 0; i < problem_.value_size; i += kLanes<T>) {
           Store(sums.row(row) + i, Load(sums.row(row) + i) + Load(non_finite_.row(row) + i));
         }
-        Write({row, row + 1}, 1 / factor);
+        WriteRow(row, 1 / factor);
         unfinished_[row] = false;
       }
     }
@@ -189,21 +173,27 @@ class Worker {
     });
   }
 
-  // Writes the rows' results, and returns whether all their sums were finite.
-  bool Write(Range rows, T factor) const {
-    const int64_t size = problem_.value_size, first = task_.span * results_.tokens;
-    Statistics<T>* const statistics = static_cast<Statistics<T>*>(results_.statistics) + first;
-    const Matrix<T> sums = softmax_.sums();
-    const auto factor_of = [=,
-                            numerator = factor * dropout_.factor()](int64_t row) TF_FUSED_LAMBDA {
-      const T total = (statistics[rows_[row].token] = softmax_.StatisticsOf(row)).total;
-      if (total != 0) return numerator / total;
-      Zero(sums.From(row), 1);
-      return T{0};
-    };
-    return rows_.Write(rows, sums, factor_of,
-                       ElementAt(results_.output, results_.dtype, first * size), results_.dtype,
-                       size);
+  // These write results, and return whether all their sums were finite.
+  bool WriteBand() const {
+    WriteStatistics({0, rows_.count()});
+    return layout_.Write(dropout_.factor(), output(), results_.dtype);
+  }
+  // From the settled sums.
+  bool WriteRow(int64_t row, T factor) const {
+    WriteStatistics({row, row + 1});
+    return softmax_.Write(rows_, {row, row + 1}, factor * dropout_.factor(), output(),
+                          results_.dtype);
+  }
+
+  void* output() const {
+    return ElementAt(results_.output, results_.dtype,
+                     task_.span * results_.tokens * problem_.value_size);
+  }
+  void WriteStatistics(Range rows) const {
+    auto* const to =
+        static_cast<Statistics<T>*>(results_.statistics) + task_.span * results_.tokens;
+    for (int64_t row = rows.begin; row < rows.end; ++row)
+      to[rows_[row].token] = softmax_.StatisticsOf(row);
   }
 
   // Asks for the next block or, during the last one, for what the next band starts with.
@@ -223,7 +213,7 @@ class Worker {
       lookahead_.AddRows(&call_.output(kOutput), rows_.band());
     }
     lookahead_.SpreadOver(rows_.count() * keys.size() * (problem_.key_size + problem_.value_size) /
-                          (kLanes<T> * (Products::kPrecision == Precision::kHalf ? 2 : 1)));
+                          (kLanes<T> * (Layout::kPrecision == Precision::kHalf ? 2 : 1)));
   }
 
   const Call& call_;
@@ -236,10 +226,9 @@ class Worker {
   ExactRows<T> exact_;
   LogitTerms<T> terms_;
   DroppedWeights<T> dropout_;
-  Products products_;
-  RunningSoftmax<T, Products::kPrecision> softmax_;
+  Layout layout_;
+  RunningSoftmax<T, Layout::kPrecision> softmax_;
   Lookahead lookahead_;
-  Matrix<T> logits_;
   // For AttendWithCare: the infinities and NaNs that each row sees, and which rows it is for.
   Matrix<T> non_finite_;
   bool* unfinished_;
@@ -285,7 +274,7 @@ template <class Products>
 void RunWith(const Call& call, const Problem& problem, Context& context) {
   using T = typename Products::T;
   const int workers = context.WorkersFor(ForwardCycles(problem));
-  const ForwardSchedule schedule(problem, workers);
+  const ForwardSchedule schedule(problem, Lanes::kKeys, sizeof(T), workers);
   const Segments segments(problem, context);
   const int64_t spans = schedule.spans.count(), tokens = problem.tokens();
   const Tensor& output = call.output(kOutput);
@@ -295,16 +284,23 @@ void RunWith(const Call& call, const Problem& problem, Context& context) {
                            context.arena.Take<T>(spans * tokens, problem.value_size),
                            context.arena.Take<Statistics<T>>(spans, tokens), tokens};
   Passes passes;
-  const auto run = [&] {
-    context.ParallelForWithScratch(schedule.count(), workers, [&](Arena& arena) {
-      return Worker<Products>(call, problem, schedule, segments, results, passes, arena);
+  const auto run = [&](auto layout, const ForwardSchedule& tasks) {
+    context.ParallelForWithScratch(tasks.count(), workers, [&](Arena& arena) {
+      return Worker<TF_FUSED_TYPE_OF(layout)>(call, problem, tasks, segments, results, passes,
+                                              arena);
     });
     if (spans > 1) MergeSpans<T>(results, spans, call, problem, passes, context);
   };
-  run();
-  // It takes the same scratch as the first, so the counting run need not reach it.
+  // The counting run skips this, and so counts the second pass too.
+  passes.needs_second = problem.may_be_exact();
+  context.Once([&] { passes.needs_second = false; });
+  if (std::is_same_v<Products, PackedProducts<PlainMath<T>>> && SuitsQueryLanes(problem)) {
+    run(TypeTag<QueryLanes<T>>(), ForwardSchedule(problem, Lanes::kQueries, sizeof(T), workers));
+  } else {
+    run(TypeTag<KeyLanes<Products>>(), schedule);
+  }
   passes.is_second = passes.needs_second;
-  if (passes.is_second) run();
+  if (passes.is_second) run(TypeTag<KeyLanes<Products>>(), schedule);
 }
 
 }  // namespace

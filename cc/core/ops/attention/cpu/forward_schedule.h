@@ -23,6 +23,48 @@ inline Range BlocksIn(const Partition& blocks, Range keys) {
                          : Range{};
 }
 
+// What lies along the vectors of a tile.
+enum class Lanes { kKeys, kQueries };
+
+// The biases that differ from row to row, and the units that have the same ones.
+struct RowBiases {
+  explicit RowBiases(const Problem& p) {
+    InlineVector<const LogitTerm*, kMaxBiases> biases;
+    ForEachBias(p, Terms::kOwn, [&](const LogitTerm& bias, bool is_shared) {
+      if (!is_shared) biases.push_back(&bias);
+    });
+    count = biases.size();
+    const Shape strides = p.leading.Strides();
+    for (int axis = 0; axis < p.leading.rank(); ++axis) {
+      const bool differs = std::any_of(biases.begin(), biases.end(), [&](const LogitTerm* bias) {
+        return bias->leading_strides[axis] != 0;
+      });
+      (differs ? own_axes : shared_axes)
+          .push_back({p.leading[axis], {strides[axis] * p.key_heads}});
+    }
+  }
+
+  int count;
+  // The leading axes, with strides in units.
+  Axes own_axes, shared_axes;
+};
+
+// Whether the first pass is faster with the queries along the vectors. The shapes alone decide,
+// because the two layouts round differently.
+inline bool SuitsQueryLanes(const Problem& p) {
+  constexpr int64_t kFewKeys = 64, kMinSharers = 4, kMaxKeysOfRowBias = 2048;
+  if (IsDecoding(p) || p.keys == 0 || p.soft_cap > 0 || p.table_size > 0) return false;
+  // The rows' last vector is partly idle, and would be for every key.
+  if (RowsOf(p) < 128 && p.keys > 2 * RowsOf(p)) return false;
+  // Wide heads and long rows hide the other layout's set-up, and narrower vectors have less of it.
+  const int64_t features = p.key_size + p.value_size;
+  const bool is_small = features <= 96 || (features <= 128 && p.keys <= 4 * kFewKeys);
+  if (kVectorBytes == 64 ? !is_small : p.keys > kFewKeys || features > 128) return false;
+  const RowBiases biases(p);
+  return biases.count == 0 ||
+         (biases.shared_axes.extent() >= kMinSharers && p.keys <= kMaxKeysOfRowBias / biases.count);
+}
+
 class ForwardSchedule {
  public:
   struct Task {
@@ -31,9 +73,13 @@ class ForwardSchedule {
     int64_t span;
   };
 
-  ForwardSchedule(const Problem& p, int workers) : problem_(p) {
-    IsDecoding(p) ? CutForDecoding(workers) : CutForPacking(workers);
-    groups_ = Partition::Into(p.batches * key_heads_.count(), kTasksPerWorker * workers);
+  // `bytes` is the size of the accumulation type.
+  ForwardSchedule(const Problem& p, Lanes lanes, int64_t bytes, int workers) : problem_(p) {
+    IsDecoding(p) ? CutForDecoding(workers) : CutForPacking(lanes, bytes, workers);
+    if (order_.empty()) order_.push_back({p.batches * key_heads_.count(), {1}});
+    // Each task transposes its biases anew.
+    const int64_t tasks = run_ == kMaxSize ? kTasksPerWorker : kTasksPerWorker / 2;
+    groups_ = Partition::Into(p.batches * key_heads_.count(), tasks * workers);
   }
 
   int64_t count() const { return groups_.count() * spans.count() * rows_.count(); }
@@ -44,14 +90,18 @@ class ForwardSchedule {
             span};
   }
   Band BandOf(const Task& task, int64_t index) const {
-    return {index / key_heads_.count(), key_heads_[index % key_heads_.count()], task.rows};
+    const int64_t at = order_.OffsetAt(kA, index);
+    return {at / key_heads_.count(), key_heads_[at % key_heads_.count()], task.rows};
   }
+  // With the queries along the lanes, a few heads take turns while the units that share their
+  // biases go by. This says whether a band is the first of such a run.
+  bool StartsRun(const Task& task, int64_t index) const {
+    return index == task.bands.begin || index % run_ == 0;
+  }
+  int64_t heads_in_turn() const { return heads_in_turn_; }
 
   int64_t max_rows() const { return key_heads_.step * rows_.step; }
-  // Tall enough to repay fetching a block's keys from L2, while its logits stay in L1.
-  int64_t strip() const {
-    return IsDecoding(problem_) ? max_rows() : kStripRows * Clamp(512 / blocks.step, 1, 4);
-  }
+  int64_t strip() const { return strip_; }
 
   Partition blocks, spans;
 
@@ -60,7 +110,7 @@ class ForwardSchedule {
   // With fewer bands than this, the keys are cut into spans.
   static constexpr int64_t kEnoughBands = 128;
 
-  void CutForPacking(int workers) {
+  void CutForPacking(Lanes lanes, int64_t bytes, int workers) {
     // Enough rows to repay packing a block of keys, and few enough to stay in L2 beside it.
     constexpr int64_t kMinRows = 4 * kStripRows, kMaxRows = 512;
     // A block's packed keys and values take 128 KB.
@@ -70,9 +120,31 @@ class ForwardSchedule {
     const int64_t most_bands = CeilDiv(RowsOf(p), kMinRows);
     CutSpans(kEnoughBands / 2 / (UnitsOf(p) * most_bands), 512);
     const int64_t wanted = workers > 1 ? CeilDiv(8 * workers, UnitsOf(p) * spans.count()) : 1;
-    rows_ = Partition::Into(RowsOf(p), Clamp(wanted, CeilDiv(RowsOf(p), kMaxRows), most_bands),
-                            strip());
+    // Tall enough to repay fetching a block's keys from L2, while its logits stay in L1.
+    strip_ = lanes == Lanes::kKeys ? kStripRows * Clamp(512 / blocks.step, 1, 4)
+                                   : kTileVectors * kVectorBytes / bytes;
+    rows_ =
+        Partition::Into(RowsOf(p), Clamp(wanted, CeilDiv(RowsOf(p), kMaxRows), most_bands), strip_);
     key_heads_ = {p.key_heads, 1};
+    if (lanes == Lanes::kQueries) KeepBiasesInCache(bytes);
+  }
+
+  void KeepBiasesInCache(int64_t bytes) {
+    const Problem& p = problem_;
+    const RowBiases biases(p);
+    if (biases.count == 0) return;
+    const int64_t budget = MachineCaches().level2 / 2;
+    const int64_t most_rows = budget / (biases.count * p.keys * bytes);
+    if (rows_.step > most_rows)
+      rows_ = Partition::AtMost(RowsOf(p), Max(1, most_rows / strip_) * strip_, strip_);
+    // Neighbouring heads share pages, and narrow ones cache lines.
+    heads_in_turn_ = Clamp(most_rows / rows_.step, 1, p.key_heads);
+    while (p.key_heads % heads_in_turn_) --heads_in_turn_;
+    order_ = biases.own_axes;
+    order_.push_back({p.key_heads / heads_in_turn_, {heads_in_turn_}});
+    for (const Axis& axis : biases.shared_axes) order_.push_back(axis);
+    order_.push_back({heads_in_turn_, {1}});
+    run_ = biases.shared_axes.extent() * heads_in_turn_;
   }
 
   void CutForDecoding(int workers) {
@@ -86,6 +158,7 @@ class ForwardSchedule {
     rows_ = Partition::Into(RowsOf(p), 1);
     key_heads_ =
         Partition::Into(p.key_heads, Max(wanted, CeilDiv(p.key_heads * RowsOf(p), kMaxRows)));
+    strip_ = max_rows();
   }
 
   void CutSpans(int64_t wanted, int64_t min_keys) {
@@ -95,6 +168,10 @@ class ForwardSchedule {
 
   const Problem& problem_;
   Partition key_heads_, rows_, groups_;
+  int64_t strip_;
+  // The order in which a task's bands take the units.
+  Axes order_;
+  int64_t heads_in_turn_ = 1, run_ = kMaxSize;
 };
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

@@ -8,12 +8,13 @@
 
 #include "cc/core/ops/attention/cpu/backward_schedule.h"
 #include "cc/core/ops/attention/cpu/finite.h"
+#include "cc/core/ops/attention/cpu/squares.h"
 #include "cc/core/ops/attention/cpu/tile_product.h"
 #include "cc/core/ops/attention/cpu/visible_keys.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// A band of the queries or of the upstream gradient, packed for a sum over its features, and for a
+// A band of the queries or of the upstream gradient, ready for a sum over its features, and for a
 // sum over its rows.
 template <class Math>
 class PackedRows {
@@ -29,19 +30,21 @@ class PackedRows {
 
   // With `isolates`, the sum over the rows gets only their finite part.
   void Pack(bool isolates) {
-    PackRows<Math>(rows_.In(tensor_), by_row_);
-    lost_non_finite_ =
-        isolates && !IsFinite<Math>(by_row_, rows_.count(), WordsFor<Math>(features_));
-    by_feature_ = by_row_;
-    if constexpr (Math::kDepthPerWord == 2) {
-      by_feature_ = copy_;
-      PackPanels<Math>(rows_.In(tensor_, true), copy_.AsPanels());
+    const int64_t words = WordsFor<Math>(features_);
+    // The rows of a group of heads are not evenly spaced, and wide heads hide the copy.
+    if (SizeOf(tensor_.dtype) == sizeof(Word) && rows_.problem().group == 1 && features_ <= 64) {
+      by_row_ = {tensor_.as<Word>() + rows_[0].token * words, rows_.problem().heads * words};
+    } else {
+      PackRows<Math>(rows_.In(tensor_), by_row_);
     }
+    lost_non_finite_ = isolates && !IsFinite<Math>(by_row_, rows_.count(), words);
+    by_feature_ = by_row_;
+    if (Math::kDepthPerWord == 1 && !lost_non_finite_) return;
+    by_feature_ = copy_;
+    PackPanels<Math>(rows_.In(tensor_, true), copy_.AsPanels());
     if (!lost_non_finite_) return;
     Report(Route::kCarefulRows);
-    CopyFinite<Math>(by_feature_.data, copy_.data,
-                     WordsFor<Math>(rows_.count()) * copy_.row_stride);
-    by_feature_ = copy_;
+    CopyFinite<Math>(copy_.data, copy_.data, WordsFor<Math>(rows_.count()) * copy_.row_stride);
   }
 
   const Tensor& tensor() const { return tensor_; }
@@ -82,7 +85,7 @@ class KeyGradient {
         schedule_(schedule),
         features_(target ? target->shape.dim(-1) : 0),
         sums_(TakeMatrix<T>(arena, features_, schedule.blocks.step)),
-        paired_(TakeMatrix<Word>(arena, Math::kDepthPerWord == 2 ? kBackwardStrip / 2 : 0,
+        paired_(TakeMatrix<Word>(arena, Math::kDepthPerWord == 2 ? schedule.strip / 2 : 0,
                                  schedule.blocks.step)),
         chains_(schedule.side_by_side ? shared : arena.Take<T>(ChainSize(target, schedule))) {}
 
@@ -174,24 +177,13 @@ class KeyGradient {
       auto* const first = target_->as<TF_FUSED_TYPE_OF(tag)>() +
                           rows_.band().KeyToken(rows_.problem(), keys_.begin) * size;
       for (int64_t key = 0; key < keys; key += kCount) {
-        for (int64_t feature = 0; feature < size; feature += kCount) {
-          Vec<T> square[kCount];
-          TF_FUSED_UNROLL
-          for (int i = 0; i < kCount; ++i)
-            square[i] = Load(sums.row(Min(feature + i, size - 1)) + key) * factor;
-          Transpose(square);
-          auto* const corner = first + key * stride + feature;
-          if (key + kCount <= keys && feature + kCount <= size) {
-            TF_FUSED_UNROLL
-            for (int i = 0; i < kCount; ++i) Store(corner + i * stride, square[i]);
-            continue;
-          }
-          // An array that a loop indexes lives in memory, so this one is kept apart.
-          Vec<T> staged[kCount];
-          std::copy_n(square, kCount, staged);
-          for (int i = 0; i < Min(kCount, keys - key); ++i)
-            Store(corner + i * stride, staged[i], size - feature);
+        // Stores that miss L1 would wait for each other.
+        for (int64_t i = key + kCount; i < Min(keys, key + 2 * kCount); ++i) {
+          for (int64_t feature = 0; feature < size; feature += kCount)
+            PrefetchIntoL1(first + i * stride, feature);
         }
+        WriteTransposed<T>([=](int64_t feature) { return Load(sums.row(feature) + key) * factor; },
+                           keys - key, size, [=](int64_t i) { return first + (key + i) * stride; });
       }
     });
   }

@@ -22,9 +22,6 @@ struct RelativeRow {
   int64_t entry;
 };
 
-// Those of a key that is seen, or the hidden biases.
-enum class Terms { kOwn, kHidden };
-
 template <class T>
 class LogitTerms {
  public:
@@ -36,25 +33,20 @@ class LogitTerms {
         shared_sum_(arena.Take<T>(RoundUp(max_block, kLanes<T>))),
         zeros_(arena.Take<T>(caps() ? RoundUp(max_block, kLanes<T>) : 0)),
         relative_(TakeMatrix<T>(arena, has_table_ ? max_strip : 0, max_block + kLanes<T>)) {
-    // A band has one query head if there are no groups, and if it has one key head.
-    const bool one_head = problem_.group == 1 && !IsDecoding(problem_);
-    const int first = terms == Terms::kOwn ? 0 : problem_.own_biases;
-    const int end = terms == Terms::kOwn ? problem_.own_biases : problem_.biases.size();
-    for (int b = first; b < end; ++b) {
-      const LogitTerm& bias = problem_.biases[b];
-      // What the rows share is summed once, and first. Only the first two biases commute.
-      const bool may_lead = per_row_.empty() || b == first + 1;
-      if (may_lead && bias.query_stride == 0 && (bias.head_stride == 0 || one_head)) {
+    ForEachBias(problem_, terms, [&](const LogitTerm& bias, bool is_shared) {
+      if (is_shared) {
         shared_.push_back({&bias});
       } else {
         per_row_.push_back({&bias, TakeMatrix<T>(arena, max_strip, max_block)});
         of_rows_.push_back({arena.Take<const T*>(max_strip)});
       }
-    }
+    });
     if (has_table_) of_rows_.push_back({arena.Take<const T*>(max_strip)});
   }
 
   bool caps() const { return caps_; }
+  // How many terms differ from row to row.
+  int count_of_rows() const { return of_rows_.size(); }
 
   void SelectRows() {
     for (auto* biases : {&shared_, &per_row_}) {
@@ -72,13 +64,21 @@ class LogitTerms {
     }
   }
 
+  // The sum of the terms that all rows share, from one of the selected keys on.
+  const T* SharedFrom(int64_t key) const { return shared_sum_ + key - first_key_; }
+  // Where the other terms lie. Lasts until the next call.
+  Span<const typename Addends<T>::OfRows> LocateRows(const Tile& tile) {
+    for (int i = 0; i < per_row_.size(); ++i) Locate(per_row_[i], tile, of_rows_[i]);
+    if (has_table_) SpellOutRelativeBias(tile, of_rows_.back().starts);
+    return of_rows_.span();
+  }
+
   // multiply(addends) fills `logits` with the tile's products and those. With a cap, `slopes` gets
   // its derivative, unless that is null.
   template <class Multiply>
   void Compute(const Tile& tile, Matrix<T> logits, Matrix<T> slopes, const Multiply& multiply) {
-    for (int i = 0; i < per_row_.size(); ++i) Locate(per_row_[i], tile, of_rows_[i]);
-    if (has_table_) SpellOutRelativeBias(tile, of_rows_.back().starts);
-    const T* shared = shared_sum_ + tile.keys.begin - first_key_;
+    LocateRows(tile);
+    const T* shared = SharedFrom(tile.keys.begin);
     if (!caps()) return multiply({static_cast<T>(problem_.scale), shared, of_rows_.span()});
     multiply({static_cast<T>(problem_.scale / problem_.soft_cap), zeros_});
     Cap(tile, {static_cast<T>(problem_.soft_cap), shared, of_rows_.span()}, logits, slopes);
@@ -145,7 +145,8 @@ class LogitTerms {
   [[gnu::noinline]] void Locate(const Bias& bias, const Tile tile,
                                 typename Addends<T>::OfRows& located) const {
     const Tensor& tensor = *bias.term->tensor;
-    // A pair bias is seldom in L2, and is asked for one strip early.
+    // A pair bias is seldom in L2. One that is copied is asked for a strip early, and one that is
+    // read in place two register tiles early.
     const int64_t queries = rows_[tile.rows.end - 1].query - rows_[tile.rows.begin].query + 1;
     const int64_t ahead = queries * bias.term->query_stride;
     const bool fits = SizeOf(tensor.dtype) == sizeof(T) && bias.term->key_stride;
@@ -153,7 +154,7 @@ class LogitTerms {
     const int64_t last_start =
         tensor.shape.elements() - tile.keys.begin - RoundUp(tile.keys.size(), kLanes<T>);
     Report(fits ? Route::kBiasInPlace : Route::kBiasCopied);
-    located.ahead = fits ? ahead : 0;
+    located.ahead = fits ? kStripRows * bias.term->query_stride : 0;
     const LogitTerm& term = *bias.term;
     const int64_t entry = bias.entry;
     const T** const starts = located.starts;

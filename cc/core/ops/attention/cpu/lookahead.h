@@ -6,11 +6,18 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// The address may lie outside any array.
+// Unlike `base + offset`, it may lie outside any array.
+template <class S>
+TF_FUSED_INLINE const void* AddressOf(const S* base, int64_t offset) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset * sizeof(S));
+}
+template <class S>
+TF_FUSED_INLINE void PrefetchIntoL1(const S* base, int64_t offset = 0) {
+  __builtin_prefetch(AddressOf(base, offset), 0, 3);
+}
 template <class S>
 TF_FUSED_INLINE void PrefetchIntoL2(const S* base, int64_t offset = 0) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(S);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(AddressOf(base, offset), 0, 2);
 }
 
 class Lookahead {

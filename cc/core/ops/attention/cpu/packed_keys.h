@@ -30,6 +30,43 @@ class KeyPositions {
   int64_t known_ = 0;
 };
 
+// With the keys as rows, whose numbers are broadcast. They are read in place if they have type T.
+template <class T>
+class KeysAsRows {
+ public:
+  KeysAsRows(const Rows& rows, const Tensor& tensor, int64_t max_keys, Arena& arena)
+      : rows_(rows),
+        tensor_(tensor),
+        source_(rows, tensor, max_keys, arena),
+        copy_(TakeMatrix<T>(arena, max_keys, source_.features())) {}
+
+  // With a `finite_factor`, they count as that times their finite part.
+  void Select(Range keys, T finite_factor = 0) {
+    first_key_ = keys.begin;
+    if (SizeOf(tensor_.dtype) == sizeof(T) && !finite_factor) {
+      const int64_t size = source_.features();
+      selected_ = {tensor_.as<T>() + rows_.band().KeyToken(rows_.problem(), keys.begin) * size,
+                   rows_.problem().key_heads * size};
+      return;
+    }
+    selected_ = copy_;
+    PackRows<PlainMath<T>>(source_.In(keys, false), copy_);
+    if (finite_factor) {
+      CopyFinite<PlainMath<T>>(copy_.data, copy_.data, keys.size() * copy_.row_stride,
+                               finite_factor);
+    }
+  }
+
+  Matrix<T> From(int64_t key) const { return selected_.From(key - first_key_); }
+
+ private:
+  const Rows& rows_;
+  const Tensor& tensor_;
+  KeyPositions source_;
+  Matrix<T> copy_, selected_ = {};
+  int64_t first_key_ = 0;
+};
+
 // With the keys as columns, for a sum over the features: query @ key^T.
 template <class Math>
 class KeysAsColumns {

@@ -3,7 +3,7 @@
 // A *unit* is one key head of one batch entry. Its *rows* are its queries, each with every query
 // head of the group. A task works on a *band* of rows, takes the keys a *block* at a time, and the
 // rows a *strip* at a time. A strip against the keys of a block that it sees is a *tile*. Rows lie
-// down a tile and keys along its vectors, as they do in a bias or a mask.
+// down a tile and keys along its vectors, as they do in a bias or a mask, except in query_lanes.h.
 #pragma once
 
 #include "cc/core/cpu/matmul/pack.h"
@@ -20,6 +20,27 @@ inline int64_t RowsOf(const Problem& p) { return p.queries * p.group; }
 
 // With so few rows for each key, packing the keys would cost more than the products.
 inline bool IsDecoding(const Problem& p) { return RowsOf(p) <= 8; }
+
+// Those of a key that is seen, or the hidden biases.
+enum class Terms { kOwn, kHidden };
+
+// Calls visit(bias, whether it is summed once for all the rows of a band), in order.
+template <class Visit>
+void ForEachBias(const Problem& p, Terms terms, const Visit& visit) {
+  // A band has one query head if there are no groups, and if it has one key head.
+  const bool one_head = p.group == 1 && !IsDecoding(p);
+  const int first = terms == Terms::kOwn ? 0 : p.own_biases;
+  const int end = terms == Terms::kOwn ? p.own_biases : p.biases.size();
+  bool all_shared = true;
+  for (int b = first; b < end; ++b) {
+    const LogitTerm& bias = p.biases[b];
+    // What the rows share is summed first. Only the first two biases commute.
+    const bool is_shared = (all_shared || b == first + 1) && bias.query_stride == 0 &&
+                           (bias.head_stride == 0 || one_head);
+    all_shared &= is_shared;
+    visit(bias, is_shared);
+  }
+}
 
 // The same rows of one or more key heads. Only decoding takes several.
 struct Band {

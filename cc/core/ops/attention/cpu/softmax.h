@@ -89,10 +89,12 @@ class RunningSoftmax {
         total_(arena.Take<T>(rows + kCount)),
         sums_(TakeMatrix<T>(arena, rows, columns)) {}
 
+  // Leaves the sums to the caller.
   void Reset(int64_t rows) const {
-    std::fill_n(largest_, rows, -kInfinity<T>);
-    std::fill_n(total_, rows, 0);
-    Zero(sums_, rows);
+    for (int64_t row = 0; row < rows; row += kCount) {
+      Store(largest_ + row, Splat(-kInfinity<T>));
+      Store(total_ + row, Vec<T>{});
+    }
   }
 
   // After Reset.
@@ -111,13 +113,56 @@ class RunningSoftmax {
     }
   }
 
+  // The same with a line for each key, and the rows along it. `most` holds the rows' largest logits
+  // in the tile. The sums are the caller's own, with a line for each of `features`.
+  [[gnu::noinline]] void AbsorbTransposed(const Tile tile, const T* most, const Matrix<T> logits,
+                                          const Matrix<T> sums, const int64_t features) const {
+    for (int64_t i = 0; i < tile.rows.size(); i += kCount) {
+      T *const largest = largest_ + tile.rows.begin + i, *const total =
+                                                             total_ + tile.rows.begin + i;
+      const Vec<T> old = Load(largest), now = Larger(Load(most + i), old);
+      Store(largest, now);
+      const Vec<T> shifts = ShiftsFor(now), factors = Exp(old - shifts);
+      const auto weigh = [&](int64_t line) TF_FUSED_LAMBDA {
+        const Vec<T> weights = Exp<kPrecision>(Load(logits.row(line) + i) - shifts);
+        Store(logits.row(line) + i, weights);
+        return weights;
+      };
+      Vec<T> more = {};
+      int64_t line = 0;
+      for (; line + 4 <= tile.keys.size(); line += 4)
+        more += (weigh(line) + weigh(line + 1)) + (weigh(line + 2) + weigh(line + 3));
+      for (; line < tile.keys.size(); ++line) more += weigh(line);
+      Store(total, Fma(Load(total), factors, more));
+      for (int64_t feature = 0; feature < features; ++feature)
+        Store(sums.row(feature) + i, Load(sums.row(feature) + i) * factors);
+    }
+  }
+
   Matrix<T> sums() const { return sums_; }
+  Vec<T> TotalsFrom(int64_t row) const { return Load(total_ + row); }
+
+  // Writes factor * sums / total to some rows of `output`, and returns whether the sums were
+  // finite.
+  bool Write(const Rows& rows, Range range, T factor, void* output, DType dtype) const {
+    const auto factor_of = [factor, totals = total_, sums = sums_](int64_t row) TF_FUSED_LAMBDA {
+      if (totals[row] != 0) return factor / totals[row];
+      Zero(sums.From(row), 1);
+      return T{0};
+    };
+    return rows.Write(range, sums_, factor_of, output, dtype, rows.problem().value_size);
+  }
   Statistics<T> StatisticsOf(int64_t row) const {
     return {total_[row] == 0 ? 0 : largest_[row], total_[row]};
   }
 
  private:
   static constexpr int kCount = kLanes<T>;
+
+  // While a row's logits are all -inf, anything finite will do in the place of the largest.
+  TF_FUSED_INLINE static Vec<T> ShiftsFor(Vec<T> largest) {
+    return largest == -kInfinity<T> ? 0 : largest;
+  }
 
   [[gnu::noinline]] void Absorb(const Range rows, const Matrix<T> logits,
                                 const int64_t size) const {
@@ -136,8 +181,7 @@ class RunningSoftmax {
     const Vec<T> largest = is_row ? Larger(ReduceEach<kCount>(lanes, larger), old) : old;
     Store(largest_ + rows.begin, largest);
 
-    // While a row's logits are all -inf, anything finite will do in the place of the largest.
-    const Vec<T> shifts = largest == -kInfinity<T> ? 0 : largest, factors = Exp(old - shifts);
+    const Vec<T> shifts = ShiftsFor(largest), factors = Exp(old - shifts);
     for (int64_t i = 0; i < rows.size(); ++i) {
       lanes[i] = Exponentiate<kPrecision>(logits.row(i), size, shifts[i]);
       if (old[i] != -kInfinity<T>) Scale(sums_.row(rows.begin + i), factors[i]);

@@ -66,7 +66,7 @@ struct Addends {
     const T* from = term.starts[row] + column;
     TF_FUSED_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      if (v * kVectorBytes % kCacheLine == 0) PrefetchIntoL2(from + v * kLanes<T>, term.ahead);
+      if (v * kVectorBytes % kCacheLine == 0) PrefetchIntoL1(from + v * kLanes<T>, term.ahead);
       sums[v] += Load(from + v * kLanes<T>);
     }
   }
@@ -84,6 +84,14 @@ struct TwoWordsAtOnce : Math {
       return Shuffle<Zip<kLanes<Word>, 0>>(Splat(words[0]), Splat(words[1]));
     }
   }
+};
+
+// Those of a product a[rows, words] * b[words, columns].
+template <class Math>
+struct Factors {
+  Left<typename Math::Word> a;
+  Panels<typename Math::Word> b;
+  int64_t rows, columns, words;
 };
 
 // c[rows, columns] = or += a * b; with `addends`, c = the logits of that product. Each sum runs

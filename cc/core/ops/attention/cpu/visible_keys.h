@@ -51,13 +51,10 @@ class VisibleKeys {
 
   // Returns the keys that the rows may see, whatever the mask says.
   Range SelectRows() {
-    const Visibility rule = problem_.VisibilityOf(rows_.band().batch);
-    for (int64_t row = 0; row < rows_.count(); ++row) {
-      ranges_[row] = rule.KeysOf({rows_[row].query, rows_[row].query + 1}, problem_.keys);
-    }
-    if (segments_.given()) KeepWithinSegments();
     hides_any_ =
         problem_.window.bounded() || problem_.mask.tensor || segments_.given() || skips_faint_;
+    if (hides_any_) FindRanges();
+    if (segments_.given()) KeepWithinSegments();
     for (int64_t row = 0; problem_.query_mask.tensor && row < rows_.count(); ++row) {
       if (problem_.IsPadding(rows_.band().batch, rows_[row].query)) HideRow(row);
     }
@@ -66,8 +63,8 @@ class VisibleKeys {
   }
 
   void HideRow(int64_t row) {
+    if (!std::exchange(hides_any_, true)) FindRanges();
     ranges_[row] = {};
-    hides_any_ = true;
   }
   // If not, every row sees every key.
   bool hides_any() const { return hides_any_; }
@@ -147,6 +144,13 @@ class VisibleKeys {
     // A bit for each key of the block; null unless the range has holes.
     const uint64_t* bits;
   };
+
+  void FindRanges() const {
+    const Visibility rule = problem_.VisibilityOf(rows_.band().batch);
+    const int64_t keys = problem_.keys;
+    for (int64_t row = 0, count = rows_.count(); row < count; ++row)
+      ranges_[row] = rule.KeysOf({rows_[row].query, rows_[row].query + 1}, keys);
+  }
 
   Sight SightOf(int64_t row) const { return hides_any_ ? in_block_[row] : Sight{block_, nullptr}; }
 
