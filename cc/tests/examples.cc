@@ -29,7 +29,9 @@ Example DrawAttention() {
   const bool long_keys = Coin();
   const int64_t queries = long_keys ? Edge() : EdgeOrLong() % 600;
   const int64_t keys = long_keys ? EdgeOrLong() : Edge();
-  const int64_t batch = Few(), key_heads = OneOf({1, 2}), heads = key_heads * OneOf({1, 2});
+  // From four on, entries that share a bias take turns with it.
+  const int64_t batch = queries * keys < 5000 && Rarely() ? OneOf({4, 9}) : Few();
+  const int64_t key_heads = OneOf({1, 2}), heads = key_heads * OneOf({1, 2});
   const int64_t size = Edge();
   const Shape logits = {batch, heads, queries, keys};
   Example example = {&kAttention,

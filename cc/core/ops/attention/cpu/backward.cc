@@ -5,13 +5,13 @@
 //   dvalue  += weights^T @ upstream
 //   dkey    += dlogits^T @ query
 //   dquery  += dlogits @ key
-#include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/attention/cpu/bias_gradients.h"
 #include "cc/core/ops/attention/cpu/decoding_products.h"
 #include "cc/core/ops/attention/cpu/dropped_weights.h"
 #include "cc/core/ops/attention/cpu/exact_rows.h"
 #include "cc/core/ops/attention/cpu/key_gradient.h"
 #include "cc/core/ops/attention/cpu/logit_terms.h"
+#include "cc/core/ops/attention/cpu/maths.h"
 #include "cc/core/ops/attention/cpu/packed_keys.h"
 #include "cc/core/ops/attention/cpu/softmax_gradient.h"
 #include "cc/core/ops/attention/cpu/table_gradient.h"
@@ -429,9 +429,8 @@ Status RunAttentionGrad(const Call& call, Context& context) {
   using namespace attending;
   const Problem problem(call);
   if (problem.is_trivial()) return ZeroOutputs(call, context);
-  WithMath(call.input(kQuery).dtype,
-           [&](auto math) { RunWith<decltype(math)>(call, problem, context); });
-  return {};
+  return RunOrHandOver(Direction::kBackward, call, context,
+                       [&](auto math) { RunWith<decltype(math)>(call, problem, context); });
 }
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

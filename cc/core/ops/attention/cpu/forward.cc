@@ -2,9 +2,9 @@
 #include <atomic>
 #include <cmath>
 
-#include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/attention/cpu/decoding_products.h"
 #include "cc/core/ops/attention/cpu/key_lanes.h"
+#include "cc/core/ops/attention/cpu/maths.h"
 #include "cc/core/ops/attention/cpu/packed_products.h"
 #include "cc/core/ops/attention/cpu/query_lanes.h"
 
@@ -294,10 +294,11 @@ void RunWith(const Call& call, const Problem& problem, Context& context) {
   // The counting run skips this, and so counts the second pass too.
   passes.needs_second = problem.may_be_exact();
   context.Once([&] { passes.needs_second = false; });
-  if (std::is_same_v<Products, PackedProducts<PlainMath<T>>> && SuitsQueryLanes(problem)) {
-    run(TypeTag<QueryLanes<T>>(), ForwardSchedule(problem, Lanes::kQueries, sizeof(T), workers));
-  } else {
+  constexpr bool kHasQueryLanes = std::is_same_v<Products, PackedProducts<PlainMath<T>>>;
+  if (!kHasQueryLanes || !SuitsQueryLanes(problem)) {
     run(TypeTag<KeyLanes<Products>>(), schedule);
+  } else if constexpr (kHasQueryLanes) {
+    run(TypeTag<QueryLanes<T>>(), ForwardSchedule(problem, Lanes::kQueries, sizeof(T), workers));
   }
   passes.is_second = passes.needs_second;
   if (passes.is_second) run(TypeTag<KeyLanes<Products>>(), schedule);
@@ -310,12 +311,11 @@ Status RunAttention(const Call& call, Context& context) {
   using namespace attending;
   const Problem problem(call);
   if (problem.is_trivial()) return ZeroOutputs(call, context);
-  WithMath(call.input(kQuery).dtype, [&](auto math) {
+  return RunOrHandOver(Direction::kForward, call, context, [&](auto math) {
     using Math = decltype(math);
     IsDecoding(problem) ? RunWith<DecodingProducts<typename Math::Sum>>(call, problem, context)
                         : RunWith<PackedProducts<Math>>(call, problem, context);
   });
-  return {};
 }
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -1,5 +1,6 @@
 #include "cc/core/ops/attention/cpu/query_lanes.h"
 
+#include "cc/core/ops/attention/cpu/maths.h"
 #include "cc/core/ops/attention/cpu/register_tiles.h"
 #include "cc/core/ops/attention/cpu/squares.h"
 
@@ -215,7 +216,9 @@ void QueryLanes<T>::Settle() const {
   }
 }
 
+#if !TF_FUSED_HANDS_OVER
 template class QueryLanes<float>;
 template class QueryLanes<double>;
+#endif
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA::attending
