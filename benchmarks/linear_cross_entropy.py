@@ -103,7 +103,7 @@ def _report() -> None:
 
     peaks, expected = {}, None
     for name, step in steps.items():
-        results, peaks[name] = with_peak_megabytes(step)
+        results, peaks[name] = (step(), None) if name == "torch" else with_peak_megabytes(step)
         if name == "products":
             continue
         # The kernel's gradient is too large to compare whole.
@@ -123,7 +123,7 @@ def _report() -> None:
         seconds = statistics.median(times[name] for times in rounds)
         ratio = statistics.median(times[name] / times[first] for times in rounds)
         rate = 6 * tokens * channels * words / seconds / 1e9
-        peak = "" if name == "torch" or not peaks[name] else f"{peaks[name]:.0f}"
+        peak = f"{peaks[name]:.0f}" if peaks[name] else ""
         print(f"| `{name}` | {1e3 * seconds:.0f} | {rate:.0f} | {ratio:.2f} | {peak} |")
 
 

@@ -223,6 +223,17 @@ def test_small_probabilities_survive_until_the_loss_is_scaled(backend):
     np.testing.assert_allclose(dkernel[0, 1:], scale / 4 / words, rtol=2**-10)
 
 
+def test_it_makes_no_infinity_or_nan_of_its_own(backend):
+    inputs, labels = operands()
+    options = {"soft_cap": 2.0, "weights": np.arange(9.0)}
+    tf.debugging.enable_check_numerics()
+    try:
+        actual = step(inputs, labels, "graph", **options)
+    finally:
+        tf.debugging.disable_check_numerics()
+    assert_close(actual, exact(inputs, labels, **options))
+
+
 def test_a_persistent_tape_can_be_asked_again(backend):
     inputs, labels = operands()
     with tf.GradientTape(persistent=True) as tape:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,9 +51,8 @@ class Options:
         if self.soft_cap is None:
             return logits
         logits = tf.tanh(logits / self.soft_cap) * self.soft_cap
-        for offsets in bias:
-            banned = tf.equal(offsets, tf.constant(-math.inf, offsets.dtype))
-            logits = tf.where(banned, widened(offsets), logits)
+        for offsets in map(widened, bias):
+            logits = tf.where(tf.less(offsets, offsets.dtype.min), offsets, logits)
         return logits
 
     def losses(self, of_label: tf.Tensor, of_all: tf.Tensor) -> tf.Tensor:

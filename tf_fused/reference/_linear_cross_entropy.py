@@ -103,9 +103,10 @@ def _checked_rows(options: Options, arguments: Arguments) -> list[tf.Tensor]:
     message = ["labels at position", position, "is", tf.gather(tf.pad(labels, [[0, 1]]), position)]
     message += ["but must be ignore_label, or at least 0 and below", words]
     with tf.control_dependencies([tf.Assert(tf.reduce_all(is_valid), message)]):
-        # XLA drops the assertion.
-        nan = tf.constant(math.nan, weights.dtype)
-        factors = tf.where(is_valid, options.factors(labels, weights), nan)
+        # XLA drops the assertion, and 0 / 0 then makes the loss NaN. A constant NaN would trip
+        # `enable_check_numerics` on every call.
+        ones = tf.cast(is_valid, weights.dtype)
+        factors = options.factors(labels, weights) * ones / ones
     *outer, channels = sizes_of(hidden, tf.int32)
     rows = tf.reshape(hidden, [math.prod(outer), channels])
     return [tf.where(is_word, labels, tf.zeros_like(labels)), factors, rows, kernel, *bias]
