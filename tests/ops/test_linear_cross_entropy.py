@@ -252,6 +252,14 @@ def test_a_trace_is_differentiated_later(xla, backend):
     assert_close(checks.run(traced, inputs, None), exact(inputs, labels, soft_cap=2.0))
 
 
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_reference_sums_a_wide_kernels_gradient_in_parts(transposed, backend):
+    case = op_table.linear_cross_entropy((500, 259), 9, transpose_kernel=transposed)
+    for runner in checks.run, tf.function(checks.run, autograph=False):
+        checks.assert_matches_oracle(case, tf.float64, runner=runner)
+
+
 def test_a_trace_that_tapes_one_input_has_gradients_for_all(backend):
     inputs, labels = operands()
 

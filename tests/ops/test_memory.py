@@ -1,5 +1,6 @@
 """The scratch that kernels ask for, which is all that they use beyond inputs and outputs."""
 
+import os
 import re
 
 import checks
@@ -153,13 +154,12 @@ def test_the_cross_entropy_keeps_the_logits_of_512_tokens(tokens, transposed, dt
     assert scratch("LinearCrossEntropyGrad", **inputs, **units, upstream=()) <= bound + copy
 
 
-# Prints the growth of the process in each mode, in logits of so many tokens. With few channels the
-# gradients count for little.
+# Prints the growth of the process in each mode, in logits of so many tokens.
 CROSS_ENTROPY_PEAKS = """
-import numpy as np, tensorflow as tf, tf_fused
+import sys, tensorflow as tf, tf_fused
 from tf_fused.self_check.memory import _with_resident_megabytes as with_megabytes
-tokens, words = 1200, 40_000
-x, kernel, bias = (tf.random.normal(shape) for shape in ([tokens, 4], [4, words], [words]))
+tokens, channels, words = map(int, sys.argv[1:])
+x, kernel, bias = map(tf.random.normal, ([tokens, channels], [channels, words], [words]))
 def step(x, kernel, options):
     with tf.GradientTape() as tape:
         tape.watch([x, kernel])
@@ -173,15 +173,21 @@ for options in {}, {"reduction": "none", "soft_cap": 5.0, "label_smoothing": 0.1
     eager = lambda x, kernel: step(x, kernel, options)
     traced = [tf.function(eager, specs, autograph=False, jit_compile=xla) for xla in (False, True)]
     for call in eager, *traced:
-        print(with_megabytes(lambda: np.array(call(x, kernel)[1]))[1] * 1e6 / 4 / words)
+        print(with_megabytes(lambda: call(x, kernel)[1]._numpy())[1] * 1e6 / 4 / words)
 """
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "channels", "words"), [(1200, 4, 40_000), (450, 512, 20_000)])
 @pytest.mark.parametrize("name", ["native", "reference"])
-def test_so_does_a_process_that_trains_with_it(name):
+def test_so_does_a_process_that_trains_with_it(name, tokens, channels, words):
     # oneDNN's allocator, and malloc for blocks of up to 32 MB, would keep what has been freed.
     settings = {"TF_ENABLE_ONEDNN_OPTS": "0", "MALLOC_MMAP_THRESHOLD_": str(MB)}
     settings["TF_FUSED_BACKEND"] = name
-    peaks = list(map(float, checks.output_of("-c", CROSS_ENTROPY_PEAKS, **settings).split()))
-    assert len(peaks) == 6 and all(100 < peak < 512 for peak in peaks), peaks
+    output = checks.output_of("-c", CROSS_ENTROPY_PEAKS, tokens, channels, words, **settings)
+    # Each gradient comes with a copy.
+    bound = 512 + 2 * channels + 2 * tokens * channels / words
+    # The kernel also packs a chunk of `hidden` twice, and each thread has buffers of its own.
+    bound += (8 * 432 * channels + 2 * MB * len(os.sched_getaffinity(0))) / 4 / words
+    peaks = list(map(float, output.split()))
+    assert len(peaks) == 6 and all(100 < peak < bound for peak in peaks), peaks

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection
+from typing import Any
 
 import tensorflow as tf
 
 from tf_fused.base._call_stack import VectorizedBody, scopes
+from tf_fused.base._private import is_tracing_for_xla
 from tf_fused.base._shapes import sizes_of, widened
 from tf_fused.reference._head_formulas import Options
 
@@ -15,10 +18,14 @@ from tf_fused.reference._head_formulas import Options
 # needs less memory than 512 tokens' logits.
 _CHUNK_TOKENS = 224
 _CAPPED_CHUNK_TOKENS = 96
+# A chunk's share of the kernel's gradient is as large as the kernel. So from this many channels on
+# it is made and added in parts, each with some of the channels. XLA does better without that.
+_MANY_CHANNELS = 256
+_KERNEL_PARTS = 4
 
 # By name. "losses", "predictions" and "hidden" have a row for each token. "hidden", "kernel" and
-# "bias" are gradients, in the accumulation type.
-Results = dict[str, tf.Tensor]
+# "bias" are gradients, in the accumulation type. Within the loop, "kernel" is a list of its parts.
+Results = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +41,18 @@ class Head:
 
     def sweep(self, wanted: Collection[str]) -> Results:
         """The unweighted losses, the predictions, and the gradients of `sum(factors * losses)`."""
-        results = {name: self._zeros(name) for name in wanted}
+        results = self._add_all({name: self._zeros(name) for name in wanted})
+        if "kernel" in results:
+            results["kernel"] = tf.concat(results["kernel"], int(self.options.transpose_kernel))
+        return results
+
+    def _add_all(self, results: Results) -> Results:
         [tokens], words = sizes_of(self.labels, tf.int32), self._words()
-        if not wanted or any(isinstance(n, int) and n == 0 for n in (tokens, words)):
+        if not results or any(isinstance(n, int) and n == 0 for n in (tokens, words)):
             return results
         is_active = tf.not_equal(self.factors, 0)
         if any(isinstance(scope, VectorizedBody) for scope in scopes()):
-            return self._without_a_loop(is_active, wanted)
+            return self._without_a_loop(is_active, results)
         order, active = _active_first(is_active), tf.reduce_sum(tf.cast(is_active, tf.int32))
         # Without words there is nothing to take the largest of.
         end = tokens * tf.minimum(words, 1)
@@ -49,21 +61,33 @@ class Head:
             results |= self._add_chunks(order, active, end, {"predictions": results["predictions"]})
         return results
 
-    def _without_a_loop(self, is_active: tf.Tensor, wanted: Collection[str]) -> Results:
+    def _without_a_loop(self, is_active: tf.Tensor, zeros: Results) -> Results:
         """For `tf.vectorized_map`, whose own version of a loop has no gradient under XLA."""
         masked = dataclasses.replace(self, hidden=_where_rows(is_active, self.hidden))
-        results = masked._at_once(set(wanted) - {"predictions"}, scatters=False)
+        results = masked._at_once(zeros.keys() - {"predictions"}, zeros, scatters=False)
         for name in results.keys() & {"losses", "hidden"}:
             results[name] = _where_rows(is_active, results[name])
-        return results | self._at_once({"predictions"}.intersection(wanted))
+        return results | self._at_once(zeros.keys() & {"predictions"}, zeros)
 
     def _words(self) -> int | tf.Tensor:
         return sizes_of(self.kernel, tf.int32)[0 if self.options.transpose_kernel else 1]
 
-    def _zeros(self, name: str) -> tf.Tensor:
+    def _parts(self) -> list[slice]:
+        """The channels of each part of the kernel's gradient."""
+        channels = sizes_of(self.hidden, tf.int32)[1]
+        are_few = isinstance(channels, int) and channels < _MANY_CHANNELS
+        count = 1 if are_few or is_tracing_for_xla() else _KERNEL_PARTS
+        edges = [channels * i // count for i in range(count + 1)]
+        return list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+    def _zeros(self, name: str) -> Any:
         if name == "predictions":
             return tf.zeros_like(self.labels, tf.int64)
-        like = {"losses": [self.factors], "hidden": [self.hidden], "kernel": [self.kernel]}
+        if name == "kernel":
+            order = -1 if self.options.transpose_kernel else 1
+            shapes = ([part.stop - part.start, self._words()][::order] for part in self._parts())
+            return [tf.zeros(shape, self.factors.dtype) for shape in shapes]
+        like = {"losses": [self.factors], "hidden": [self.hidden]}
         return tf.zeros(sizes_of(like.get(name, self.bias)[0], tf.int32), self.factors.dtype)
 
     def _add_chunks(
@@ -85,15 +109,18 @@ class Head:
                 factors=_where_rows(is_real, tf.gather(self.factors, rows)),
                 hidden=_where_rows(is_real, tf.gather(self.hidden, rows)),
             )
-            sums = {}
-            for name, share in chunk._at_once(results.keys()).items():
-                if name in ("kernel", "bias"):
-                    sums[name] = results[name] + share
-                else:
-                    sums[name] = _add_rows(results[name], rows, _where_rows(is_real, share))
-                sums[name].set_shape(results[name].shape)
+            shapes = tf.nest.map_structure(lambda x: x.shape, results)
+            sums = chunk._at_once(results.keys(), results)
+            for name in sorted(sums.keys() - {"kernel", "bias"}):
+                sums[name] = _add_rows(results[name], rows, _where_rows(is_real, sums[name]))
+            tf.nest.map_structure(lambda x, shape: x.set_shape(shape), sums, shapes)
             return start + size, sums
 
+        if tf.executing_eagerly():
+            # `tf.while_loop` would hold on to the sums that a chunk has replaced.
+            while begin < end:
+                begin, results = add_chunk(begin, results)
+            return results
         return tf.while_loop(
             lambda start, _: tf.less(start, end),
             add_chunk,
@@ -102,8 +129,11 @@ class Head:
             maximum_iterations=(tokens + limit - 1) // limit,
         )[1]
 
-    def _at_once(self, wanted: Collection[str], scatters: bool = True) -> Results:
-        """Every tensor of the logits' size is named `z`, so that each frees the one before."""
+    def _at_once(self, wanted: Collection[str], sums: Results, scatters: bool = True) -> Results:
+        """The results of all these tokens. Those of the kernel and the bias come added to `sums`.
+
+        Every tensor of the logits' size is named `z`, so that each frees the one before.
+        """
         options, transposed = self.options, self.options.transpose_kernel
         z = options.logits(tf.matmul(self.hidden, self.kernel, transpose_b=transposed), self.bias)
         results = {"predictions": tf.argmax(z, 1)} if "predictions" in wanted else {}
@@ -140,14 +170,19 @@ class Head:
         if slopes:
             z *= slopes.pop()
         if "bias" in wanted:
-            results["bias"] = tf.reduce_sum(z, 0)
+            results["bias"] = sums["bias"] + tf.reduce_sum(z, 0)
         # The products keep the inputs' type, as the stock program's do, and their sums are wide.
         z = tf.cast(z, self.hidden.dtype)
         if "hidden" in wanted:
             results["hidden"] = widened(tf.matmul(z, self.kernel, transpose_b=not transposed))
         if "kernel" in wanted:
-            operands = (z, self.hidden) if transposed else (self.hidden, z)
-            results["kernel"] = widened(tf.matmul(*operands, transpose_a=True))
+            # The list changes in place, and one part after another, to free each old sum at once.
+            parts = results["kernel"] = sums["kernel"]
+            for i, channels in enumerate(self._parts()):
+                with tf.control_dependencies(parts[:i]):
+                    x = self.hidden[:, channels]
+                operands = (z, x) if transposed else (x, z)
+                parts[i] += widened(tf.matmul(*operands, transpose_a=True))
         return results
 
 
