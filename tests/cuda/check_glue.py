@@ -13,7 +13,7 @@ from stand_in import ATTENTION, assert_right, launches, our_launches, runner
 
 import tf_fused
 from tf_fused.base._library import raw_ops
-from tf_fused.dispatch import _first_use, _rules, _trials
+from tf_fused.dispatch import _first_use, _rules, _trials, choose
 from tf_fused.dispatch._first_use import Variant
 from tf_fused.self_check import table, timing, values
 
@@ -206,12 +206,14 @@ def test_a_fault_in_one_variant_is_found_and_spares_the_others(monkeypatch):
     assert attention_is_fused(48) and attention_is_fused(16, dropout_rate=0.1)
 
 
-def test_xlas_path_is_checked_when_it_is_first_used(monkeypatch):
-    assert attention_is_fused(16)
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_xlas_path_is_checked_by_the_first_trace(jit_compile, monkeypatch):
+    eager_call = "attention", [tf.TensorSpec([16], tf.float16)]
+    assert choose(*eager_call).is_kernel
     monkeypatch.setenv("TF_FUSED_WRONG_OP", "Attention")
     with pytest.warns(UserWarning, match=r"under XLA\) failed a check on GPU:0"):
-        assert not attention_is_fused(16, jit_compile=True)
-    assert attention_is_fused(16)
+        assert not attention_is_fused(16, jit_compile)
+    assert choose(*eager_call).is_kernel
 
 
 @pytest.mark.parametrize("wrong", ["Attention", "AttentionGrad"])
@@ -231,3 +233,25 @@ def test_a_wrong_kernel_is_found_on_first_use_and_not_used(wrong, monkeypatch):
 def test_the_gradient_of_a_call_on_the_cpu_does_not_trust_an_untried_kernel(monkeypatch):
     monkeypatch.setenv("TF_FUSED_WRONG_OP", "AttentionGrad")
     assert_right(dataclasses.replace(ATTENTION, fused=stand_in.attend_on_cpu), tf.float16, runner())
+
+
+def test_that_gradient_stays_on_the_host_in_the_scope_of_the_second_card(monkeypatch):
+    monkeypatch.setenv("TF_FUSED_WRONG_OP", "AttentionGrad")
+    with tf.GradientTape() as tape, tf.device("CPU:0"):
+        x = tf.ones([5, 2, 16], tf.float16)
+        tape.watch(x)
+        y = tf_fused.attention(x, x, x)
+    with pytest.warns(UserWarning, match="failed a check"):
+        assert not attention_is_fused(16)
+    launches()
+    with tf.device("GPU:1"):
+        tape.gradient(y, x, x)
+    assert not our_launches()
+
+
+def test_a_cpu_that_is_not_there_is_seen_to_be_a_card():
+    """The inner scope inherits the number, and TensorFlow places CPU:1 on a GPU."""
+    x = tf.constant(np.ones([3], np.float16))
+    with tf.device("GPU:1"), tf.device("CPU"):
+        assert "GPU" in tf_fused.einsum("i,i", x, x).backing_device
+    assert list(_first_use._faults) == [Variant("einsum", tf.float16)]

@@ -13,7 +13,7 @@ from pretend import op_types, uses_kernels
 import tf_fused
 from tf_fused.base import _private
 from tf_fused.base._library import raw_ops
-from tf_fused.dispatch import _first_use, _rules, _trials
+from tf_fused.dispatch import _first_use, _rules, _trials, choose
 from tf_fused.dispatch._first_use import Variant
 
 TYPES = tf.float16, tf.bfloat16, tf.float32
@@ -112,12 +112,13 @@ def test_a_site_that_needs_a_wrong_variant_stays_stock_and_says_so(monkeypatch):
     assert "hiding) failed a check" in site.reason
 
 
-def test_a_fault_under_xla_alone_is_found_when_xla_is_first_used(monkeypatch):
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_fault_under_xla_alone_is_found_by_the_first_trace(jit_compile, monkeypatch):
+    """XLA may later compile a function that was traced without it. It never sees an eager call."""
     plant(monkeypatch, lambda _: _private.is_tracing_for_xla())
-    assert is_fused()
     with pytest.warns(UserWarning, match=r"under XLA\) failed a check"):
-        assert not is_fused(jit_compile=True)
-    assert is_fused()
+        assert not is_fused(jit_compile=jit_compile)
+    assert choose("attention", [tf.TensorSpec([16], tf.float16)]).is_kernel
 
 
 def replace_einsums_first_trial(monkeypatch, native):

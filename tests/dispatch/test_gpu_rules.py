@@ -182,6 +182,49 @@ def test_the_gradient_of_a_cpu_op_avoids_an_unfit_gpu(
     assert tf.DeviceSpec.from_string(backward.device).device_type == device
 
 
+def test_such_a_gradient_names_a_cpu_that_exists_in_the_scope_of_a_second_gpu(
+    with_gpu, monkeypatch
+):
+    pretend.cards(monkeypatch, (7, 5))
+
+    @tf.function(autograph=False)
+    def step(x):
+        with tf.GradientTape() as tape, tf.device("CPU:0"), tf_fused.backend("native"):
+            tape.watch(x)
+            y = tf_fused.einsum("i,i", x, x)
+        with tf.device("GPU:1"):
+            return tape.gradient(y, x)
+
+    ops = step.get_concrete_function(tf.TensorSpec([2])).graph.get_operations()
+    assert [op.device for op in ops if op.type == "TfFusedEinsumGrad"] == ["/device:CPU:0"]
+
+
+def test_a_cpu_that_is_not_there_counts_as_the_gpu(with_gpu, without_cuda, monkeypatch):
+    """Inside `tf.device("GPU:1")`, "CPU" means CPU:1, and soft placement makes that a GPU."""
+    x = tf.ones([2])
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: None)
+    with tf.device("GPU:1"):
+        with tf.device("CPU:0"):
+            assert choose("additive_scores", [x]).is_kernel
+        with tf.device("CPU"), pytest.warns(UserWarning, match="no GPU kernels"):
+            assert not choose("additive_scores", [x]).is_kernel
+    two = [tf.config.LogicalDeviceConfiguration()] * 2
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: two)
+    with tf.device("CPU:1"):
+        assert choose("additive_scores", [x]).is_kernel
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_native_raises_for_a_site_on_a_device_without_kernels(is_inner, without_cuda):
+    def attend(x):
+        with tf.device("GPU:0"):
+            return tf.nn.softmax(tf.matmul(x, x, transpose_b=True)) @ x
+
+    inner = tf.function(attend, autograph=False) if is_inner else attend
+    with tf_fused.backend("native"), pytest.raises(ValueError, match="no GPU kernels"):
+        tf_fused.fuse(lambda x: inner(x)).get_concrete_function(tf.TensorSpec([2, 9, 4]))
+
+
 @pytest.mark.parametrize(
     "case",
     [

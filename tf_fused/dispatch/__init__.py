@@ -5,12 +5,13 @@ Ops, layers and patterns ask `choose`. Its rules are the table in `_rules.py`.
 
 from tf_fused.dispatch._backend import backend, is_native, is_reference
 from tf_fused.dispatch._call import Caller, Implementation
-from tf_fused.dispatch._choose import Choice, choose, gradient_scope
+from tf_fused.dispatch._choose import Choice, NoKernelError, choose, gradient_scope
 
 __all__ = [
     "Caller",
     "Choice",
     "Implementation",
+    "NoKernelError",
     "backend",
     "choose",
     "gradient_scope",

@@ -33,7 +33,8 @@ class Implementation(enum.Enum):
     STOCK = "stock"
 
 
-@dataclasses.dataclass(frozen=True)
+# Not frozen, since that is slow to build, and every eager call of an op builds one.
+@dataclasses.dataclass
 class Call:
     """All that a rule may read. The properties are computed when a rule first asks.
 
@@ -107,7 +108,7 @@ class Call:
         unplaced = _devices.default_type() if _gpu.attracts(self.dtype) else "CPU"
         return _devices.requested().device_type or unplaced
 
-    @functools.cached_property
+    @property
     def may_be_compiled_for_a_gpu(self) -> bool:
         """XLA puts a whole function on one device, whatever `tf.device` says inside it."""
         return self._is_traced_beside_a_gpu and _private.is_tracing_for_xla()
@@ -126,8 +127,9 @@ class Call:
         """
         if self.device != "CPU":
             return self.device
-        is_drawn = self._is_traced_beside_a_gpu and _gpu.attracts(self.dtype)
-        return "GPU" if is_drawn or self.may_be_compiled_for_a_gpu else None
+        if not self._is_traced_beside_a_gpu:
+            return None
+        return "GPU" if _gpu.attracts(self.dtype) or self.may_be_compiled_for_a_gpu else None
 
     @property
     def _is_traced_beside_a_gpu(self) -> bool:

@@ -18,10 +18,19 @@ from tf_fused.dispatch._call import Call, Caller, Implementation
 from tf_fused.dispatch._rules import EVERY_OP, RULES, Kind, Rule
 
 
+class NoKernelError(ValueError):
+    """The backend is "native", and the device has no kernel for a call."""
+
+    # AutoGraph keeps the type of an error that it passes on only if it has this constructor.
+    __init__ = Exception.__init__
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     implementation: Implementation
     reason: str
+    # Whether the kernel could run, but should be slower.
+    is_for_speed: bool = False
 
     @property
     def is_kernel(self) -> bool:
@@ -40,7 +49,7 @@ def choose(op: str, operands: Sequence[TensorLike], **facts: Any) -> Choice:
     """Says what a call of `op` runs here and now, and why. `Call` lists the `facts`.
 
     Raises:
-      ValueError: If the backend is "native", and the device has no kernel for the call.
+      NoKernelError: If the backend is "native", and the device has no kernel for the call.
     """
     call = Call(op, operands, **facts)
     for rule, implementation in _rules_for(op, call.caller, call.backend):
@@ -48,12 +57,12 @@ def choose(op: str, operands: Sequence[TensorLike], **facts: Any) -> Choice:
             continue
         reason = found if isinstance(found, str) else rule.reason
         if rule.kind is Kind.LIMIT and call.backend == "native":
-            raise ValueError(
+            raise NoKernelError(
                 f"{reason}, but the backend is 'native'. Under 'auto', such ops use stock ops"
             )
         if rule.kind in (Kind.LIMIT, Kind.DOUBT):
             _warn_once(reason)
-        return Choice(implementation, reason)
+        return Choice(implementation, reason, rule.kind is Kind.SPEED)
     return _KERNEL
 
 
@@ -78,7 +87,8 @@ def gradient_scope(
         rules = (rule for rule, _ in _rules_for(op, Caller.OP, backend))
         risks = (rule for rule in rules if rule.kind in (Kind.LIMIT, Kind.DOUBT))
         if _gpu.attracts(call.dtype) and any(rule.holds(call) for rule in risks):
-            return tf.device("CPU")
+            # With its number, or it would take that of an enclosing GPU, and be placed on a GPU.
+            return tf.device("CPU:0")
     return contextlib.nullcontext()
 
 

@@ -27,11 +27,23 @@ def requested() -> tf.DeviceSpec:
 
 
 def softly_placed_type() -> str:
-    """The type of device that a stock op would get. A GPU that is not there becomes the CPU."""
+    """The type of device that a stock op would get. One that is not there becomes the default."""
     device = requested()
-    # This process cannot see the cards of another job.
-    is_local_gpu = device.device_type == "GPU" and device.job in (None, "localhost")
-    return default_type() if is_local_gpu or not device.device_type else device.device_type
+    if not device.device_type:
+        return default_type()
+    # This process cannot see the devices of another job.
+    is_local = device.job in (None, "localhost")
+    if is_local and (device.device_type == "GPU" or _is_a_missing_cpu(device)):
+        return default_type()
+    return device.device_type
+
+
+def _is_a_missing_cpu(device: tf.DeviceSpec) -> bool:
+    """Inside `tf.device("GPU:1")`, a plain "CPU" inherits the number and means CPU:1."""
+    if device.device_type != "CPU" or not device.device_index:
+        return False
+    host = tf.config.list_physical_devices("CPU")[0]
+    return device.device_index >= len(tf.config.get_logical_device_configuration(host) or [host])
 
 
 def default_type() -> str:

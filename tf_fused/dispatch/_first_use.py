@@ -45,7 +45,8 @@ def variants_of(call: Call) -> list[Variant]:
     head_size = _trials.padded_head_size(call.head_size) if call.op == "attention" else 0
     plain = Variant(call.op, call.dtype, head_size)
     variants = [plain, *(dataclasses.replace(plain, option=x) for x in sorted(call.options))]
-    if _private.is_tracing_for_xla():
+    # XLA may compile any trace later, and the function is not traced again for it.
+    if not tf.executing_eagerly():
         variants.append(dataclasses.replace(plain, under_xla=True))
     return variants
 

@@ -14,7 +14,7 @@ def fuse(model: Any) -> Any:
     """Runs the attention in `model` on the kernels, however it is written.
 
     Attention is found in the graph while it is traced. Results change by rounding at most, but for
-    dropout's draws. The logger "tf_fused" warns once of the sites that stay stock, and once if
+    dropout's draws. The logger "tf_fused" warns once of the sites that it cannot fuse, and once if
     there is nothing to fuse. `fuse` also works as a decorator of functions and methods.
 
     Args:

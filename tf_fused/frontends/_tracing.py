@@ -93,7 +93,7 @@ class Warnings:
         """Takes the report of a sublayer that was traced without its model."""
         if report.saw_candidates:
             self.saw_a_candidate()
-        left = Report(entry for entry in report if not entry.fused)
+        left = Report(entry for entry in report if not (entry.fused or entry.is_for_speed))
         if left and not self._has_named_stock_sites:
             self._has_named_stock_sites = True
             _LOGGER.warning("fuse left these sites stock:\n%s", left)

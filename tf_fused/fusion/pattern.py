@@ -28,6 +28,8 @@ class Refusal:
     reason: str
     # A look-alike is nothing that a user would want fused, and is left out of the report.
     is_look_alike: bool = False
+    # Whether the stock ops should be faster than ours.
+    is_for_speed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

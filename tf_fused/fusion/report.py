@@ -15,6 +15,8 @@ class Entry:
     reason: str = ""
     # The pattern's name.
     kind: str = dataclasses.field(kw_only=True)
+    # Whether it stays stock because that should be faster, which calls for no warning.
+    is_for_speed: bool = dataclasses.field(default=False, kw_only=True)
 
 
 class Report(list[Entry]):

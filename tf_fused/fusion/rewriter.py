@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from tf_fused.base._recomputation import is_recomputing
+from tf_fused.dispatch import NoKernelError
 from tf_fused.fusion import replacing
 from tf_fused.fusion.analysis.constants import Constants
 from tf_fused.fusion.analysis.facts import Facts
@@ -93,9 +94,15 @@ class Rewriter:
         return changed
 
     def _enter(
-        self, core: tf.Operation, result: tf.Operation, pattern: Pattern, reason: str = ""
+        self,
+        core: tf.Operation,
+        result: tf.Operation,
+        pattern: Pattern,
+        reason: str = "",
+        is_for_speed: bool = False,
     ) -> None:
-        self._entries[core] = result, Entry(core.name, not reason, reason, kind=pattern.kind)
+        entry = Entry(core.name, not reason, reason, kind=pattern.kind, is_for_speed=is_for_speed)
+        self._entries[core] = result, entry
 
     def _rewrite_site(
         self, pattern: Pattern, core: tf.Operation, anchor: tf.Operation, call: Call
@@ -111,13 +118,15 @@ class Rewriter:
                 outcome = self._replaced(pattern, anchor, call)
         except Unfusable as error:
             outcome = Refusal(str(error))
+        except NoKernelError:
+            raise
         except Exception as error:
             outcome = Refusal(_fault(error))
         if isinstance(outcome, Refusal):
             # A gradient's ops may form a second site around the same core. The first one counts.
             is_first = self._entries.get(core, [anchor])[0] is anchor
             if is_first and not outcome.is_look_alike:
-                self._enter(core, anchor, pattern, outcome.reason)
+                self._enter(core, anchor, pattern, outcome.reason, outcome.is_for_speed)
             return False
         self._settled.update([anchor, *graph.get_operations()[start:]])
         self._enter(core, outcome.op, pattern)
@@ -149,6 +158,8 @@ class Rewriter:
         try:
             bodies = Body.all_with(op, markers)
             changes = [self._rewrite_body(body, may_be_recomputed) for body in bodies]
+        except NoKernelError:
+            raise
         except Exception as error:
             self._entries = entries
             self._enter(op, op, patterns[0], _fault(error))

@@ -153,10 +153,11 @@ def _facts_of(arguments: Arguments) -> dict[str, Any]:
         "hiding": arguments["ceiling"],
     }
     facts = {"operands": [query, key, value], "options": [x for x in options if options[x]]}
-    if min(query.shape.rank or 0, key.shape.rank or 0) < 3:
+    of_query, of_key = query.shape, key.shape
+    if min(of_query.rank or 0, of_key.rank or 0) < 3:
         return facts
-    *batch, queries, heads, _ = query.shape
-    return facts | {"logits": [*batch, heads, queries, key.shape[-3]]}
+    *batch, queries, heads, _ = of_query.as_list()
+    return facts | {"logits": [*batch, heads, queries, of_key[-3]]}
 
 
 def _facts_of_op(op: tf.Operation) -> dict[str, Any]:

@@ -30,6 +30,10 @@ class Unfusable(Exception):
     """Says why a site stays stock."""
 
 
+class FasterInStock(Unfusable):
+    """Says why a site that could be fused should be faster as it is."""
+
+
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Unfusable(otherwise)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_fused.fusion.analysis.facts import Facts
-from tf_fused.fusion.analysis.operations import PRODUCTS, Unfusable
+from tf_fused.fusion.analysis.operations import PRODUCTS, FasterInStock, Unfusable
 from tf_fused.fusion.pattern import Pattern, Plan, Refusal
 from tf_fused.fusion.patterns.attention.chain import chains_ending_in
 from tf_fused.fusion.patterns.attention.emit import emit
@@ -27,7 +27,8 @@ def match(product: tf.Operation, facts: Facts) -> Plan | Refusal:
             return Plan(skipped, reading.noise, plan_of(reading, skipped))
         except Unfusable as error:
             has_one_key = isinstance(error, OneKey) or chain.softmax.outputs[0].shape[-1:] == [1]
-            refusals.append(Refusal(str(error), has_one_key or chain.looks_like_a_router()))
+            is_look_alike = has_one_key or chain.looks_like_a_router()
+            refusals.append(Refusal(str(error), is_look_alike, isinstance(error, FasterInStock)))
     refusals.sort(key=lambda x: x.is_look_alike)
     return refusals[0] if refusals else Refusal("it is a dense layer", is_look_alike=True)
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_fused._core import MAX_GPU_HEAD_SIZE
 from tf_fused.dispatch import Caller, choose
 from tf_fused.fusion.analysis.axes import Atoms, Axis, View
-from tf_fused.fusion.analysis.operations import ADDITIONS, PRODUCTS, require
+from tf_fused.fusion.analysis.operations import ADDITIONS, PRODUCTS, FasterInStock, require
 from tf_fused.fusion.analysis.size import ONE
 from tf_fused.fusion.patterns.attention.bands import Band
 from tf_fused.fusion.patterns.attention.hiding import Visibility, visibility_of
@@ -263,6 +263,8 @@ def _require_a_kernel(plan: AttentionPlan) -> None:
         "its biases, scale or cap are beyond the op's limits",
     )
     choice = choose("attention", caller=Caller.FUSE, **_facts_of(plan))
+    if choice.is_for_speed:
+        raise FasterInStock(choice.reason)
     require(choice.is_kernel, choice.reason)
 
 
