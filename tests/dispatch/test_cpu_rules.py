@@ -108,7 +108,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("hardware", ["amx", "gpu", "no_gpu"])
-def test_fit_with_an_unknown_batch(hardware, kind, monkeypatch):
+def test_fit_with_an_unknown_batch(hardware, kind, monkeypatch, caplog):
     getattr(pretend, hardware)(monkeypatch)
     policy = "float32" if hardware == "gpu" else "mixed_bfloat16"
     inputs = keras.Input((16, 8))
@@ -132,6 +132,18 @@ def test_fit_with_an_unknown_batch(hardware, kind, monkeypatch):
     assert ("TfFusedAttention" in types) == (hardware == "no_gpu")
     # The reference looks for rows that see nothing with this op, which the layers' code lacks.
     assert "All" not in types
+    # Nobody would want a site fused that is faster as it is.
+    assert not [x for x in caplog.records if x.name == "tf_fused"]
+
+
+def test_with_amx_fuse_warns_only_of_a_site_that_it_cannot_read(with_amx, caplog):
+    def two_sites(x):
+        x = attend(x)
+        return tf.nn.softmax(tf.nn.relu(tf.matmul(x, x, transpose_b=True))) @ x
+
+    tf_fused.fuse(two_sites).get_concrete_function(tf.TensorSpec([2, 9, 2, 4], tf.bfloat16))
+    (message,) = caplog.messages
+    assert "Relu" in message and "AMX" not in message
 
 
 def stand_in(grouped=False, **options):
@@ -174,17 +186,71 @@ def test_a_stand_in_that_leaves_the_work_to_amx_gives_what_the_kernels_do(
     assert error < 0.03 * np.abs(expected).max()
 
 
-def test_such_a_stand_in_drops_the_same_weights_when_it_is_recomputed(with_amx):
+def with_own_call(grouped=False, **options):
+    """A subclass that calls `_compute_attention` itself, as one with a cache does."""
+    kind = tf_fused.layers.GroupQueryAttention if grouped else tf_fused.layers.MultiHeadAttention
+
+    class Own(kind):
+        def call(self, query, value, pairs=None, training=None, causal=False):
+            projected = self._query_dense(query), self._key_dense(value), self._value_dense(value)
+            heads, _ = self._compute_attention(*projected, pairs, training, use_causal_mask=causal)
+            return self._output_dense(heads)
+
+    layer = Own(*[4] * (2 + grouped), dtype="mixed_bfloat16", **options)
+    layer.build((2, 9, 8), (2, 9, 8))
+    return layer
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_subclass_with_its_own_call_leaves_masked_work_to_amx_too(grouped, causal, with_amx):
+    layer = with_own_call(grouped)
+    function = tf.function(lambda x: layer(x, x, pairs=PAIRS, causal=causal), autograph=False)
+    assert "TfFusedAttention" not in types_in(function.get_concrete_function(X).graph)
+    assert not (grouped and layer._return_attention_scores)
+    with tf_fused.backend("native"):
+        expected = tf.cast(layer(X, X, pairs=PAIRS, causal=causal), tf.float32)
+    error = np.abs(tf.cast(function(X), tf.float32) - expected).max()
+    assert error < 0.03 * np.abs(expected).max()
+
+
+def keras_layer(**options):
+    layer = keras.layers.MultiHeadAttention(4, 4, dtype="mixed_bfloat16", **options)
+    layer.build((2, 9, 8), (2, 9, 8))
+    return layer
+
+
+def switched(**options):
+    return tf_fused.fuse(keras_layer(**options))
+
+
+@pytest.mark.parametrize(
+    ("make", "backend"),
+    [(stand_in, "auto"), (with_own_call, "auto"), (switched, "auto"), (switched, "reference")],
+)
+def test_a_layer_in_the_code_of_keras_drops_the_same_weights_when_it_is_recomputed(
+    make, backend, with_amx
+):
     def step(wrap):
         keras.utils.set_random_seed(0)
-        layer = stand_in(dropout=0.5, seed=1)
+        layer = make(dropout=0.5, seed=1)
         with tf.GradientTape() as tape:
             tape.watch(X)
             y = wrap(lambda x: layer(x, x, training=True))(X)
         assert not checks.same_bits([y], [layer(X, X)])
         return y, tape.gradient(y, X)
 
-    assert checks.same_bits(step(tf.recompute_grad), step(lambda call: call))
+    with tf_fused.backend(backend):
+        assert checks.same_bits(step(tf.recompute_grad), step(lambda call: call))
+
+
+def test_under_the_reference_a_switched_layer_trains_with_the_bits_of_keras():
+    def step(make):
+        keras.utils.set_random_seed(0)
+        return make(dropout=0.5, seed=1)(X, X, attention_mask=PAIRS, training=True)
+
+    with tf_fused.backend("reference"):
+        assert checks.same_bits([step(switched)], [step(keras_layer)])
 
 
 def test_a_stand_in_that_keras_cannot_run_keeps_the_kernel(with_amx):

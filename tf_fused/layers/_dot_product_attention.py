@@ -115,10 +115,10 @@ class DotProductStandIn(StandIn):
         if segment_ids is not None:
             attention_mask = _within_segments(attention_mask, segment_ids, *inputs[:2])
             options["attention_mask"] = attention_mask
-        # A stand-in that could have run the kernels gives what they would have given.
-        acts_as_kernels = kernels_fit and not self._was_switched
-        rate = self._dropout_rate(training) if acts_as_kernels else 0
-        if not (biases or rate or (acts_as_kernels and is_masked)):
+        # A layer that could have run the kernels keeps their promises: its dropout is replayed, and
+        # in a stand-in, a query that sees no key attends to nothing.
+        rate = self._dropout_rate(training) if kernels_fit else 0
+        if not (biases or rate or (kernels_fit and is_masked and not self._was_switched)):
             return super().call(
                 *inputs,
                 return_attention_scores=return_attention_scores,
@@ -195,10 +195,21 @@ class DotProductStandIn(StandIn):
         needs_scores = self._was_switched and self._keras_makes_scores(projected[0])
         if needs_scores or not self._kernels_fit(rank):
             return False
-        # With either of these, Keras's code would not give what a stand-in promises.
-        if not self._was_switched and (mask is not None or self._dropout_rate(training)):
-            return True
         return not self._leaves_it_to_keras(rank, projected, causal or mask is not None)
+
+    def _mask_for_keras(
+        self, projected: Sequence[tf.Tensor], mask: Any, training: bool | None, causal: bool
+    ) -> _BiasedMask | None:
+        """One that makes Keras's code keep a stand-in's promises, if a subclass's call needs it."""
+        query, _, value = projected
+        rate = self._dropout_rate(training)
+        is_needed = not self._was_switched and (mask is not None or rate)
+        if not (is_needed and self._kernels_fit(len(query.shape) - 1)):
+            return None
+        if causal:
+            earlier = self._compute_causal_mask(query, value)
+            mask = earlier if mask is None else _restricted(mask, earlier)
+        return _BiasedMask(mask, [], rate)
 
     def _fused_call(
         self,

@@ -24,6 +24,7 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
 
     _KERAS_CLASS = keras.layers.GroupQueryAttention
     _WINDOW_ATTRIBUTE = "sliding_window"
+    _return_attention_scores: bool
 
     def _attended_axes(self) -> tuple[int, ...]:
         return (1,)
@@ -48,9 +49,17 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Where a subclass with a `call` of its own, such as one with a cache, comes in."""
         call = (query, key, value), attention_mask, training, use_causal_mask
-        if self._return_attention_scores or not self._serves_own_call(*call):
-            arguments = query, key, value, attention_mask, training
-            # Older versions of Keras lack this argument.
-            options = {"use_causal_mask": True} if use_causal_mask else {}
-            return super()._compute_attention(*arguments, **options)
-        return self._attend(*call), None
+        if not self._return_attention_scores:
+            if self._serves_own_call(*call):
+                return self._attend(*call), None
+            if mask := self._mask_for_keras(*call):
+                # Keras goes through `_masked_softmax` for certain only when asked for the scores.
+                self._return_attention_scores = True
+                try:
+                    return super()._compute_attention(query, key, value, mask, False)[0], None
+                finally:
+                    self._return_attention_scores = False
+        arguments = query, key, value, attention_mask, training
+        # Older versions of Keras lack this argument.
+        options = {"use_causal_mask": True} if use_causal_mask else {}
+        return super()._compute_attention(*arguments, **options)

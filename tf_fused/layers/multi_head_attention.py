@@ -61,9 +61,12 @@ class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Where a subclass with a `call` of its own, such as one with a cache, comes in."""
         call = (query, key, value), attention_mask, training, use_causal_mask
-        if return_attention_scores or not self._serves_own_call(*call):
-            arguments = query, key, value, attention_mask, training
-            # Older versions of Keras lack this argument.
-            options = {"use_causal_mask": True} if use_causal_mask else {}
-            return super()._compute_attention(*arguments, return_attention_scores, **options)
-        return self._attend(*call), None
+        if not return_attention_scores:
+            if self._serves_own_call(*call):
+                return self._attend(*call), None
+            if mask := self._mask_for_keras(*call):
+                return super()._compute_attention(query, key, value, mask, False, True)[0], None
+        arguments = query, key, value, attention_mask, training
+        # Older versions of Keras lack this argument.
+        options = {"use_causal_mask": True} if use_causal_mask else {}
+        return super()._compute_attention(*arguments, return_attention_scores, **options)
