@@ -14,7 +14,7 @@ import tf_fused
 
 pytestmark = pytest.mark.kernels
 
-# Around decoding's 8 rows, tiles of 6 and 12, strips of 60 and 64, vectors of 4 to 16, and blocks of keys.
+# Around 8 rows of decoding, tiles of 6 and 12, strips of 64, vectors, and blocks of keys.
 LENGTHS = [
     1,
     2,

@@ -58,7 +58,7 @@ inline bool SuitsQueryLanes(const Problem& p) {
   if (RowsOf(p) < 128 && p.keys > 2 * RowsOf(p)) return false;
   // Wide heads and long rows hide the other layout's set-up, and narrower vectors have less of it.
   const int64_t features = p.key_size + p.value_size;
-  const bool is_small = features <= 96 || (features <= 128 && p.keys <= 4 * kFewKeys);
+  const bool is_small = features <= 96 || (features <= 128 && p.keys <= 2 * kFewKeys);
   if (kVectorBytes == 64 ? !is_small : p.keys > kFewKeys || features > 128) return false;
   const RowBiases biases(p);
   return biases.count == 0 ||
