@@ -52,7 +52,7 @@ def test_a_cpu_scope_inside_a_compiled_function_falls_back():
 
 
 def test_an_eager_call_on_the_cpu_keeps_the_cpus_kernels(monkeypatch):
-    monkeypatch.delattr(tf_fused.reference, "attention")
+    monkeypatch.delattr("tf_fused.ops.attention.checked_attention")
     stand_in.assert_right(stand_in.ATTENTION, tf.float16, stand_in.runner("CPU"))
     assert not stand_in.launches()
 
