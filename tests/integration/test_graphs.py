@@ -34,6 +34,15 @@ def test_unknown_sizes(case, backend):
     checks.assert_matches_oracle(case, tf.float64, runner=runner)
 
 
+@checks.every_case({name: x for name, x in op_table.EMPTY.items() if "no_channels" in name})
+def test_an_empty_sum_in_the_reference_does_not_reach_onednn(case):
+    def runner(_, inputs, upstreams):
+        return trace(case, inputs, upstreams)(inputs, upstreams)
+
+    with tf_fused.backend("reference"):
+        checks.assert_matches_oracle(case, tf.float32, runner=runner)
+
+
 @checks.every_case({name: x for name, x in op_table.SMALL.items() if not x.stock_results})
 def test_the_graph_holds_fused_ops_and_no_arithmetic(case):
     inputs, upstreams, _ = checks.prepare(case, tf.float32)

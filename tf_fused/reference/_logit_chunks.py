@@ -13,6 +13,7 @@ from tf_fused.base._call_stack import VectorizedBody, scopes
 from tf_fused.base._private import is_tracing_for_xla
 from tf_fused.base._shapes import sizes_of, widened
 from tf_fused.reference._head_formulas import Options
+from tf_fused.reference._products import matmul
 
 # A chunk holds two tensors of its logits' size at a time, and up to five with a soft cap. So it
 # needs less memory than 512 tokens' logits.
@@ -135,7 +136,7 @@ class Head:
         Every tensor of the logits' size is named `z`, so that each frees the one before.
         """
         options, transposed = self.options, self.options.transpose_kernel
-        z = options.logits(tf.matmul(self.hidden, self.kernel, transpose_b=transposed), self.bias)
+        z = options.logits(matmul(self.hidden, self.kernel, transposed), self.bias)
         results = {"predictions": tf.argmax(z, 1)} if "predictions" in wanted else {}
         if results.keys() == set(wanted):
             return results

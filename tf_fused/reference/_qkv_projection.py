@@ -10,6 +10,7 @@ from tf_fused.base._arguments import Arguments
 from tf_fused.base._conversion import TensorLike, accumulator_of, to_flag
 from tf_fused.base._private import unconverted
 from tf_fused.base._shapes import as_shape, check, sizes_of, with_sizes
+from tf_fused.reference._products import matmul
 
 
 @unconverted
@@ -47,7 +48,8 @@ def project(arguments: Arguments, with_residual: bool, dtype: tf.DType) -> tuple
         if len(features) == 1:
             features[0] -= features[0] % (parts * count)
         kernel = with_sizes(f"kernels[{i}]", kernel, [channels, *features])
-        y = matrix @ tf.reshape(tf.cast(kernel, dtype), as_shape([channels, math.prod(features)]))
+        kernel = tf.reshape(tf.cast(kernel, dtype), as_shape([channels, math.prod(features)]))
+        y = matmul(matrix, kernel)
         if i in bias_of:
             bias = with_sizes(f"biases[{i}]", bias_of[i], features)
             y = _broadcasting.add(y, tf.reshape(tf.cast(bias, dtype), [-1]))
