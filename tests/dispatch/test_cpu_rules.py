@@ -273,10 +273,12 @@ def test_wide_heads_stay_stock_unless_keys_are_hidden():
 
 
 def test_many_tiny_heads_stay_stock_under_xla():
-    assert "XLA's own code" in reason_for([512, 4, 2, 16], jit_compile=True)
-    assert not reason_for([512, 4, 2, 16])
-    assert not reason_for([512, 5, 2, 16], jit_compile=True)
-    assert not reason_for([511, 4, 2, 16], jit_compile=True)
+    assert "XLA's own code" in reason_for([512, 3, 2, 28], jit_compile=True)
+    assert "XLA's own code" in reason_for([None, 3, 2, 28], jit_compile=True)
+    assert not reason_for([512, 3, 2, 28])
+    assert not reason_for([512, 4, 2, 4], jit_compile=True)
+    assert not reason_for([512, 3, 2, 29], jit_compile=True)
+    assert not reason_for([511, 3, 2, 28], jit_compile=True)
 
 
 @pytest.mark.parametrize(

@@ -67,8 +67,10 @@ def grappler_would_narrow(call: Call) -> bool:
 
 def has_many_tiny_matrices(call: Call) -> bool:
     """XLA makes one loop of them all, where the kernel pays for the start of each."""
-    is_tiny = call.batch >= 1024 and max(call.lengths) <= 4
-    return is_tiny and call.device == "CPU" and _private.is_tracing_for_xla()
+    are_many = call.batch >= 1024 or None in call.logits[:-2]
+    # From four queries and four keys on, XLA is several times slower than the kernel.
+    is_tiny = min(call.lengths) < 4 and math.prod(call.lengths) * call.head_size <= 256
+    return are_many and is_tiny and call.device == "CPU" and _private.is_tracing_for_xla()
 
 
 def is_all_products(call: Call) -> bool:

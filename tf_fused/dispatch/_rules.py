@@ -123,8 +123,8 @@ RULES = (
     Rule(
         Kind.SPEED,
         ["attention"],
-        "on a CPU, 1024 or more heads of up to 4 queries and 4 keys train faster in XLA's own "
-        "code, if the logits take up to 256 MB",
+        "on a CPU, 1024 or an unknown number of heads with a length under 4 and products of up to "
+        "256 terms train faster in XLA's own code, if the logits take up to 256 MB",
         lambda call: when.has_many_tiny_matrices(call) and when.logits_are_small(call),
         **_OWN_CODE_STAYS,
     ),
