@@ -287,10 +287,12 @@ def _facts_of(plan: AttentionPlan) -> dict[str, Any]:
         "logsumexp": visibility.may_give_nan or reading.sink is not None,
         "hiding": visibility.hidden or visibility.faint,
     }
+    batch = [size(x) for x in plan.layout.logits[:-2]]
+    # A size that is partly unknown is its known factor times an unknown one.
+    sizes = [x.factor for x in batch] + [None for x in batch if x.powers]
     return {
         "operands": [tf.TensorSpec([x], plan.dtype) for x in (key_size, value_size)],
-        # A batch that is partly unknown is at least its known factor.
-        "logits": [*(size(x).factor for x in plan.layout.logits[:-2]), queries, keys],
+        "logits": [*sizes, queries, keys],
         "options": [x for x in options if options[x]],
         "stock_types": [x.tensor.dtype for x in (reading.operands[0], reading.value)],
     }
