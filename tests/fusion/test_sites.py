@@ -135,6 +135,9 @@ STOCK = {
     "cap comes after": attention(lambda x, b, m: tf.tanh(x + b)),
     "from row to row": attention(lambda x, b, m: x * b),
     "scales capped or masked": attention(lambda x, b, m: tf.where(m, x, -1e9) * b[..., :1]),
+    "a logit is +inf": attention(
+        lambda x, b, m: tf.where(m, x, -np.inf) / -0.7, lambda w, b, m: tf.where(m, w, 0.0)
+    ),
     "not that of each row": attention(lambda x, b, m: x - tf.reduce_max(x, -2, True)),
 }
 

@@ -30,7 +30,7 @@ from tf_fused.fusion.patterns.attention.reading import (
     first_product,
     second_product,
 )
-from tf_fused.fusion.patterns.attention.terms import Factor, Scaled, Term, scaled
+from tf_fused.fusion.patterns.attention.terms import Factor, Scaled, Term, is_minus_infinity, scaled
 from tf_fused.fusion.tracing.private import has_own_gradient
 
 Rule = Callable[[Reading, tf.Operation], Reading]
@@ -268,6 +268,8 @@ def _detach_sink(reading: Reading, op: tf.Operation) -> Reading:
 def _softmax(reading: Reading, op: tf.Operation) -> Reading:
     """Its axis must be the keys, which one operand has and the other has not."""
     require(not reading.keys, "it is a second softmax")
+    # What the stock softmax gives the row's other keys then depends on whether oneDNN runs it.
+    require(not any(is_minus_infinity(x.terms, -1) for x in reading.fills), "a logit is +inf")
     atoms = reading.atoms
     keys = atoms.leaves(reading.layout[-1])
     owners = [bool({*keys} & {*atoms.of(x)}) for x in reading.operands]

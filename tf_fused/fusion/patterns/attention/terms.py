@@ -64,12 +64,12 @@ def unscaled(term: Term) -> tuple[Term, float]:
     return term, coefficient
 
 
-def is_minus_infinity(terms: Sequence[Term]) -> bool:
-    """Whether their sum is, for finite tensors."""
+def is_minus_infinity(terms: Sequence[Term], sign: float = 1) -> bool:
+    """Whether `sign` times their sum is, for finite tensors."""
     for term, coefficient in map(unscaled, terms):
-        if isinstance(term, float) and term * coefficient == -math.inf:
+        if isinstance(term, float) and term * coefficient * sign == -math.inf:
             return True
-        if isinstance(term, Sum) and coefficient > 0 and is_minus_infinity(term.parts):
+        if isinstance(term, Sum) and is_minus_infinity(term.parts, coefficient * sign):
             return True
     return False
 
