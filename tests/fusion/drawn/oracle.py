@@ -17,7 +17,7 @@ _STEPS = 4
 # The largest of a few random disturbances falls short of the worst one.
 _MARGIN = 3
 # Most outcomes pass with no disturbed run. One fails only after all of these.
-_RUNS = (0, 2, 8, 30)
+_RUNS = (0, 2, 8, 30, 120)
 
 
 class _Disturbance:
@@ -26,7 +26,8 @@ class _Disturbance:
         # Where one step of rounding saturates a softmax, only a smaller one moves its gradient.
         self._steps = _STEPS if seed % 4 < 3 else 10 ** self._numbers.uniform(-3, 0)
         # Real rounding also makes ties, which have a gradient where near misses have none.
-        self._ties = seed % 4 == 1
+        # After many steps, only the smaller disturbances leave any.
+        self._ties = seed % 8 in (1, 5, 7)
         # A half step that only rounds to float32 errs by less than the stock one, and ties other
         # keys: beside 1e9 it keeps a fill of -1e4, and loses the product.
         self._only_to_float32 = seed == 2
