@@ -73,11 +73,36 @@ RULES = (
         op=REFERENCE,
     ),
     Rule(
+        Kind.SPEED,
+        ["linear_cross_entropy"],
+        "a head of under 1000 classes has little to gain",
+        lambda call: call.lengths[-1] < 1000,
+        fuse=STOCK,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["linear_cross_entropy"],
+        "on a GPU, and for half types on a processor with AMX, logits of up to 256 MB are made "
+        "faster whole than in chunks",
+        lambda call: (
+            (not call.stays_on_the_cpu or when.stock_has_amx(call)) and when.logits_are_small(call)
+        ),
+        fuse=STOCK,
+    ),
+    Rule(
+        Kind.ALWAYS,
+        ["attention", "linear_cross_entropy"],
+        "Grappler's auto_mixed_precision would leave the op in float32, between casts",
+        when.grappler_would_narrow,
+        fuse=STOCK,
+    ),
+    Rule(
         Kind.ALWAYS,
         _WITHOUT_CUDA,
         "the op has kernels for the CPU alone, and may run elsewhere",
         lambda call: not call.stays_on_the_cpu,
         op=REFERENCE,
+        fuse=REFERENCE,
     ),
     Rule(
         Kind.ALWAYS,
@@ -85,13 +110,6 @@ RULES = (
         "XLA may know only a bound for a size of a switched layer's inputs, on a GPU or in a "
         "second derivative",
         when.size_may_be_only_bounded,
-        fuse=STOCK,
-    ),
-    Rule(
-        Kind.ALWAYS,
-        ["attention"],
-        "Grappler's auto_mixed_precision would leave the op in float32, between casts",
-        when.grappler_would_narrow,
         fuse=STOCK,
     ),
     Rule(
@@ -149,6 +167,7 @@ RULES = (
         "on a processor with AMX, the half-type products of each chunk are left to it",
         when.stock_has_amx,
         op=REFERENCE,
+        fuse=REFERENCE,
     ),
     Rule(
         Kind.LIMIT,

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tf_fused.frontends import _functions, _keras2, _libraries, _private
-from tf_fused.frontends._tracing import Report, fusing, standing_for
+from tf_fused.frontends._tracing import Report, fusing, standing_for, without_wrappers
 
 
 def fuse(model: Any) -> Any:
-    """Runs the attention in `model` on the kernels, however it is written.
+    """Runs the attention in `model` on the kernels, and its last product with its cross-entropy.
 
-    Attention is found in the graph while it is traced. Results change by rounding at most, but for
-    dropout's draws. The logger "tf_fused" warns once of the sites that it cannot fuse, and once if
-    there is nothing to fuse. `fuse` also works as a decorator of functions and methods.
+    Both are found in the graph while it is traced, however they are written. For a Keras 3 model
+    that includes the loss and the metrics of `fit` and `evaluate`. Results change by rounding at
+    most, but for dropout's draws. The logger "tf_fused" warns once of the sites that it cannot
+    fuse, and once if there is nothing to fuse. `fuse` also decorates functions and methods.
 
     Args:
       model: A model or layer of Keras 3 or `tf_keras`, which is changed in place and still saves
@@ -45,13 +47,14 @@ def fusion_report(target: Any, /, *args: Any, **kwargs: Any) -> Report:
     A `tf.TensorSpec` or a Keras input, such as `model.input`, may stand for a tensor.
 
     Returns:
-      A list that prints as a table. For each softmax between two products, it has an entry with
-      `name`, `kind`, `fused` and, if the site stays stock, `reason`.
+      A list that prints as a table. For each softmax between two products, and each product that
+      feeds a sparse cross-entropy, it has an entry with `name`, `kind`, `fused` and, if the site
+      stays stock, `reason`.
     """
     _require_callable("target", target)
     function, options = _functions.unwrapped(target)
     reports: list[Report] = []
-    watched = fusing(function, reports.append, when=lambda: True)
+    watched = _watched(function, reports.append)
 
     # The results are dropped, so they need not be anything that a `tf.function` can return.
     def traced(*args: Any, **kwargs: Any) -> None:
@@ -63,6 +66,16 @@ def fusion_report(target: Any, /, *args: Any, **kwargs: Any) -> Report:
     traced_like_target = _private.Function(standing_for(function, traced), "report", **options)
     traced_like_target.get_concrete_function(*args, **kwargs)
     return reports[-1]
+
+
+def _watched(function: Any, on_report: Callable[[Report], None]) -> Callable[..., Any]:
+    """`function` as `fuse` would trace it, whatever the backend."""
+    if _libraries.is_keras3_layer(getattr(without_wrappers(function), "__self__", None)):
+        from tf_fused.frontends import _steps
+
+        if (model := _steps.model_of_train_step(function)) is not None:
+            return _steps.fused_train_step(model, on_report, when=lambda: True)
+    return fusing(function, on_report, when=lambda: True)
 
 
 def _require_callable(name: str, value: Any) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import keras
 
 from tf_fused import layers
-from tf_fused.frontends import _layers
-from tf_fused.frontends._tracing import Warnings
+from tf_fused.frontends import _layers, _steps
+from tf_fused.frontends._tracing import Report, Warnings
 from tf_fused.layers._stand_in import StandIn
 
 _STAND_INS = (layers.MultiHeadAttention, layers.GroupQueryAttention, layers.AdditiveAttention)
@@ -21,6 +21,11 @@ def fuse_layers(model: keras.layers.Layer) -> None:
     warnings = Warnings(model.name)
     treated: weakref.WeakValueDictionary[int, keras.layers.Layer] = weakref.WeakValueDictionary()
 
+    def on_model(report: Report) -> None:
+        # Until the loss has been traced too, it is too early to say that there is nothing to fuse.
+        is_early = _steps.may_have_a_site_in_its_loss(model)
+        (warnings.on_part if is_early else warnings.on_whole)(report)
+
     def treat(layer: keras.layers.Layer) -> None:
         treated[id(layer)] = layer
         stand_in = _stand_in_for(layer)
@@ -29,7 +34,7 @@ def fuse_layers(model: keras.layers.Layer) -> None:
         if isinstance(layer, StandIn):
             warnings.saw_a_candidate()
         if layer is model or _layers.may_attend(layer, "keras", bool(layer._layers)):
-            on_report = warnings.on_whole if layer is model else warnings.on_part
+            on_report = on_model if layer is model else warnings.on_part
             # Each call first treats the sublayers that are new, as those that `build` has made.
             _layers.watch_call(layer, on_report, functools.partial(treat_sublayers, layer))
         if isinstance(layer, keras.Model):
@@ -42,6 +47,8 @@ def fuse_layers(model: keras.layers.Layer) -> None:
                 treat(sublayer)
 
     treat(model)
+    if isinstance(model, keras.Model):
+        _steps.watch_steps(model, warnings.on_whole)
 
 
 def _stand_in_for(layer: keras.layers.Layer) -> type[StandIn] | None:

@@ -26,11 +26,14 @@ def may_attend(layer: object, package: str, has_sublayers: bool) -> bool:
 
 
 def watch_call(
-    layer: Any, on_report: Callable[[Report], None], before: Callable[[], None] = lambda: None
+    layer: Any,
+    on_report: Callable[[Report], None],
+    before: Callable[[], None] = lambda: None,
+    name: str = "call",
 ) -> None:
-    """Gives `layer` a `call` whose traces are rewritten. A `tf.function` remains one."""
-    call = layer.call
-    if is_wrapper(vars(layer).get("call")):
+    """Gives `layer` a method `name` whose traces are rewritten. A `tf.function` remains one."""
+    call = getattr(layer, name)
+    if is_wrapper(vars(layer).get(name)):
         return
     if _functions.is_traced(call):
         function, options = _functions.unwrapped(call)
@@ -38,7 +41,7 @@ def watch_call(
     else:
         call = fusing(call, on_report, before)
     # Keras must not track the call, or checkpoints would gain an entry.
-    object.__setattr__(layer, "call", call)
+    object.__setattr__(layer, name, call)
 
 
 def forget_traces(model: object) -> None:

@@ -21,6 +21,8 @@ class Plan:
     noise: tf.Operation | None
     # All else that `emit` needs.
     details: Any
+    # Results of other ops that the fused op gives too. They take no gradient, so need no junction.
+    by_products: Sequence[tf.Tensor] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,5 +48,6 @@ class Pattern:
     find: Callable[[tf.Operation], tf.Operation | None]
     # Reads the site that ends in an anchor. It changes nothing.
     match: Callable[[tf.Operation, Facts], Plan | Refusal]
-    # Builds a plan's details, with a seed if the plan has noise. It decides nothing.
-    emit: Callable[[Any, tf.Tensor | None], tf.Tensor]
+    # Builds a plan's details, with a seed if the plan has noise. It decides nothing. Any
+    # by-products follow the anchor's result in a list.
+    emit: Callable[[Any, tf.Tensor | None], tf.Tensor | list[tf.Tensor]]

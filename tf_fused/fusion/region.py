@@ -49,11 +49,18 @@ class Region:
     def __exit__(self, *_: object) -> None:
         self._exits.close()
 
+    def count_stock_sites(self) -> int:
+        """Those that the call has traced so far, and no inner call has fused."""
+        return sum(map(self._trace.rewriter.is_stock_site, self._ops()))
+
     @tf.autograph.experimental.do_not_convert
-    def finish(self, result: _Result, *holders: object) -> _Result:
-        """`holders` are the function and its arguments, through which it may have kept tensors."""
+    def finish(self, result: _Result, *holders: object, only_tapes: bool = False) -> _Result:
+        """`holders` are the function and its arguments, through which it may have kept tensors.
+
+        With `only_tapes`, the caller knows that only the open tapes will take gradients.
+        """
         rewriter, results = self._trace.rewriter, _tensors_in(result)
-        uses = Uses(self._ops(), [result, *holders])
+        uses = Uses(self._ops(), [result, *holders], only_tapes)
         is_shared = tf.distribute.get_strategy().num_replicas_in_sync > 1
         changed = rewriter.rewrite(Call(uses, self._trace.junctions, results, is_shared))
         if self._is_outermost:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -50,6 +50,35 @@ def require_own_draws(plan: Plan, anchor: tf.Operation, facts: Facts) -> None:
     )
 
 
+def require_no_cycle(plan: Plan, anchor: tf.Operation) -> None:
+    """Raises `Unfusable` if the anchor waits for a by-product, which will wait for the fused op."""
+    if not plan.by_products:
+        return
+    before = _closure([anchor], lambda op: [*(x.op for x in op.inputs), *op.control_inputs])
+    after = _closure(
+        [x.op for x in plan.by_products], lambda op: (y for x in op.outputs for y in x.consumers())
+    )
+    # A trace will make each op with state wait for earlier ones.
+    awaited, waiting = (
+        [private.position_of(op) for op in ops if op.op_def.is_stateful] for ops in (before, after)
+    )
+    require(
+        before.isdisjoint(after) and not (awaited and waiting and min(waiting) < max(awaited)),
+        f"its inputs may depend on {plan.by_products[0].op.name}, which the op would give too",
+    )
+
+
+def _closure(
+    first: Iterable[tf.Operation], step: Callable[[tf.Operation], Iterable[tf.Operation]]
+) -> set[tf.Operation]:
+    found, pending = set(), list(first)
+    while pending:
+        if (op := pending.pop()) not in found:
+            found.add(op)
+            pending += step(op)
+    return found
+
+
 def shape_readers(plan: Plan, anchor: tf.Operation, facts: Facts) -> ShapeReaders:
     """Raises `Unfusable` if the stock ops would have to run just to give one of them its shape."""
     unused = facts.uses.unused_descendants(plan.skipped, _own_ops(plan, anchor))
@@ -73,20 +102,23 @@ def replace(pattern: Pattern, plan: Plan, anchor: tf.Operation, readers: ShapeRe
     with private.registered_gradients(anchor.graph), tf.name_scope(f"fused_{pattern.kind}"):
         # The draws are the program's own, so they repeat only where its own did.
         seed = None if plan.noise is None else settled(draws.seed_like(plan.noise))
-        fused = pattern.emit(plan.details, seed)
-        fused.set_shape(anchor.outputs[0].shape)
+        results = tf.nest.flatten(pattern.emit(plan.details, seed))
+        pairs = list(zip([anchor.outputs[0], *plan.by_products], results, strict=True))
+        for stock, fused in pairs:
+            fused.set_shape(stock.shape)
         answers = [_answer(reader, sizes) for reader, sizes in readers]
         # Up to here ops were only added, so a failure left the program as it was.
         if plan.noise is not None:
             draws.retire(plan.noise, seed)
-    private.redirect(anchor.outputs[0], fused)
+    for stock, fused in pairs:
+        private.redirect(stock, fused)
     for (reader, _), answer in zip(readers, answers, strict=True):
         private.redirect(reader.outputs[0], answer)
-    return fused
+    return results[0]
 
 
 def _own_ops(plan: Plan, anchor: tf.Operation) -> set[tf.Operation]:
-    return {anchor, *(tensor.op for tensor in plan.skipped)}
+    return {anchor, *(tensor.op for tensor in (*plan.skipped, *plan.by_products))}
 
 
 def _answer(reader: tf.Operation, sizes: Sequence[Size]) -> tf.Tensor:

@@ -65,6 +65,9 @@ class Rewriter:
                 self._enter(op, op, pattern, _fault(error))
         return found
 
+    def is_stock_site(self, op: tf.Operation) -> bool:
+        return op not in self._settled and bool(self.patterns_at(op))
+
     def report(self, uses: Uses) -> Report:
         """Leaves out the sites of the outermost call whose results nothing uses."""
         graph = uses.ops[0].graph if uses.ops else None
@@ -139,6 +142,7 @@ class Rewriter:
             return plan
         replacing.require_unused(pattern, plan, anchor, facts)
         replacing.require_own_draws(plan, anchor, facts)
+        replacing.require_no_cycle(plan, anchor)
         _require_replaceable(plan, anchor, call)
         readers = replacing.shape_readers(plan, anchor, facts)
         fused = replacing.replace(pattern, plan, anchor, readers)
@@ -186,6 +190,8 @@ def _fault(error: Exception) -> str:
 
 def _require_replaceable(plan: Plan, anchor: tf.Operation, call: Call) -> None:
     ops, result = call.uses.ops, anchor.outputs[0]
+    for tensor in filter(call.uses.is_held, plan.by_products):
+        require(any(x is tensor for x in call.results), f"the program keeps {tensor.op.name}")
     require(
         not call.uses.is_held(result) or any(x is result for x in call.results),
         "the program keeps its result itself, which was not traced by this call",

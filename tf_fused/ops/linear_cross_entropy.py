@@ -86,11 +86,14 @@ def linear_cross_entropy(
     )
     if not choose("linear_cross_entropy", [arguments["hidden"]]).is_kernel:
         return in_chunks(arguments, name)
-    loss, predictions = _on_the_kernel(arguments, name)
+    loss, predictions = linear_cross_entropy_on_the_kernel(arguments, name)
     return (loss, predictions) if return_predictions else loss
 
 
-def _on_the_kernel(arguments: Arguments, name: str | None) -> Sequence[tf.Tensor]:
+def linear_cross_entropy_on_the_kernel(
+    arguments: Arguments, name: str | None
+) -> Sequence[tf.Tensor]:
+    """The loss and the predictions, for a caller that has already asked `choose`."""
     trained = [arguments["hidden"], arguments["kernel"], *arguments["bias"]]
     early = [] if arguments["reduction"] == "none" else taped(trained)
     arguments = arguments | dict(zip(_WITH_UNITS, early, strict=False))

@@ -55,11 +55,12 @@ def linear_cross_entropy(
     return in_chunks(arguments, name)
 
 
-def in_chunks(arguments: Arguments, name: str | None) -> Any:
+def in_chunks(arguments: Arguments, name: str | None, asserts: bool = True) -> Any:
+    """Without `asserts`, the caller vouches for the labels and the sizes, and no op has state."""
     with tf.name_scope(name or "linear_cross_entropy"):
         check("LinearCrossEntropy", arguments)
         options = Options.of(arguments)
-        inputs = _checked_rows(options, arguments)
+        inputs = _checked_rows(options, arguments, asserts)
         # In float16 small gradients would round to 0 here, before the upstream has scaled them.
         is_early = options.reduction != "none" and arguments["hidden"].dtype != tf.float16
         early = _chosen(taped(inputs[2:])) if is_early else []
@@ -80,20 +81,21 @@ def in_chunks(arguments: Arguments, name: str | None) -> Any:
         return (loss, tf.reshape(predictions[0], shape)) if predictions else loss
 
 
-def _checked_rows(options: Options, arguments: Arguments) -> list[tf.Tensor]:
+def _checked_rows(options: Options, arguments: Arguments, asserts: bool) -> list[tf.Tensor]:
     """The labels, the factors, and then the trained inputs, with the tokens in one row."""
     hidden, kernel = arguments["hidden"], arguments["kernel"]
+    sized = with_sizes if asserts else lambda _name, tensor, _sizes: tensor
     *tokens, channels = sizes_of(hidden)
     words = sizes_of(kernel)[0 if options.transpose_kernel else 1]
     sizes = [words, channels] if options.transpose_kernel else [channels, words]
-    kernel = with_sizes("kernel", kernel, sizes)
-    bias = [with_sizes("bias", x, [words]) for x in arguments["bias"]]
-    labels = tf.cast(with_sizes("labels", arguments["labels"], tokens), tf.int64)
+    kernel = sized("kernel", kernel, sizes)
+    bias = [sized("bias", x, [words]) for x in arguments["bias"]]
+    labels = tf.cast(sized("labels", arguments["labels"], tokens), tf.int64)
     weights = tf.ones([], accumulator_of(hidden.dtype))
     for given in arguments["weights"]:
         # These would broadcast the labels too, which the check of the sizes refuses.
         weights = tf.cast(given, weights.dtype) + tf.zeros_like(labels, weights.dtype)
-        weights = tf.reshape(with_sizes("weights", weights, tokens), [-1])
+        weights = tf.reshape(sized("weights", weights, tokens), [-1])
     labels = tf.reshape(labels, [-1])
 
     is_word = tf.greater_equal(labels, 0) & tf.less(labels, words)
@@ -102,7 +104,7 @@ def _checked_rows(options: Options, arguments: Arguments) -> list[tf.Tensor]:
     position = tf.argmax(tf.pad(tf.cast(~is_valid, tf.int32), [[0, 1]]))
     message = ["labels at position", position, "is", tf.gather(tf.pad(labels, [[0, 1]]), position)]
     message += ["but must be ignore_label, or at least 0 and below", words]
-    with tf.control_dependencies([tf.Assert(tf.reduce_all(is_valid), message)]):
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(is_valid), message)] if asserts else []):
         # XLA drops the assertion, and 0 / 0 then makes the loss NaN. A constant NaN would trip
         # `enable_check_numerics` on every call.
         ones = tf.cast(is_valid, weights.dtype)

@@ -34,8 +34,8 @@ _LIKE_FIRST_INPUT = _names(
     "ZerosLike"
 )
 _BROADCASTING = _names(
-    "Add AddV2 Equal Greater GreaterEqual Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mul "
-    "NotEqual Pow RealDiv SelectV2 SquaredDifference Sub"
+    "Add AddV2 BitwiseAnd Equal Greater GreaterEqual Less LessEqual LogicalAnd LogicalOr Maximum "
+    "Minimum Mul NotEqual Pow RealDiv SelectV2 SquaredDifference Sub"
 )
 _SHAPED_BY_INPUT = {"BroadcastTo": 1, "Fill": 0, "RandomUniform": 0, "StatelessRandomUniformV2": 0}
 # A size that is read from more places gets a symbol of its own, so that none grows with the graph.
@@ -73,6 +73,10 @@ class Sizes(Memo):
         if op.type == "IdentityN":
             return self.of(op.inputs[tensor.value_index])
         if op.type in _LIKE_FIRST_INPUT and tensor.value_index == 0:
+            return self.of(op.inputs[0])
+        if op.type == "SparseSoftmaxCrossEntropyWithLogits":
+            return self.of(op.inputs[0])[:rank]
+        if op.type == "Bitcast" and op.inputs[0].dtype.size == tensor.dtype.size:
             return self.of(op.inputs[0])
         if op.type in _BROADCASTING:
             padded = [([ONE] * rank + self.of(x))[-rank:] for x in op.inputs]

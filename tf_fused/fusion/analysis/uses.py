@@ -15,11 +15,16 @@ from tf_fused.fusion.tracing import junctions, private
 
 
 class Uses(Memo):
-    """`ops` are what the call added to its graph. The program still has `holders`."""
+    """`ops` are what the call added to its graph. The program still has `holders`.
 
-    def __init__(self, ops: Sequence[tf.Operation], holders: Sequence[object]) -> None:
+    With `only_tapes`, no gradient will be taken but by the tapes that are open now.
+    """
+
+    def __init__(
+        self, ops: Sequence[tf.Operation], holders: Sequence[object], only_tapes: bool = False
+    ) -> None:
         super().__init__()
-        self.ops, self._holders = ops, holders
+        self.ops, self._holders, self._only_tapes = ops, holders, only_tapes
 
     def after_rewriting(self, ops: Sequence[tf.Operation]) -> Uses:
         """The uses of the same call, which now has these ops."""
@@ -56,6 +61,10 @@ class Uses(Memo):
             return False
         stops = op.type in (*SHAPE_READERS, "StopGradient") and not private.has_own_gradient(op)
         return stops or all(map(self.is_fixed, op.inputs))
+
+    def needs_no_gradient(self, tensor: tf.Tensor) -> bool:
+        """`is_fixed`, or else known to be followed by nothing that will take a gradient."""
+        return (self._only_tapes and not private.tape_level([tensor])) or self.is_fixed(tensor)
 
     def unused_descendants(
         self, tensors: Sequence[tf.Tensor], own: Collection[tf.Operation]

@@ -1,0 +1,135 @@
+"""`fuse` for the steps of a Keras 3 model's `fit` and `evaluate`, which hold its loss and metrics.
+
+A step is rewritten when it ends, like any call. That is too late for a site whose gradient the step
+takes. Keras's own `train_step` is known to use its predictions for the loss and the metrics alone,
+so there the metrics are traced early, and the rewrite comes between the loss and its gradient.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_fused.frontends import _layers, _private
+from tf_fused.frontends._tracing import Report, rewrites_now, standing_for, without_wrappers
+from tf_fused.fusion import PATTERNS, Region
+from tf_fused.fusion.tracing.bodies import called_op_types
+from tf_fused.fusion.tracing.private import without_tapes
+
+_LOGGER = logging.getLogger("tf_fused")
+
+
+def watch_steps(model: keras.Model, on_report: Callable[[Report], None]) -> None:
+    if model_of_train_step(model.train_step) is model and "train_step" not in vars(model):
+        object.__setattr__(model, "train_step", fused_train_step(model, on_report))
+    for name in ("train_step", "test_step"):
+        _layers.watch_call(model, on_report, name=name)
+
+
+def model_of_train_step(step: object) -> keras.Model | None:
+    """None unless `step` is Keras's own `train_step` of a model, fused or not."""
+    step = without_wrappers(step)
+    return step.__self__ if _is_from_keras(step, "train_step") else None
+
+
+def _is_from_keras(method: Any, name: str) -> bool:
+    """Not if a subclass or the instance overrides it, or someone has patched Keras's class."""
+    function: Any = getattr(method, "__func__", None)
+    is_inherited = function is getattr(keras.Model, name)
+    return is_inherited and function.__globals__["__name__"].startswith("keras.")
+
+
+def may_have_a_site_in_its_loss(model: object) -> bool:
+    """Whether it is compiled with a sparse cross-entropy, or with a loss that is not Keras's."""
+    losses = (x for x in tf.nest.flatten(getattr(model, "loss", None)) if x is not None)
+    for loss in losses:
+        function = getattr(loss, "fn", loss)
+        is_builtin = isinstance(loss, str) or function.__module__.startswith("keras.")
+        if not is_builtin or "sparse" in str(function).lower():
+            return True
+    return False
+
+
+def fused_train_step(
+    model: keras.Model,
+    on_report: Callable[[Report], None],
+    when: Callable[[], bool] = rewrites_now,
+) -> Callable[..., Any]:
+    stock = keras.Model.train_step
+
+    @_private.skipped_by_autograph
+    def train_step(data: Any) -> Any:
+        if not when():
+            return stock(model, data)
+        with contextlib.ExitStack() as exits:
+            region = exits.enter_context(Region(PATTERNS, on_report))
+            return stock(_ModelInAStep(model, region, exits.close), data)
+
+    return standing_for(stock.__get__(model), train_step)
+
+
+class _ModelInAStep:
+    """Stands for the model in one trace of Keras's `train_step`. The loss ends its region."""
+
+    def __init__(self, model: keras.Model, region: Region, end: Callable[[], None]) -> None:
+        self.__model, self.__region, self.__end = model, region, end
+        self.__has_updated_metrics = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__model, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__model(*args, **kwargs)
+
+    def _compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, **more: Any) -> Any:
+        model, region = self.__model, self.__region
+        earlier_sites = region.count_stock_sites()
+        loss = model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, **more)
+        if region.count_stock_sites() > earlier_sites:
+            with without_tapes():
+                self.__has_updated_metrics = _update_metrics_early(model, y, y_pred, sample_weight)
+        # With that done, the step reads no more than the loss, and only for its own tape.
+        is_known = self.__has_updated_metrics
+        still_read = () if is_known else y_pred
+        loss = region.finish(loss, model, x, y, sample_weight, still_read, only_tapes=is_known)
+        self.__end()
+        return loss
+
+    def compute_metrics(self, *args: Any, **kwargs: Any) -> Any:
+        if self.__has_updated_metrics:
+            return self.__model.get_metrics_result()
+        return self.__model.compute_metrics(*args, **kwargs)
+
+
+def _update_metrics_early(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> bool:
+    """Does what `compute_metrics` would, unless that could tell that the optimizer has not run."""
+    if not _is_from_keras(model.compute_metrics, "compute_metrics"):
+        return False
+    if (metrics := model._compile_metrics) is None:
+        return True
+    try:
+        is_safe = _keeps_to_itself(metrics, y, y_pred, sample_weight)
+    except Exception as error:
+        # If the fault is the metric's own, Keras is about to meet it too.
+        _LOGGER.debug("fuse could not trace the metrics aside", exc_info=error)
+        return False
+    if is_safe:
+        metrics.update_state(y, y_pred, sample_weight)
+    return is_safe
+
+
+def _keeps_to_itself(metrics: keras.Metric, y: Any, y_pred: Any, sample_weight: Any) -> bool:
+    """Whether an update touches no variables but the metrics' own, as a discarded trace shows."""
+    if not metrics.built:
+        metrics.build(y, y_pred)
+    with tf.__internal__.FuncGraph("metrics").as_default() as aside:
+        metrics.update_state(y, y_pred, sample_weight)
+    own = {id(variable.value.handle) for variable in metrics.variables}
+    resources = {id(x) for x in aside.external_captures if x.dtype == tf.resource}
+    op_types = (x for op in aside.get_operations() for x in (op.type, *called_op_types(op)))
+    return resources <= own and not any("PyFunc" in x for x in op_types)
