@@ -86,6 +86,11 @@ def test_keras_hubs_families_are_fused_throughout_and_unchanged(keras_hub):
     assert families.count("generates the same tokens") == 6
 
 
+@pytest.mark.slow
+def test_keras_hubs_language_models_train_alike_with_their_heads_fused(keras_hub):
+    assert checks.output_of("tests/fusion/language_models.py", **keras_hub).count("accuracy") == 10
+
+
 @pytest.mark.parametrize(
     "chosen",
     [

@@ -8,10 +8,12 @@ import numpy as np
 
 import tf_fused
 
-from . import attention, liveness, oracle, running
+from . import attention, cross_entropy, liveness, oracle, running
 from .program import Program
 
-GRAMMARS = [attention]
+GRAMMARS = [attention, cross_entropy]
+# Each grammar has a range of seeds, so that a new one changes no other's programs.
+SEEDS_EACH = 1_000_000
 # Without this, refusing every site would pass.
 LEAST_SHARE = 0.9
 
@@ -34,7 +36,7 @@ class Verdict:
 
 def draw(seed):
     p = Program(seed)
-    GRAMMARS[seed % len(GRAMMARS)].draw(p)
+    GRAMMARS[seed // SEEDS_EACH % len(GRAMMARS)].draw(p)
     return p
 
 

@@ -90,6 +90,20 @@ class _Disturbance:
 
         return step(x)
 
+    def cross_entropy(self, labels, x):
+        """It is the logarithm of a rounded sum, and its gradient is a rounded weight less 1."""
+        dtype = self._latest
+
+        @tf.custom_gradient
+        def step(x):
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, x)
+            targets = tf.one_hot(labels, x.shape[-1], dtype=x.dtype)
+            errors = self._disturbed(tf.nn.softmax(x), dtype) - targets
+            losses += tf.math.log(self._disturbed(tf.ones_like(losses), dtype))
+            return losses, lambda upstream: upstream[..., None] * errors
+
+        return step(x)
+
 
 def _widened(outcome):
     return {name: x.astype(np.float64) for name, x in outcome.items()}
@@ -164,7 +178,7 @@ def _difference(p, outcome, stock, kept, also_stock):
     for runs in _RUNS:
         for _ in range(runs):
             noise = _Disturbance(next(seeds))
-            words = {"rounded": noise.rounded, "softmax": noise.softmax, "tanh": noise.tanh}
+            words = {x: getattr(noise, x) for x in ("rounded", "softmax", "tanh", "cross_entropy")}
             disturbed = running.eagerly(p, kept, exact=True, words=words)
             may_overflow |= noise.a_gradient_overflows
             for name in names:

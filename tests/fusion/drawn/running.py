@@ -45,6 +45,7 @@ _WORDS = {
     "np": np,
     "softmax": tf.nn.softmax,
     "tanh": tf.tanh,
+    "cross_entropy": tf.nn.sparse_softmax_cross_entropy_with_logits,
     "dropout": _dropout,
     "function": functools.partial(tf.function, autograph=False),
     "recompute_grad": tf.recompute_grad,

@@ -1,4 +1,4 @@
-"""The promises of `fuse`, on the programs of 300 seeds."""
+"""The promises of `fuse`, on the programs of 300 seeds of attention and 100 of the head."""
 
 import pytest
 
@@ -8,7 +8,7 @@ _CHUNK = 100
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 300, _CHUNK))
+@pytest.mark.parametrize("first", [*range(0, 300, _CHUNK), check.SEEDS_EACH])
 def test_drawn_programs_keep_their_results_and_are_fused(first):
     verdicts = [check.check(seed) for seed in range(first, first + _CHUNK)]
     counts = check.counts(verdicts)
