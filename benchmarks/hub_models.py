@@ -38,6 +38,17 @@ _DECODER_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 
+# Whole language models with their real vocabularies.
+DISTIL_GPT2 = {
+    "vocabulary_size": 50_257,
+    "num_layers": 6,
+    "num_heads": 12,
+    "hidden_dim": 768,
+    "intermediate_dim": 3072,
+    "dropout": 0,
+}
+WIDE_LLAMA3 = _DECODER | {"vocabulary_size": 128_256, "num_layers": 4}
+
 
 def _models() -> Any:
     return step_comparison.import_keras_hub().models
@@ -48,10 +59,12 @@ def _language_model(family: str) -> keras.Model:
     return getattr(_models(), f"{family}CausalLM")(backbone, preprocessor=None)
 
 
-def _tokens(batch: int, length: int, prefix: str = "") -> dict[str, tf.Tensor]:
+def _tokens(
+    batch: int, length: int, prefix: str = "", words: int = _VOCABULARY
+) -> dict[str, tf.Tensor]:
     """With a padding mask that hides nothing, so that no tile is skipped for it."""
     return {
-        f"{prefix}token_ids": keras.random.randint((batch, length), 1, _VOCABULARY),
+        f"{prefix}token_ids": keras.random.randint((batch, length), 1, words),
         f"{prefix}padding_mask": tf.ones((batch, length), tf.int32),
     }
 
@@ -86,6 +99,43 @@ def swin_tiny(batch: int) -> Problem:
         lambda: _models().SwinTransformerBackbone(image_shape=(224, 224, 3), **sizes),
         keras.random.normal((batch, 224, 224, 3)),
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitting:
+    """`train_on_batch` of a task that is compiled with its defaults, and so has an accuracy."""
+
+    family: str
+    sizes: dict[str, Any]
+    batch: int
+    length: int
+    # The share of the tokens, from the first on, that have weight 0, as a prompt has.
+    prompt_share: float = 0.0
+
+    def steps(self) -> dict[str, Step]:
+        task = getattr(_models(), f"{self.family}CausalLM")
+        models = step_comparison.stock_and_fused(
+            lambda: task(backbone=task.backbone_cls(**self.sizes), preprocessor=None)
+        )
+        inputs = _tokens(self.batch, self.length, words=self.sizes["vocabulary_size"])
+        counts = np.arange(self.length) >= self.prompt_share * self.length
+        weights = np.tile(counts, (self.batch, 1)).astype("float32")
+        batch = inputs, tf.roll(inputs["token_ids"], -1, 1), weights
+
+        def step_of(version: str) -> Step:
+            # Two versions share each model and its optimizer's state, which are large.
+            model = models[version.startswith("fused")]
+            model.jit_compile = version.endswith("xla")
+            model.make_train_function(force=True)
+            function = model.train_function
+
+            def train() -> tf.Tensor:
+                model.train_function = function
+                return tf.constant(model.train_on_batch(*batch, return_dict=True)["loss"])
+
+            return Step(train)
+
+        return {version: step_of(version) for version in step_comparison.VERSIONS.value}
 
 
 @dataclasses.dataclass(frozen=True)

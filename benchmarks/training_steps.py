@@ -42,7 +42,9 @@ _NO_SLOWER = 1 / 1.03
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    make: Callable[[], Problem | hub_models.Generation | protein_layers.ForwardAndBackward]
+    make: Callable[
+        [], Problem | hub_models.Fitting | hub_models.Generation | protein_layers.ForwardAndBackward
+    ]
     # The least ratio to the faster baseline. _NO_SLOWER is to the one with the same compiler.
     target: float | None = None
     # The most memory, as a share of the faster baseline's.
@@ -79,6 +81,15 @@ _TABLE = {
     "t5_small": Workload(lambda: hub_models.t5_small(2, 512), 1.2, 2 / 3),
     "swin_tiny": Workload(lambda: hub_models.swin_tiny(8), 1.1, 2 / 3),
     "bert_base": Workload(lambda: hub_models.bert_base(2, 512), 1.2, 2 / 3),
+    "fit_distilgpt2": Workload(
+        lambda: hub_models.Fitting("GPT2", hub_models.DISTIL_GPT2, 2, 512), 1.12, 0.65
+    ),
+    "fit_llama3": Workload(
+        lambda: hub_models.Fitting("Llama3", hub_models.WIDE_LLAMA3, 1, 2048), 1.4, 0.3
+    ),
+    "fit_llama3_prompt": Workload(
+        lambda: hub_models.Fitting("Llama3", hub_models.WIDE_LLAMA3, 1, 2048, 0.75), 2.0, 0.3
+    ),
     "generate": Workload(lambda: hub_models.Generation("Llama3", 1536, 128), 2.0),
     "evoformer_block": Workload(lambda: evoformer_block.make_problem(128, 256), 1.8, 1 / 3),
     **{
