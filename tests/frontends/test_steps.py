@@ -10,6 +10,8 @@ import tensorflow as tf
 from fusion_checks import assert_same, live_ops
 
 import tf_fused
+from tf_fused.dispatch import Choice, Implementation
+from tf_fused.fusion.patterns.cross_entropy import planning
 
 WORDS = 13
 _RANDOM = np.random.default_rng(0)
@@ -87,6 +89,26 @@ def test_fit_runs_the_head_and_its_gradients_in_one_op(case, caplog):
     (head,) = assert_trains_alike(lambda: compiled(language_model(**of_model), **of_compile))
     assert head.get_attr("with_dkernel") and head.get_attr("with_predictions")
     assert not [x for x in caplog.records if x.name == "tf_fused"]
+
+
+def test_fit_runs_the_stock_chunks_where_the_kernel_is_not_chosen(monkeypatch):
+    chunks = Choice(Implementation.REFERENCE, "as on a GPU")
+    monkeypatch.setattr(planning, "choose", lambda *_, **__: chunks)
+    model = tf_fused.fuse(compiled(language_model(), jit_compile=True))
+    assert_same(outcome(model, WEIGHTS), outcome(compiled(language_model()), WEIGHTS))
+    types = {op.type for op in train_ops(model)}
+    assert "StatelessWhile" in types and not {"MatMul", "TfFusedLinearCrossEntropy"} & types
+
+
+def test_mixed_float16_keeps_its_type_and_scales_its_loss():
+    def make():
+        model = language_model(dtype="mixed_float16")
+        return compiled(
+            model, metrics=lambda _: None, optimizer=keras.optimizers.LossScaleOptimizer
+        )
+
+    (head,) = assert_trains_alike(make, tolerance=2**-10)
+    assert head.inputs[0].dtype == tf.float16
 
 
 def test_a_loss_without_a_reduction_is_fused():
