@@ -227,8 +227,26 @@ Example DrawLinearCrossEntropy() {
   return example;
 }
 
+Example DrawExpertMatmul() {
+  Shape slots = {Edge(), Few()};
+  int64_t experts = OneOf({1, 2, 5, 19}), channels = Edge(), outputs = Edge();
+  const int longest = OneOf({0, 1, 2});
+  (longest == 0 ? slots[0] : longest == 1 ? channels : outputs) += EdgeOrLong() % 1060;
+  const bool transposed = Coin();
+  const Shape matrix = transposed ? Shape{outputs, channels} : Shape{channels, outputs};
+  Example example = {&kExpertMatmul,
+                     &kExpertMatmulGrad,
+                     {{"x", {{{slots[0], Coin() ? 1 : slots[1], channels}}}},
+                      {"kernels", {{Shape{experts + Coin()}.Append(matrix)}}},
+                      {"index", {{slots, experts}}}},
+                     {{"transpose_kernels", {transposed}}}};
+  if (Coin()) example.inputs["biases"] = {{{example.inputs["kernels"][0].shape[0], outputs}}};
+  return example;
+}
+
 // From a stream of its own, so that the other ops keep their examples.
-Example DrawApart(Example (*draw)()) {
+template <Example (*draw)()>
+Example DrawApart() {
   static std::minstd_rand own_numbers(2);
   std::swap(random_numbers, own_numbers);
   const Example example = draw();
@@ -239,12 +257,19 @@ Example DrawApart(Example (*draw)()) {
 }  // namespace
 
 std::vector<Example> DrawExamples() {
-  return {DrawAttention(),        DrawQkvProjection(),
-          DrawEinsum(),           DrawEinsum(),
-          DrawBlockEinsum(),      DrawBlockMethod(),
-          DrawScaledIndexAdd(),   DrawIndexSelectCat(),
-          DrawAdditiveScores(),   DrawTriangleMultiplication(),
-          DrawOuterProductMean(), DrawApart(DrawLinearCrossEntropy)};
+  return {DrawAttention(),
+          DrawQkvProjection(),
+          DrawEinsum(),
+          DrawEinsum(),
+          DrawBlockEinsum(),
+          DrawBlockMethod(),
+          DrawScaledIndexAdd(),
+          DrawIndexSelectCat(),
+          DrawAdditiveScores(),
+          DrawTriangleMultiplication(),
+          DrawOuterProductMean(),
+          DrawApart<DrawLinearCrossEntropy>(),
+          DrawApart<DrawExpertMatmul>()};
 }
 
 }  // namespace tf_fused::testing

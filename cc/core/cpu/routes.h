@@ -61,7 +61,11 @@
   X(PartialWords, "attention: partial tiles in that layout")                \
   X(TransposedTerms, "attention: transposed biases")                        \
   X(ScaledUnitGradients, "cross entropy backward: scales")                  \
-  X(RemadeLogits, "cross entropy backward: logits made again")
+  X(RemadeLogits, "cross entropy backward: logits made again")              \
+  X(ExpertsPacked, "experts: packed")                                       \
+  X(ExpertsKeptSums, "experts: several blocks of depth")                    \
+  X(ExpertsStreamed, "experts: streamed")                                   \
+  X(ExpertsSharedRows, "experts backward: a row that several read")
 
 namespace tf_fused::cpu {
 

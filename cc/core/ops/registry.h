@@ -22,7 +22,9 @@
   X(IndexSelectCat)                 \
   X(IndexSelectCatGrad)             \
   X(AdditiveScores)                 \
-  X(AdditiveScoresGrad)
+  X(AdditiveScoresGrad)             \
+  X(ExpertMatmul)                   \
+  X(ExpertMatmulGrad)
 
 #define TF_FUSED_FOR_EACH_OP(X) \
   TF_FUSED_FOR_EACH_GPU_OP(X)   \
