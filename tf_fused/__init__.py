@@ -14,6 +14,7 @@ from tf_fused.ops.additive_scores import additive_scores
 from tf_fused.ops.attention import attention
 from tf_fused.ops.block_einsum import block_einsum
 from tf_fused.ops.einsum import einsum
+from tf_fused.ops.expert_matmul import expert_matmul
 from tf_fused.ops.index_select_cat import index_select_cat
 from tf_fused.ops.linear_cross_entropy import linear_cross_entropy
 from tf_fused.ops.qkv_projection import qkv_projection
@@ -29,6 +30,7 @@ __all__ = [
     "block_einsum",
     "build_info",
     "einsum",
+    "expert_matmul",
     "explain",
     "fuse",
     "fusion_report",

@@ -80,6 +80,15 @@ def first_rows(x):
     return tf.zeros(tf.shape(x)[:1], tf.int32)
 
 
+def one_expert(x, kernels, biases):
+    return tf_fused.expert_matmul(x, kernels, first_rows(x)[:, None], biases)
+
+
+def one_token(x, token, kernels):
+    """It chooses as many experts as x has rows."""
+    return tf_fused.expert_matmul(token, kernels, first_rows(x))
+
+
 CASES = {
     "evoformer": layer(lambda: layers.EvoformerAttention(2, 4), (2, 8)),
     "evoformer_bias": layer(
@@ -149,6 +158,9 @@ CASES = {
     "additive_scores": op(
         lambda x, *rest: tf_fused.additive_scores(x, x, *rest), (2, 4), (4,), (4,)
     ),
+    # With so many experts, the reference makes many blocks of the one that is chosen.
+    "expert_matmul": op(one_expert, (1, 4), (512, 4, 3), (512, 3)),
+    "expert_matmul_of_one_token": op(one_token, (), (1, 4), (2, 4, 3)),
     "vectorized": op(vectorized, (4,), (4, 3)),
 }
 QUICK = ("evoformer", "block_sparse", "depth", "shared_query", "blind_queries")

@@ -67,4 +67,4 @@ print(len(before), "results are the same")
 
 @pytest.mark.slow
 def test_it_changes_no_result_of_an_op_or_a_layer():
-    assert checks.output_of("-c", PROGRAM) == "68 results are the same\n"
+    assert checks.output_of("-c", PROGRAM) == "72 results are the same\n"

@@ -11,6 +11,7 @@ from tf_fused import (
     additive_scores,
     attention,
     einsum,
+    expert_matmul,
     index_select_cat,
     linear_cross_entropy,
     qkv_projection,
@@ -49,6 +50,10 @@ def scatter(x, index, *rest):
 def head(hidden, kernel, labels, bias=None, weights=None, **options):
     labels = tf.cast(labels, tf.int32)
     return linear_cross_entropy(hidden, kernel, labels, bias, weights=weights, **options)
+
+
+def routed(x, kernels, index, biases=None, **options):
+    return expert_matmul(x, kernels, tf.cast(index, tf.int32), biases, **options)
 
 
 def product(equation):
@@ -117,6 +122,16 @@ BAD_SHAPES = [
     (head, [(3, 4), (4, 5), (3,), (1,)], "bias has shape [1], but must have shape [5]"),
     (head, [(1, 4), (4, 5), (1,), (5,), (3,)], "weights has shape [3], but must broadcast to"),
     (head, [(3, 4), (4, 5), (3,), (5,), (1, 3)], "weights has shape [1, 3], but must broadcast"),
+    (routed, [(1, 4), (6, 4, 5), ()], "index has shape [], but must be [..., K]"),
+    (routed, [(4,), (6, 4, 5), (2,)], "x has shape [4], but must be [..., K, C] or [..., 1, C]"),
+    (routed, [(3, 4), (6, 4, 5), (3, 2)], "x has shape [3, 4], but must be [..., K, C] or"),
+    (routed, [(3, 2, 4), (6, 4, 5), (3, 1)], "where index [3, 1] is [..., K]"),
+    (routed, [(1, 2, 4), (6, 4, 5), (3, 2)], "x has shape [1, 2, 4], but must be"),
+    (routed, [(2, 4), (4, 5), (2,)], "kernels has shape [4, 5], but must be [E, C, M]"),
+    (routed, [(2, 4), (6, 5, 4), (2,)], "must be [E, C, M] with the C of x [2, 4]"),
+    (lambda *x: routed(*x, transpose_kernels=True), [(2, 4), (6, 4, 5), (2,)], "be [E, M, C]"),
+    (routed, [(2, 4), (6, 4, 5), (2,), (6, 1)], "biases has shape [6, 1], but must have shape"),
+    (routed, [(2, 4), (6, 4, 5), (2,), (7, 5)], "biases has shape [7, 5], but must have shape"),
 ]
 every_bad_shape = pytest.mark.parametrize(("call", "shapes", "message"), BAD_SHAPES)
 
@@ -207,6 +222,9 @@ HALF = tf.zeros([3, 4, 8], tf.float16)
         (lambda: head(M, M, M[0], reduction=""), ValueError, "must be 'mean', 'sum' or 'none'"),
         (lambda: head(M, M, M[0], reduction=None), TypeError, "reduction is a NoneType"),
         (lambda: head(M, M, M[0], return_predictions=""), TypeError, "return_predictions is a"),
+        (lambda: expert_matmul(M, X, M[0]), TypeError, "index has type float32"),
+        (lambda: routed(M, HALF, M[0]), TypeError, "kernels has type float16"),
+        (lambda: routed(M, X, M[0], transpose_kernels=""), TypeError, "transpose_kernels is a"),
         (lambda: trace(lambda x: einsum("i,i", x, x), [None]), ValueError, "has unknown rank"),
     ],
 )
@@ -233,6 +251,7 @@ ADDITIVE = {"query": M, "keys": M, "weight": M[0], "bias": [], "upstream": M}
 HEAD = {"hidden": M, "kernel": M, "labels": [0, 1], "bias": [], "weights": []}
 UNITS = {f"unit_d{name}": M[0, :0] for name in ("hidden", "kernel", "bias")} | {"upstream": 1.0}
 LOSS = {"Tpredictions": tf.int64}
+EXPERTS = {"x": M, "kernels": M[None], "index": [0, 0], "biases": [], "upstream": M}
 
 
 @pytest.mark.parametrize(
@@ -294,6 +313,9 @@ LOSS = {"Tpredictions": tf.int64}
         ("linear_cross_entropy_grad", HEAD | UNITS, {"labels": [0, 2]}, "at position 1 is 2"),
         ("linear_cross_entropy_grad", HEAD | UNITS, {"upstream": M[0]}, "upstream has shape"),
         ("linear_cross_entropy_grad", HEAD | UNITS, {"with_dkernel": True}, "unit_dkernel has"),
+        ("expert_matmul_grad", EXPERTS, {"index": [0, 1]}, "index at position 1 is 1"),
+        ("expert_matmul_grad", EXPERTS, {"upstream": M[:1]}, "upstream has shape"),
+        ("expert_matmul_grad", EXPERTS, {"biases": [M[:1]] * 2}, "biases must be one tensor"),
     ],
 )
 def test_a_raw_op_trusts_nothing(op, valid, change, message):

@@ -126,6 +126,9 @@ ROW_BY_ROW = {
         tf_fused.linear_cross_entropy(x, WEIGHTS, tf.ones(x.shape[0], tf.int32), reduction="none"),
         x.dtype,
     ),
+    "expert_matmul": lambda x: tf_fused.expert_matmul(
+        shaped(x, 1, 256), tf.stack([-WEIGHTS, WEIGHTS]), tf.ones([x.shape[0], 1], tf.int32)
+    ),
 }
 
 
@@ -166,6 +169,7 @@ def growth_while_shapes_keep_changing():
         lambda a, b: op_table.index_select_cat([(a, b)], [[0]]),
         lambda a, b: op_table.additive_scores((), a, b, 8),
         lambda a, b: op_table.linear_cross_entropy((a, 8), b),
+        lambda a, b: op_table.expert_matmul(op_table.random_index((a, 2), b), (b, 8, 9)),
     ]
     random = np.random.default_rng(0)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_fused import _core
+from tf_fused import _core, reference
 
 MB = 1 << 20
 
@@ -152,6 +152,35 @@ def test_the_cross_entropy_keeps_the_logits_of_512_tokens(tokens, transposed, dt
     assert scratch("LinearCrossEntropy", **inputs) < 8 * MB
     assert scratch("LinearCrossEntropy", **inputs, with_dhidden=True, with_dkernel=True) <= bound
     assert scratch("LinearCrossEntropyGrad", **inputs, **units, upstream=()) <= bound + copy
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("tokens", [1, 4096, 40_960])
+def test_the_experts_copy_neither_tokens_nor_kernels(tokens, shared, dtype):
+    """The kernels take 256 MB in bfloat16, and the rows of 4096 tokens' slots 64 MB."""
+    inputs = {
+        "x": tf.TensorSpec([tokens, 1 if shared else 8, 1024], dtype),
+        "kernels": tf.TensorSpec([64, 1024, 2048], dtype),
+        "index": tf.TensorSpec([tokens, 8], tf.int32),
+    }
+    upstream = tf.TensorSpec([tokens, 8, 2048], dtype)
+    bound = 24 * MB + 16 * 8 * tokens
+    sums_of_dx = 4 * tokens * 1024 * (shared and dtype != tf.float32)
+    assert scratch("ExpertMatmul", **inputs) < bound
+    assert scratch("ExpertMatmulGrad", **inputs, upstream=upstream) < bound + sums_of_dx
+
+
+@pytest.mark.parametrize("tokens", [1, 100, 40_000])
+def test_their_reference_makes_no_tensor_over_twice_its_slots_or_its_kernels(tokens):
+    def step(x, kernels, index):
+        return checks.run(lambda *xs: reference.expert_matmul(*xs, index), [x, kernels], None)
+
+    specs = map(tf.TensorSpec, [(tokens, 1, 512), (64, 512, 512)])
+    index = tf.TensorSpec([tokens, 8], tf.int32)
+    graph = tf.function(step, autograph=False).get_concrete_function(*specs, index).graph
+    sizes = [x.shape.num_elements() for op in graph.get_operations() for x in op.outputs]
+    assert max(sizes) <= 2 * max(8 * tokens * 512, 64 * 512 * 512)
 
 
 # Prints the growth of the process in each mode, in logits of so many tokens.

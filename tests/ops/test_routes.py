@@ -80,6 +80,10 @@ ROW_OF = {
     "attention backward: a bias of the keys": "attention_holes",
     "cross entropy backward: scales": "cross_entropy_chunks",
     "cross entropy backward: logits made again": "cross_entropy_tied",
+    "experts: packed": "experts_uneven",
+    "experts: several blocks of depth": "experts_deep",
+    "experts: streamed": "experts_decoding",
+    "experts backward: a row that several read": "experts_uneven",
 }
 
 FULL_TYPES, HALF_TYPES = checks.FLOAT_TYPES[:2], checks.FLOAT_TYPES[2:]

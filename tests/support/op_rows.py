@@ -13,6 +13,7 @@ from row_makers import (
     block_einsum,
     block_method,
     einsum,
+    expert_matmul,
     extended,
     index_select_cat,
     qkv_projection,
@@ -20,6 +21,7 @@ from row_makers import (
     random_index,
     random_layout,
     random_mask,
+    routing,
     runs,
     scaled_index_add,
 )
@@ -89,6 +91,11 @@ SMALL = {
     "index_select_cat": index_select_cat([(3, 4), (2, 2, 3), (4,)], [[2, 2, 0], [1], [3, 0]]),
     "additive_scores": additive_scores((2,), 3, 5, 4),
     "additive_scores_one_query": additive_scores((), 1, 3, 5, biased=False),
+    # With an eighth of the experts for each token, which "auto" gives to the kernels on a GPU too.
+    "experts": expert_matmul([[[3, 0], [15, 3], [3, 3]]], (16, 4, 5)),
+    "experts_own_rows": expert_matmul(
+        routing([4, 0, 2], 3), (3, 5, 4), shared=False, biased=False, transpose_kernels=True
+    ),
 }
 
 # Large enough for several tiles, blocks and threads, and for every way of splitting a sum.
@@ -207,6 +214,13 @@ LARGE = {
     ),
     "additive_scores_decoder": additive_scores((70,), 1, 23, 300),
     "additive_scores_many_queries": additive_scores((2, 1), 37, 42, 1100),
+    # Experts with most of the slots, with a few, with one and with none.
+    "experts_uneven": expert_matmul(routing([0, 530, 1, 37, 0, 7, 61, 0], 2), (8, 67, 131)),
+    "experts_all_on_one": expert_matmul(
+        routing([0, 333, 0], 3), (3, 130, 41), shared=False, transpose_kernels=True
+    ),
+    "experts_deep": expert_matmul(routing([19, 2], 1), (2, 2200, 35), biased=False),
+    "experts_decoding": expert_matmul([[6, 1, 4], [4, 0, 7]], (8, 301, 259)),
 }
 
 EMPTY = {
@@ -248,6 +262,11 @@ EMPTY = {
     "additive_scores_no_queries": additive_scores((2,), 0, 2, 4),
     "additive_scores_no_keys": additive_scores((2,), 3, 0, 4),
     "additive_scores_no_channels": additive_scores((2,), 3, 2, 0),
+    "experts_no_tokens": expert_matmul(np.zeros((0, 2), int), (3, 4, 5)),
+    "experts_no_choices": expert_matmul(np.zeros((2, 0), int), (3, 4, 5)),
+    "experts_none": expert_matmul(np.zeros((2, 0), int), (0, 4, 5), shared=False),
+    "experts_no_channels": expert_matmul([[2, 0], [2, 2]], (3, 0, 5)),
+    "experts_no_outputs": expert_matmul([[2, 0], [2, 2]], (3, 4, 0)),
 }
 
 
@@ -326,6 +345,12 @@ HARD = {
         functools.partial(additive_scores, (2,), 7, 20, 70),
         (10, -10, 0, 0),
         (2, 100),
+    ),
+    **_hard(
+        "experts",
+        functools.partial(expert_matmul, routing([50, 3, 27], 2), (3, 70, 24)),
+        (10, 0, 10),
+        (0, 100),
     ),
 }
 

@@ -183,6 +183,22 @@ def _additive_scores(shapes):
     return tf_fused.additive_scores, stock
 
 
+def _expert_matmul(shapes, index, transpose_kernels):
+    def fused(x, kernels, *biases):
+        options = {"transpose_kernels": transpose_kernels}
+        return tf_fused.expert_matmul(x, kernels, tf.constant(index), *biases, **options)
+
+    def stock(x, kernels, *biases):
+        """Every expert on every slot, of which all but one are multiplied by 0."""
+        x = tf.broadcast_to(x, [*index.shape, x.shape[-1]])
+        equation = "...c,emc->...em" if transpose_kernels else "...c,ecm->...em"
+        every = tf.einsum(equation, x, kernels) + sum(biases)
+        chosen = tf.one_hot(index, kernels.shape[0], dtype=x.dtype)
+        return tf.reduce_sum(every * chosen[..., None], -2)
+
+    return fused, stock
+
+
 def as_case(row):
     fused, stock = globals()[f"_{row.kind}"](row.shapes, **row.options)
     inputs = row.scales, row.float32_inputs, row.transform
@@ -202,6 +218,7 @@ block_method = _cases_of(row_makers.block_method)
 scaled_index_add = _cases_of(row_makers.scaled_index_add)
 index_select_cat = _cases_of(row_makers.index_select_cat)
 additive_scores = _cases_of(row_makers.additive_scores)
+expert_matmul = _cases_of(row_makers.expert_matmul)
 
 
 def _protein_case(op, name, shapes, masked, transcription, **options):
@@ -374,5 +391,6 @@ ONE_OF_EACH = {
         "triangle_outgoing",
         "outer_product_mean",
         "cross_entropy",
+        "experts",
     )
 }

@@ -350,3 +350,24 @@ def additive_scores(query, keys, weight, *bias):
         return [dsum.sum(-2), dsum.sum(-3), dweight, *[dsum.sum(every)] * len(bias)]
 
     return [np.einsum("...n,n->...", hidden, weight)], backward
+
+
+def expert_matmul(x, kernels, *biases, index, transpose_kernels=False):
+    matrices = kernels.swapaxes(1, 2) if transpose_kernels else kernels
+    rows = np.broadcast_to(x, (*index.shape, x.shape[-1]))
+    groups = [(expert, index == expert) for expert in np.unique(index)]
+    y = np.zeros((*index.shape, matrices.shape[2]))
+    for expert, slots in groups:
+        y[slots] = rows[slots] @ matrices[expert] + sum(table[expert] for table in biases)
+
+    def backward(upstream):
+        drows, dmatrices = np.zeros(rows.shape), np.zeros(matrices.shape)
+        dbiases = np.zeros(matrices.shape[::2])
+        for expert, slots in groups:
+            drows[slots] = upstream[slots] @ matrices[expert].T
+            dmatrices[expert] = rows[slots].T @ upstream[slots]
+            dbiases[expert] = upstream[slots].sum(0, np.longdouble)
+        dkernels = dmatrices.swapaxes(1, 2) if transpose_kernels else dmatrices
+        return [sum_to_shape(drows, x.shape), dkernels, *[dbiases] * len(biases)]
+
+    return [y], backward

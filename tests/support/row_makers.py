@@ -265,6 +265,25 @@ def additive_scores(leading, queries, keys, channels, biased=True, scale=1.0):
     )
 
 
+@_makes_rows
+def expert_matmul(index, kernels, shared=True, biased=True, transpose_kernels=False):
+    """`kernels` is (E, C, M) even if they are transposed. If `shared`, a token has one row of x."""
+    experts, channels, outputs = kernels
+    options = {"index": np.asarray(index), "transpose_kernels": transpose_kernels}
+    *tokens, choices = np.shape(index)
+    return Row(
+        [
+            (*tokens, 1 if shared else choices, channels),
+            (experts, outputs, channels) if transpose_kernels else kernels,
+            *[(experts, outputs)] * biased,
+        ],
+        functools.partial(oracles.expert_matmul, **options),
+        "ExpertMatmul",
+        lambda x, kernels, *biases: {"x": x, "kernels": kernels, "biases": list(biases), **options},
+        options,
+    )
+
+
 def random_layout(rows, columns, size, share=0.4):
     """With an empty row and an empty column, where there is room for them."""
     mask = random_mask((rows, columns), share)
@@ -287,3 +306,9 @@ def random_ids(shape, count):
 
 def random_index(count, rows):
     return np.random.default_rng(6).integers(0, rows, count)
+
+
+def routing(counts, choices):
+    """An index `[tokens, choices]` in no order, which gives expert `e` `counts[e]` slots."""
+    slots = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return np.random.default_rng(8).permutation(slots).reshape(-1, choices)

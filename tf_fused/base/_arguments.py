@@ -143,6 +143,24 @@ def linear_cross_entropy(
     }
 
 
+def expert_matmul(
+    x: TensorLike,
+    kernels: TensorLike,
+    index: TensorLike,
+    biases: TensorLike | None,
+    transpose_kernels: bool,
+) -> Arguments:
+    optional = {} if biases is None else {"biases": biases}
+    x, kernels, *tables = convert.to_floats({"x": x, "kernels": kernels, **optional})
+    return {
+        "x": x,
+        "kernels": kernels,
+        "index": convert.to_index("index", index),
+        "biases": tables,
+        "transpose_kernels": convert.to_flag("transpose_kernels", transpose_kernels),
+    }
+
+
 def block_layout(layout: BlockPattern, **tensors: TensorLike) -> Arguments:
     return {
         **dict(zip(tensors, convert.to_floats(tensors), strict=True)),

@@ -80,7 +80,7 @@ def expand(name: str, tensor: tf.Tensor, shape: list[Size]) -> tf.Tensor:
     """tf.broadcast_to, which stops at rank 5, for any rank."""
     sizes = sizes_of(tensor)
     own = zip(sizes, shape[len(shape) - len(sizes) :], strict=True)
-    tensor = with_sizes(name, tensor, [_one_or(size, target) for size, target in own])
+    tensor = with_sizes(name, tensor, [one_or(size, target) for size, target in own])
     most = 5
     if len(shape) <= most:
         return tf.broadcast_to(tensor, as_shape(shape))
@@ -92,7 +92,8 @@ def expand(name: str, tensor: tf.Tensor, shape: list[Size]) -> tf.Tensor:
     return tf.reshape(tensor, as_shape(shape))
 
 
-def _one_or(size: Size, target: Size) -> Size:
+def one_or(size: Size, target: Size) -> Size:
+    """What `size` must be to broadcast to `target`."""
     if isinstance(size, int):
         return 1 if size == 1 else target
     return tf.where(tf.equal(size, 1), size, tf.cast(target, tf.int64))

@@ -40,7 +40,8 @@ class Call:
 
     Attributes:
       op: The op's public name.
-      operands: Its float inputs, in any nest, or `tf.TensorSpec`s of them.
+      operands: Its float inputs, in any nest, or `tf.TensorSpec`s of them. For `expert_matmul`,
+        they are x, the kernels and the index.
       caller: Who asks.
       logits: The shape of the logits that stock ops would store, with None for an unknown size.
         The last two sizes are lengths, and the others are the batch.

@@ -47,6 +47,20 @@ def is_one_dense_product(call: Call) -> bool:
     return call.op != "einsum" or not _products.has_inner_batch(call.equation, call.operands)
 
 
+def uses_many_experts(call: Call) -> bool:
+    """Whether a token goes to over an eighth of the experts, or an unknown share of them."""
+    _, kernels, index = call.operands
+    # Slices, because the ranks have not been checked yet.
+    experts, choices = kernels.shape[:1].num_elements(), index.shape[-1:].num_elements()
+    return experts is None or choices is None or 8 * choices > experts
+
+
+def experts_fill_tiles(call: Call) -> bool:
+    """With few tokens, the time goes into reading kernels, and ours reads only the chosen ones."""
+    _, kernels, index = call.operands
+    return _products.fills_tiles(index.shape[:-1], kernels.shape[1:2], kernels.shape[2:])
+
+
 def size_may_be_only_bounded(call: Call) -> bool:
     """Under XLA an unknown size may be only bounded, which only the CPU's kernels take."""
     if not (inputs := list(call.open_inputs)):

@@ -49,7 +49,7 @@ _PRODUCTS = ("einsum", "qkv_projection")
 _WITHOUT_CUDA = ("linear_cross_entropy", "triangle_multiplication", "outer_product_mean")
 WITH_CUDA = (
     *("attention", *_PRODUCTS, "block_einsum", "BlockLayout"),
-    *("scaled_index_add", "index_select_cat", "additive_scores"),
+    *("scaled_index_add", "index_select_cat", "additive_scores", "expert_matmul"),
 )
 EVERY_OP = (*WITH_CUDA, *_WITHOUT_CUDA)
 
@@ -91,7 +91,7 @@ RULES = (
     ),
     Rule(
         Kind.ALWAYS,
-        ["attention", "linear_cross_entropy"],
+        ["attention", "linear_cross_entropy", "expert_matmul"],
         "Grappler's auto_mixed_precision would leave the op in float32, between casts",
         when.grappler_would_narrow,
         fuse=STOCK,
@@ -168,6 +168,27 @@ RULES = (
         when.stock_has_amx,
         op=REFERENCE,
         fuse=REFERENCE,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["expert_matmul"],
+        "on a GPU, a token that may use over an eighth of the experts is left to the tensor cores",
+        lambda call: call.device == "GPU" and when.uses_many_experts(call),
+        op=REFERENCE,
+        fuse=STOCK,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["expert_matmul"],
+        "on a processor with AMX, half-type tokens that may use over an eighth of the experts are "
+        "left to it, unless they or a side of the kernels are known to be under 32",
+        lambda call: (
+            when.stock_has_amx(call)
+            and when.uses_many_experts(call)
+            and when.experts_fill_tiles(call)
+        ),
+        op=REFERENCE,
+        fuse=STOCK,
     ),
     Rule(
         Kind.LIMIT,

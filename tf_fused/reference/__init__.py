@@ -8,6 +8,7 @@ from tf_fused.reference._additive_scores import additive_scores
 from tf_fused.reference._attention import attention
 from tf_fused.reference._block_einsum import block_einsum
 from tf_fused.reference._einsum import einsum
+from tf_fused.reference._expert_matmul import expert_matmul
 from tf_fused.reference._gather_scatter import index_select_cat, scaled_index_add
 from tf_fused.reference._linear_cross_entropy import linear_cross_entropy
 from tf_fused.reference._merge_attention import merge_attention
@@ -20,6 +21,7 @@ __all__ = [
     "attention",
     "block_einsum",
     "einsum",
+    "expert_matmul",
     "index_select_cat",
     "linear_cross_entropy",
     "merge_attention",

@@ -11,7 +11,7 @@ from tf_fused.base._private import unconverted
 from tf_fused.base._shapes import Size, as_shape, check, sizes_of, widened, with_sizes
 
 
-def _checked_index(name: str, index: tf.Tensor, rows: Size) -> tf.Tensor:
+def checked_index(name: str, index: tf.Tensor, rows: Size) -> tf.Tensor:
     """Raises on an index out of range. XLA drops that check; there such an index becomes `rows`."""
     index = tf.cast(index, tf.int64)
     valid = (index >= 0) & (index < rows)
@@ -44,7 +44,7 @@ def scaled_index_add(
         for scaling in arguments["scaling"]:
             factor *= widened(with_sizes("scaling", scaling, row_shape[-1:]))
         # One spare row takes what is out of range.
-        index = _checked_index("index", index, rows)
+        index = checked_index("index", index, rows)
         lines = as_shape([sizes_of(index)[0], math.prod(row_shape[:-1]), row_shape[-1]])
         sums = tf.math.unsorted_segment_sum(factor * tf.reshape(source, lines), index, rows + 1)
         sums = tf.reshape(sums[:-1], as_shape([rows, *row_shape]))
@@ -62,7 +62,7 @@ def index_select_cat(
         pieces = []
         for i, source in enumerate(arguments["sources"]):
             rows, *row_shape = sizes_of(source)
-            index = _checked_index(f"indices[{i}]", arguments["indices"][i], rows)
+            index = checked_index(f"indices[{i}]", arguments["indices"][i], rows)
             # Widened, so that repeated rows' gradients are summed in float32. The spare row of
             # zeros answers what is out of range.
             table = tf.reshape(widened(source), as_shape([rows, math.prod(row_shape)]))

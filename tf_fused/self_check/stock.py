@@ -117,3 +117,14 @@ def cross_entropy(
 ) -> tf.Tensor:
     logits = tf.cast(tf.tensordot(hidden, kernel, 1) + bias, tf.float32)
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+
+def expert_by_expert(
+    x: tf.Tensor, kernels: tf.Tensor, biases: tf.Tensor, index: np.ndarray
+) -> tf.Tensor:
+    """The routing is known while tracing, so this sorts nothing at run time and XLA compiles it."""
+    order = np.argsort(index, axis=None)
+    counts = np.bincount(index.ravel(), minlength=kernels.shape[0])
+    groups = tf.split(tf.gather(x[:, 0], order // index.shape[1]), counts)
+    products = list(map(_project, groups, tf.unstack(kernels), tf.unstack(biases)))
+    return tf.gather(tf.concat(products, 0), np.argsort(order).reshape(index.shape))

@@ -70,6 +70,10 @@ def _language_loss(ops: Any, hidden: Any, kernel: Any, bias: Any) -> tf.Tensor:
     return ops.linear_cross_entropy(hidden, kernel, _labels(hidden, kernel), bias)
 
 
+def _two_experts(x: tf.Tensor, kernels: tf.Tensor) -> np.ndarray:
+    return np.random.default_rng(0).integers(kernels.shape[0], size=(x.shape[0], 2))
+
+
 _SHORT_SEQUENCES: Shapes = [(1, 70, 4, 24)] * 3
 _WINDOW = (40, 9)
 
@@ -171,5 +175,18 @@ ROWS = [
         [(2, 35, 8), (8, 700), (700,)],
         lambda n: [(2 * n, 512, 128), (128, 16_000), (16_000,)],
         [lambda x, kernel, bias: stock.cross_entropy(x, kernel, bias, _labels(x, kernel))],
+    ),
+    Row(
+        "expert_matmul",
+        lambda ops, x, kernels, biases: ops.expert_matmul(
+            x, kernels, _two_experts(x, kernels), biases
+        ),
+        [(35, 1, 24), (16, 24, 40), (16, 40)],
+        lambda n: [(4096 * n, 1, 512), (16, 512, 1024), (16, 1024)],
+        [
+            lambda x, kernels, biases: stock.expert_by_expert(
+                x, kernels, biases, _two_experts(x, kernels)
+            )
+        ],
     ),
 ]

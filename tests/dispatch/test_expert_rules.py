@@ -1,0 +1,46 @@
+"""When `expert_matmul` is left to matrix units that its kernels do not use."""
+
+import checks
+import op_table
+import pytest
+import tensorflow as tf
+from pretend import op_types
+
+import tf_fused
+from tf_fused.dispatch import Caller, choose
+
+KERNEL, LEFT = ["kernel", "kernel"], ["reference", "stock"]
+
+
+def answers(choices, experts, tokens=4096, dtype=tf.bfloat16):
+    """For a call of the op, and for a site."""
+    x, kernels = tf.TensorSpec([tokens, 1, 64], dtype), tf.TensorSpec([experts, 64, 64], dtype)
+    operands = [x, kernels, tf.TensorSpec([tokens, choices], tf.int32)]
+    callers = Caller.OP, Caller.FUSE
+    return [choose("expert_matmul", operands, caller=x).implementation.value for x in callers]
+
+
+@pytest.mark.parametrize("hardware", ["with_gpu", "with_amx"])
+def test_the_kernel_needs_a_share_that_is_known_to_be_at_most_an_eighth(hardware, request):
+    assert answers(2, 8) == KERNEL
+    request.getfixturevalue(hardware)
+    assert answers(2, 16) == answers(2, 16, tokens=None) == KERNEL
+    assert answers(2, 15) == answers(None, 64) == answers(1, None) == LEFT
+    with tf_fused.backend("native"):
+        assert answers(2, 8) == KERNEL
+
+
+def test_amx_is_no_use_to_float32_or_to_few_tokens(with_amx):
+    assert answers(2, 8, dtype=tf.float32) == answers(2, 8, tokens=31) == KERNEL
+    assert answers(2, 8, tokens=32) == answers(2, 8, tokens=None) == LEFT
+
+
+def test_on_a_gpu_the_op_then_runs_its_reference(with_gpu):
+    case = op_table.SMALL["experts_own_rows"]
+    assert "TfFused" not in op_types(case, tf.float16)
+    checks.assert_matches_oracle(case, tf.float16)
+
+
+def test_a_wrong_rank_gets_past_the_rules_to_its_error(with_gpu):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"index has shape \[\]"):
+        tf_fused.expert_matmul([[1.0]], 1.0, 0)
