@@ -177,6 +177,72 @@ def test_a_bad_index_gathers_zeros_and_scatters_nothing(bad):
     assert_array_equal(dx, [[0] * 8, [1] * 8, [0] * 8])
 
 
+@pytest.mark.parametrize(
+    ("counts", "channels", "shared"),
+    [([9, 0, 5], 8, False), ([9, 0, 5], 1030, True), ([700, 0, 400], 8, True)],
+    ids=["whole_sums", "split_sums", "long_groups"],
+)
+def test_a_slot_with_a_bad_index_is_zeros_and_has_no_gradient(counts, channels, shared):
+    index = row_makers.routing(counts, 2).astype(np.int64)
+    good = row_makers.expert_matmul(index, (3, channels, 40), shared)
+    inputs = comparison.random_inputs(good)
+    inputs = [comparison.rounded(x, "float32") for x in inputs]
+    bad = index.copy()
+    bad.flat[::3] = np.resize([3, -1, 2**32, -(2**63)], bad.flat[::3].shape)
+    kept = (bad == index)[..., None]
+    (y,), backward = good.oracle(*inputs)
+    upstream = comparison.rounded(comparison.normal(y.shape, 9), "float32")
+
+    case = row_makers.expert_matmul(bad, (3, channels, 40), shared)
+    actual = cases.evaluate(case, "float32", inputs, [np.where(kept, upstream, np.nan)])
+    assert_array_equal(actual[0][bad != index], 0)
+    exact = [y * kept, *backward(upstream * kept)]
+    comparison.assert_within_tolerance(actual, exact, 1, "float32")
+
+
+@pytest.mark.parametrize(("bad", "experts"), [(-1, 2), (2, 2), (0, 0)])
+def test_no_slot_has_an_expert(bad, experts):
+    case = row_makers.expert_matmul(np.full((520, 2), bad), (experts, 3, 4))
+    for tensor in cases.evaluate(case, "float16", comparison.random_inputs(case)):
+        assert_array_equal(tensor, 0)
+
+
+def test_a_nan_stays_with_its_token_and_its_experts():
+    case = row_makers.expert_matmul([[0, 1], [3, 3], [1, 0]], (4, 9, 8))
+    x, kernels, biases = inputs = comparison.random_inputs(case)
+    y, dx, dkernels, dbiases = cases.evaluate(case, "float16", inputs)
+    # No token goes to expert 2, and only token 1 to expert 3.
+    x[1] = kernels[2] = biases[2] = y[1] = dkernels[3] = np.nan
+    spoiled = cases.evaluate(case, "float16", inputs)
+    for actual, expected in zip(spoiled, (y, dx, dkernels, dbiases), strict=True):
+        assert_array_equal(actual, expected)
+
+
+def test_slots_that_share_a_row_take_a_few_columns_at_a_time():
+    """Their float32 sums would otherwise have eight times the elements of dx."""
+    index = row_makers.routing([30_000, 2_768], 8)
+    case = row_makers.expert_matmul(index, (2, 257, 1), biased=False)
+    inputs = [comparison.rounded(x, "float16") for x in comparison.random_inputs(case)]
+    (y,), backward = case.oracle(*inputs)
+    upstream = comparison.rounded(comparison.normal(y.shape, 9), "float16")
+    x, kernels, dy = (Array.of(x, "float16") for x in (*inputs, upstream))
+    arguments = {"x": x, "kernels": kernels, "index": Array.of(index), "upstream": dy}
+    call = cuda_core.Call("ExpertMatmulGrad", arguments, [1])
+    assert call.scratch_bytes < 0.6 * 4 * index.size * 257
+    dx, _ = device.launch(call, [Array("float16", x.shape), None])
+    comparison.assert_within_tolerance([dx.values()], backward(upstream)[:1], 0, "float16")
+
+
+def test_an_expert_lies_past_32_bits():
+    experts, size = 2**11 + 1, 2**10
+    kernels = Array("float16", (experts, size, size), poisoned=False)
+    diagonal = np.arange(size) % 7
+    kernels.write(np.diag(diagonal), first=(experts - 1) * size**2)
+    x, index = Array.of(np.ones((1, size)), "float16"), Array.of([experts - 1])
+    (y,) = device.run("ExpertMatmul", {"x": x, "kernels": kernels, "index": index})
+    assert_array_equal(y.values(), [diagonal])
+
+
 def test_offsets_pass_32_bits():
     rows, size = 2**21 + 1, 1024
     source = Array("float16", (rows, size), poisoned=False)

@@ -25,18 +25,27 @@ def objects():
     return [build.folder / path for path in paths]
 
 
+def local_bytes(objects, architecture, pattern):
+    """Of each kernel whose mangled name has the pattern."""
+    report = "".join(path.with_suffix(".log").read_text() for path in objects)
+    return [
+        int(stack) + int(spill)
+        for name, arch, stack, spill in ENTRY.findall(report)
+        if arch == architecture and re.search(pattern, name)
+    ]
+
+
 @every_architecture
 @pytest.mark.parametrize("head_size", [32, 64, 128])
 def test_attention_does_not_spill(objects, architecture, head_size):
-    report = "".join(path.with_suffix(".log").read_text() for path in objects)
-    tiling = re.compile(rf"AttentionTiling.*Li{head_size}E")
-    local_bytes = [
-        int(stack) + int(spill)
-        for name, arch, stack, spill in ENTRY.findall(report)
-        if arch == architecture and tiling.search(name)
-    ]
     # Four kernels in three types.
-    assert local_bytes == [0] * 12
+    assert local_bytes(objects, architecture, rf"AttentionTiling.*Li{head_size}E") == [0] * 12
+
+
+@every_architecture
+def test_the_product_does_not_spill(objects, architecture):
+    # Four tiles in three types.
+    assert local_bytes(objects, architecture, "TiledProduct") == [0] * 12
 
 
 @every_architecture

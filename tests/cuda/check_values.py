@@ -13,11 +13,13 @@ from row_makers import (
     block_einsum,
     block_method,
     einsum,
+    expert_matmul,
     index_select_cat,
     qkv_projection,
     random_index,
     random_layout,
     random_mask,
+    routing,
     scaled_index_add,
 )
 
@@ -137,6 +139,17 @@ TILE_EDGES = {
     "index_select_cat_long_index": index_select_cat([(3000,)], [random_index(1500, 3000)]),
     "additive_scores_long_keys": additive_scores((), 3, 300, 24),
     "additive_scores_long_queries": additive_scores((), 100, 3, 20),
+    "experts_aligned": expert_matmul(routing([129, 0, 71], 2), (3, 72, 80)),
+    "experts_at_the_edges_of_tiles": expert_matmul(
+        routing([0, 32, 33, 31, 0, 0, 64, 1, 1, 0], 3), (10, 16, 8), transpose_kernels=True
+    ),
+    # The gradients of the kernels take these 2600 slots in pieces of 520.
+    "experts_in_pieces": expert_matmul(routing([519, 521, 0, 1041, 519], 2), (5, 9, 8)),
+    "experts_in_whole_pieces": expert_matmul(routing([520, 1040], 1), (2, 3, 5)),
+    # The slots' rows are then as close in memory as the elements of a vector.
+    "experts_of_one_number": expert_matmul(routing([40, 24], 2), (2, 1, 1), shared=False),
+    "experts_split_and_shared": expert_matmul(routing([3, 0, 3], 2), (3, 7, 1030)),
+    "experts_split_and_biased": expert_matmul(routing([3, 0, 3], 2), (3, 1030, 7)),
 }
 
 
@@ -168,9 +181,18 @@ def drawn_attention(random):
     )
 
 
+def drawn_experts(random):
+    """Routing in which a few experts take most slots, and every option."""
+    tokens, choices, experts, channels, outputs = map(int, random.choice([1, 2, 3, 8, 17], 5))
+    index = random.choice(experts, (tokens, choices), p=random.dirichlet([0.3] * experts))
+    return expert_matmul(
+        index, (experts, channels, outputs), *map(bool, random.integers(2, size=3))
+    )
+
+
 DRAWN = {
     f"{draw.__name__}_{seed}": draw(np.random.default_rng(seed))
-    for draw, count in ((drawn_einsum, 40), (drawn_attention, 12))
+    for draw, count in ((drawn_einsum, 40), (drawn_attention, 12), (drawn_experts, 8))
     for seed in range(count)
 }
 # Several tiles of queries and of keys, and split keys with folded heads.
@@ -190,6 +212,7 @@ PARTLY_TRAINED = (
     "index_select_cat",
     "additive_scores",
     "additive_scores_long_queries",
+    "experts",
 )
 ROWS = {**TABLE, **MODELS, **TILE_EDGES, **DRAWN}
 
@@ -202,6 +225,7 @@ MOST_TELLING = (
     "additive_scores_decoder",
     "qkv_aligned",
     "block_out_of_72",
+    "experts_aligned",
     *MODELS,
     "attention_heads_of_256",
     "einsum_split_sum",
@@ -210,6 +234,7 @@ MOST_TELLING = (
     "block_softmax_wide",
     "block_pack_wide",
     "additive_scores_long_queries",
+    "experts_in_pieces",
 )
 IN_ORDER = [
     (name, dtype)

@@ -198,6 +198,31 @@ def _additive_scores(queries: int) -> Trial:
     )
 
 
+def _expert_matmul(
+    index: np.ndarray, x_rows: int, channels: int, outputs: int, transpose_kernels: bool = False
+) -> Trial:
+    """`x_rows` is for each token: 1, or as many as it has choices."""
+
+    def native(x: tf.Tensor, kernels: tf.Tensor, biases: tf.Tensor) -> tf.Tensor:
+        arguments = _arguments.expert_matmul(x, kernels, index, biases, transpose_kernels)
+        return raw_ops.tf_fused_expert_matmul(**arguments)
+
+    def stock(x: tf.Tensor, kernels: tf.Tensor, biases: tf.Tensor) -> tf.Tensor:
+        return reference.expert_matmul(
+            x, kernels, index, biases, transpose_kernels=transpose_kernels
+        )
+
+    experts = index.max() + 1
+    sides = (outputs, channels) if transpose_kernels else (channels, outputs)
+    shapes = [(len(index), x_rows, channels), (experts, *sides), (experts, outputs)]
+    return Trial(shapes, native, stock)
+
+
+def _routing(tokens: int) -> np.ndarray:
+    """Two choices among two experts, of which the first gets four slots in five."""
+    return (np.arange(2 * tokens).reshape(tokens, 2) % 5 == 1).astype(np.int64)
+
+
 # An index of over 512 entries is sorted in runs, which another kernel merges.
 _SHORT_INDEX, _LONG_INDEX = np.array([4, 0, 4], np.int32), np.arange(520) * 7 % 97
 
@@ -218,4 +243,13 @@ TRIALS = {
     "index_select_cat": [_index_select_cat(_SHORT_INDEX), _index_select_cat(_LONG_INDEX)],
     # One query, a tile of them and more each have their own code.
     "additive_scores": [_additive_scores(queries) for queries in (5, 3, 1)],
+    "expert_matmul": [
+        # A token repeats an expert, and expert 1 has no slot.
+        _expert_matmul(np.array([[2, 0], [3, 3], [0, 2]], np.int32), 1, 24, 72),
+        # Over 64 slots for each expert take the tall tiles.
+        _expert_matmul(_routing(66), 2, 72, 20, transpose_kernels=True),
+        # A long sum is split: over the channels, and over one expert's slots.
+        _expert_matmul(_routing(2), 1, 1030, 6),
+        _expert_matmul(_routing(515), 1, 5, 6),
+    ],
 }

@@ -8,20 +8,35 @@ namespace {
 // The sums of b over depth, as its product with a row of ones.
 void SumColumns(const Product& product, DType dtype, Context& context) {
   const Arena::Scope scope(context.arena);
-  const AnyArray one = {context.arena.Take<float>(1), dtype};
-  LaunchThreads(1, context, [=] __device__(int64_t) { one.Store(0, 1); });
   Contraction loops = {{}, {}, product.loops.columns, product.loops.depth};
   for (Axis& axis : loops.depth) axis.stride[kA] = 0;
   int64_t stride = 1;
   for (int i = loops.columns.size() - 1; i >= 0; stride *= loops.columns[i--].size) {
     loops.columns[i].stride[kC] = stride;
   }
-  const ProductPlan plan({loops, one.data, product.b, product.column_sums});
+  const ProductPlan plan({loops, MakeOne(dtype, context), product.b, product.column_sums});
   // The counting run has no pointers, so it cannot tell which parts have sums and counts them all.
   if (context.counts_only || product.column_sums) MultiplyByTiles(plan, dtype, context);
 }
 
 }  // namespace
+
+const void* MakeOne(DType dtype, Context& context) {
+  const AnyArray one = {context.arena.Take<float>(1), dtype};
+  LaunchThreads(1, context, [=] __device__(int64_t) { one.Store(0, 1); });
+  return one.data;
+}
+
+void MultiplyByTiles(const ProductPlan& plan, DType dtype, Context& context) {
+  if (plan.results() == 0) return;
+  const int64_t tiles = plan.matrices() * TilesAlong(plan.rows()) * TilesAlong(plan.columns());
+  const int64_t parts = PartsForTiles(tiles, plan.terms[0].depth.extent);
+  if (parts == 1) return LaunchTiles(plan, parts, nullptr, dtype, context);
+  const Arena::Scope scope(context.arena);
+  float* sums = context.arena.Take<float>(plan.results(), parts);
+  LaunchTiles(plan, parts, sums, dtype, context);
+  AddProductParts(plan, sums, parts, dtype, context);
+}
 
 void Multiply(const Product& product, const Tensor& c, Context& context) {
   const Contraction& loops = product.loops;

@@ -1,8 +1,8 @@
 // The matrix product. A block owns a tile of c. It reads a and b through tables of offsets, which
 // do all the transposing, and writes through such tables too, which is how QKV lays out its heads.
+// In a ragged product the tables also gather and scatter rows.
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/cuda/product.cuh"
-#include "cc/core/cuda/split_sum.cuh"
 #include "cc/core/cuda/tile.cuh"
 
 namespace tf_fused::cuda {
@@ -121,38 +121,39 @@ struct TiledProduct {
     int64_t index;
     bool exists;
   };
+  // What a block owns: one part of the sums of the tile that starts at this row and column.
   struct Place {
     ProductPlan::Matrix matrix;
-    int64_t row, column;
+    int64_t row, column, part;
   };
 
   TF_FUSED_DEVICE static int WarpRow() { return Warp() % (kRows / kWarpRows) * kWarpRows; }
   TF_FUSED_DEVICE static int WarpColumn() { return Warp() / (kRows / kWarpRows) * kWarpColumns; }
 
   TF_FUSED_DEVICE void Run(int64_t block, Shared& shared) const {
-    const int64_t across = CeilDiv(plan.columns(), kColumns), down = CeilDiv(plan.rows(), kRows);
-    const int64_t copy = block / across / down;
-    const Place place = {plan.Locate(copy % plan.matrices()), block / across % down * kRows,
-                         block % across * kColumns};
+    const Place place = PlaceOf(block);
+    if (!place.matrix.exists) return;
     Sums sums;
     TF_FUSED_UNROLL_BY(1)
-    for (int term = 0; term < plan.term_count; ++term) {
-      Accumulate(sums, term, place, copy / plan.matrices(), shared);
-    }
-    if (parts == 1) return Finish(sums, place, shared);
-    sums.ForEach([&](int i, int j) {
-      const int64_t row = place.row + WarpRow() + sums.Row(i);
-      const int64_t column = place.column + WarpColumn() + sums.Column(j);
-      if (row >= plan.rows() || column >= plan.columns()) return;
-      partial_sums[(copy * plan.rows() + row) * plan.columns() + column] = sums.own[i][j];
-    });
+    for (int term = 0; term < plan.term_count; ++term) Accumulate(sums, term, place, shared);
+    // The sums go through shared memory, so that they are written in whole vectors.
+    const bool is_part = partial_sums && !plan.IsWholeGroup(place.matrix);
+    const Tile<float> tile = shared.c.With(is_part ? Grain{} : grains.c);
+    Unload(sums, is_part ? nullptr : static_cast<const T*>(plan.bias), place, tile);
+    is_part ? StorePart(tile, place, shared) : StoreResult(tile, place, shared);
   }
 
-  TF_FUSED_DEVICE void Accumulate(Sums& sums, int t, const Place& place, int64_t part,
-                                  Shared& shared) const {
+  TF_FUSED_DEVICE Place PlaceOf(int64_t block) const {
+    const int64_t across = CeilDiv(plan.columns(), kColumns), down = CeilDiv(plan.rows(), kRows);
+    const int64_t copy = block / across / down, matrix = copy % plan.matrices();
+    return {plan.ragged == Ragged::kNone ? plan.Locate(matrix) : plan.LocatePiece(matrix),
+            block / across % down * kRows, block % across * kColumns, copy / plan.matrices()};
+  }
+
+  TF_FUSED_DEVICE void Accumulate(Sums& sums, int t, const Place& place, Shared& shared) const {
     const ProductPlan::Term& term = plan.terms[t];
     const Range depth =
-        Partition::Into(place.matrix.entries.size() * term.depth.extent, parts, kDepth)[part];
+        Partition::Into(plan.DepthOf(place.matrix, term.depth), parts, kDepth)[place.part];
     const auto tabulate_depth = [&](int64_t step, int stage) {
       for (int i = ThreadIndex(); i < 2 * kDepth; i += kThreads) {
         const Operand operand = i < kDepth ? kA : kB;
@@ -161,8 +162,7 @@ struct TiledProduct {
             k < depth.end ? plan.DepthOffset(place.matrix, term.depth, operand, k) : kOutside;
       }
     };
-    Tabulate(shared.rows, term.rows, kA, place.row);
-    Tabulate(shared.columns, term.columns, kB, place.column);
+    TabulateSides(term, kA, kB, place, shared);
     tabulate_depth(0, 0);
     tabulate_depth(1, 1);
     SyncBlock();
@@ -184,18 +184,21 @@ struct TiledProduct {
         });
   }
 
-  // Goes through shared memory, so that c is written in whole vectors whichever way it lies.
-  TF_FUSED_DEVICE void Finish(const Sums& sums, const Place& place, Shared& shared) const {
-    const Tile<float> tile = shared.c.With(grains.c);
-    const T* bias = static_cast<const T*>(plan.bias);
+  // `bias` may be null.
+  TF_FUSED_DEVICE void Unload(const Sums& sums, const T* bias, const Place& place,
+                              Tile<float> tile) const {
+    if (bias) bias += plan.BiasOffset(place.matrix) + place.column;
+    const int64_t width = plan.columns() - place.column;
     sums.ForEach([&](int i, int j) {
       const int column = WarpColumn() + sums.Column(j);
-      const bool biased = bias && place.column + column < plan.columns();
+      const bool biased = bias && column < width;
       *tile.At(WarpRow() + sums.Row(i), column) =
-          sums.own[i][j] + (biased ? Widen(bias[place.column + column]) : 0);
+          sums.own[i][j] + (biased ? Widen(bias[column]) : 0);
     });
-    Tabulate(shared.rows, plan.terms[0].rows, kC, place.row);
-    Tabulate(shared.columns, plan.terms[0].columns, kC, place.column);
+  }
+
+  TF_FUSED_DEVICE void StoreResult(Tile<float> tile, const Place& place, Shared& shared) const {
+    TabulateSides(plan.terms[0], kC, kC, place, shared);
     SyncBlock();
 
     const Tabled<T> c = {Origin(plan.c, place, kC), shared.rows, shared.columns, grains.c};
@@ -211,11 +214,32 @@ struct TiledProduct {
         });
   }
 
-  template <int kCount>
-  TF_FUSED_DEVICE void Tabulate(int64_t (&table)[kCount], Loops loops, Operand operand,
-                                int64_t first) const {
+  TF_FUSED_DEVICE void StorePart(Tile<float> tile, const Place& place, Shared& shared) const {
+    Tabulate(shared.rows, place.row, plan.RowsOf(place.matrix),
+             [&](int64_t row) { return plan.PartialOffset(place.matrix, place.part, row); });
+    SyncBlock();
+    ForEachVector<float, kRows, kColumns, kThreads>([&](int i, int j) {
+      const int64_t column = place.column + j;
+      if (shared.rows[i] == kOutside || column >= plan.columns()) return;
+      Vector<float>::LoadAligned(tile.At(i, j))
+          .Store(partial_sums + shared.rows[i] + column, plan.columns() - column);
+    });
+  }
+
+  // Where the tile's rows lie in one tensor, and its columns in another or the same.
+  TF_FUSED_DEVICE void TabulateSides(const ProductPlan::Term& term, Operand of_rows,
+                                     Operand of_columns, const Place& place, Shared& shared) const {
+    Tabulate(shared.rows, place.row, plan.RowsOf(place.matrix),
+             [&](int64_t row) { return plan.RowOffset(place.matrix, term.rows, of_rows, row); });
+    Tabulate(shared.columns, place.column, plan.columns(),
+             [&](int64_t column) { return plan.Offset(term.columns, of_columns, column); });
+  }
+
+  template <int kCount, class Offset>
+  TF_FUSED_DEVICE static void Tabulate(int64_t (&table)[kCount], int64_t first, int64_t end,
+                                       const Offset& offset) {
     for (int i = ThreadIndex(); i < kCount; i += kThreads) {
-      table[i] = first + i < loops.extent ? plan.Offset(loops, operand, first + i) : kOutside;
+      table[i] = first + i < end ? offset(first + i) : kOutside;
     }
   }
 
@@ -230,40 +254,36 @@ struct TiledProduct {
 };
 
 Grains GrainsOf(const ProductPlan& plan, int vector) {
+  const bool depth_repeats = plan.sparse == Sparse::kA || plan.ragged == Ragged::kDepth;
   Grains grains = {};
   for (int i = 0; i < plan.term_count; ++i) {
     const ProductPlan::Term& term = plan.terms[i];
-    grains.a[i] = GrainOf(plan, kA, term.rows, term.depth, vector, plan.sparse == Sparse::kA);
-    grains.b[i] = GrainOf(plan, kB, term.columns, term.depth, vector, plan.sparse == Sparse::kA);
+    grains.a[i] = GrainOf(plan, kA, term.rows, term.depth, vector, depth_repeats);
+    grains.b[i] = GrainOf(plan, kB, term.columns, term.depth, vector, depth_repeats);
   }
   grains.c = GrainOf(plan, kC, plan.terms[0].rows, plan.terms[0].columns, vector);
   return grains;
 }
 
 template <class T, int kRows, int kColumns>
-void LaunchTiles(const ProductPlan& plan, DType dtype, Context& context) {
+void LaunchTilesOf(const ProductPlan& plan, int64_t parts, float* sums, Context& context) {
   const int64_t tiles =
       plan.matrices() * CeilDiv(plan.rows(), kRows) * CeilDiv(plan.columns(), kColumns);
-  // Half as many blocks as usual fill a card, since few of this size fit on a multiprocessor.
-  const int64_t parts = PartsFor(2 * tiles, plan.terms[0].depth.extent, 512);
-  const Arena::Scope scope(context.arena);
-  float* sums = context.arena.Take<float>(plan.results(), parts == 1 ? 0 : parts);
   Launch(TiledProduct<T, kRows, kColumns>{plan, GrainsOf(plan, kVectorSize<T>), parts, sums},
          tiles * parts, context);
-  if (parts > 1) AddProductParts(plan, sums, parts, dtype, context);
 }
 
 }  // namespace
 
-void MultiplyByTiles(const ProductPlan& plan, DType dtype, Context& context) {
-  if (plan.results() == 0) return;
+void LaunchTiles(const ProductPlan& plan, int64_t parts, float* partial_sums, DType dtype,
+                 Context& context) {
   WithStorageType(dtype, [&](auto element) {
     using T = decltype(element);
-    const bool tall = plan.rows() > 64, wide = plan.columns() > 64;
-    if (tall && wide) return LaunchTiles<T, 128, 128>(plan, dtype, context);
-    if (tall) return LaunchTiles<T, 128, 32>(plan, dtype, context);
-    if (wide) return LaunchTiles<T, 32, 128>(plan, dtype, context);
-    LaunchTiles<T, 32, 32>(plan, dtype, context);
+    const bool tall = TileSide(plan.rows()) == 128, wide = TileSide(plan.columns()) == 128;
+    if (tall && wide) return LaunchTilesOf<T, 128, 128>(plan, parts, partial_sums, context);
+    if (tall) return LaunchTilesOf<T, 128, 32>(plan, parts, partial_sums, context);
+    if (wide) return LaunchTilesOf<T, 32, 128>(plan, parts, partial_sums, context);
+    LaunchTilesOf<T, 32, 32>(plan, parts, partial_sums, context);
   });
 }
 
