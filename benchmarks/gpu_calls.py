@@ -97,3 +97,8 @@ def _block_einsum(job: jobs.BlockEinsum, a: Any, b: Any) -> CoreCall:
 def _additive_scores(job: jobs.AdditiveScores, *inputs: Any) -> CoreCall:
     arguments = dict(zip(("query", "keys", "weight", "bias"), inputs, strict=True))
     return CoreCall("AdditiveScores", arguments, range(4))
+
+
+@core_call.register
+def _expert_matmul(job: jobs.ExpertMatmul, x: Any, kernels: Any, index: Any) -> CoreCall:
+    return CoreCall("ExpertMatmul", {"x": x, "kernels": kernels, "index": index}, range(2))

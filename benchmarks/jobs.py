@@ -302,3 +302,32 @@ class AdditiveScores(Job):
 
     def backward(self) -> Cost:
         return Cost(2 * 8 * self.scores * self.channels, 2 * self.operand_elements + self.scores)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertMatmul(Job):
+    """Its inputs are one row for each token, the kernels and the index."""
+
+    tokens: int
+    choices: int
+    experts: int
+    channels: int
+    outputs: int
+    # Whether every token's first choice is the same expert.
+    uneven: bool = False
+
+    @functools.cached_property
+    def index(self) -> np.ndarray:
+        scores = np.random.default_rng(0).random((self.tokens, self.experts))
+        scores[:, 0] -= self.uneven
+        return scores.argsort()[:, : self.choices].copy()
+
+    def inputs(self) -> list[Input]:
+        kernels = Input((self.experts, self.channels, self.outputs), scale=self.channels**-0.5)
+        return [Input((self.tokens, 1, self.channels)), kernels, _given(self.index)]
+
+    def forward(self) -> Cost:
+        """Only the kernels of the chosen experts move."""
+        kernel, slots = self.channels * self.outputs, self.index.size
+        rows = self.tokens * self.channels + slots * self.outputs
+        return Cost(2 * slots * kernel, rows + len(np.unique(self.index)) * kernel)

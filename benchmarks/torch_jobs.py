@@ -169,3 +169,18 @@ def _additive_scores(job: jobs.AdditiveScores) -> dict[str, Version]:
         return torch.tanh((query + bias)[:, :, None] + keys[:, None]) @ weight
 
     return {"eager": Version(eager)}
+
+
+@versions.register
+def _expert_matmul(job: jobs.ExpertMatmul) -> dict[str, Version]:
+    """A loop over experts. It is told their loads, for which a model would wait for the device."""
+    loads = [int((job.index == expert).sum()) for expert in range(job.experts)]
+
+    def eager(x: Any, kernels: Any, index: Any) -> Any:
+        order = index.flatten().argsort(stable=True)
+        groups = x[:, 0].index_select(0, order // job.choices).split(loads)
+        pairs = zip(groups, kernels.unbind(), strict=True)
+        y = torch.cat([rows @ kernel for rows, kernel in pairs if len(rows)])
+        return torch.empty_like(y).index_copy(0, order, y).unflatten(0, index.shape)
+
+    return {"eager": Version(eager)}

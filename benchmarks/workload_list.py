@@ -12,6 +12,7 @@ from jobs import (
     Bias,
     BlockEinsum,
     Einsum,
+    ExpertMatmul,
     Gather,
     Job,
     QkvProjection,
@@ -100,6 +101,10 @@ ALL: list[Job] = [
         for rows in (1, 4, 8, 16)
     ),
     *block_modes(BLOCK_PERCENT),
+    ExpertMatmul("experts_8_of_64", 4096, 8, 64, 512, 1024),
+    ExpertMatmul("experts_2_of_8", 4096, 2, 8, 512, 1024),
+    ExpertMatmul("experts_uneven", 4096, 2, 8, 512, 1024, uneven=True),
+    ExpertMatmul("experts_decoding", 4, 8, 64, 2048, 768),
     *evoformer_sweep(EVOFORMER_BATCHES),
     evoformer("msa_rows", 128, 256, 8, 32),
     evoformer("triangle", 384, 384, 4, 32),
@@ -122,8 +127,8 @@ ALL: list[Job] = [
 GPU_ORDER = (
     *("evoformer", "plain", "scaled_index_add", "index_select_cat", "bahdanau_mlperf"),
     *("einsum_dense", "prefill", "decoding", "bert", "bahdanau_nvidia", "block_b_10"),
-    *("qkv_bert_large", "t5", "causal", "padded", "einsum_product_key", "triangle"),
-    *("block_a_10", "block_out_10", "vit", "causal_4096"),
+    *("qkv_bert_large", "experts_8_of_64", "t5", "causal", "padded", "einsum_product_key"),
+    *("triangle", "block_a_10", "block_out_10", "experts_decoding", "vit", "causal_4096"),
 )
 
 
