@@ -1,12 +1,15 @@
 """Trains tiny random language models of KerasHub, stock and fused. It needs the `keras-hub` extra.
 
 Prints one line for each case, and fails if its head stays stock, or its training changes.
+With `--all` it runs every combination, and evaluates too. Other arguments choose tasks.
 """
 
+import itertools
 import sys
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras_hub import models
 
 import tf_fused
@@ -14,10 +17,18 @@ import tf_fused
 WORDS, BATCH, LENGTH = 24, 4, 8
 SIZES = {"vocabulary_size": WORDS, "num_layers": 1, "hidden_dim": 16, "intermediate_dim": 32}
 GROUPED = SIZES | {"num_query_heads": 2, "num_key_value_heads": 1}
+GEMMA_2 = {
+    "attention_logit_soft_cap": 5,
+    "final_logit_soft_cap": 3,
+    "use_post_attention_norm": True,
+    "use_post_ffw_norm": True,
+    "use_sliding_window_attention": True,
+    "sliding_window_size": 4,
+}
 FAMILIES = {
     "GPT2CausalLM": SIZES | {"num_heads": 2, "dropout": 0},
     "Llama3CausalLM": GROUPED,
-    "GemmaCausalLM": GROUPED | {"head_dim": 8, "final_logit_soft_cap": 3},
+    "GemmaCausalLM": GROUPED | GEMMA_2 | {"head_dim": 8},
     "Qwen3CausalLM": GROUPED | {"head_dim": 8},
     "BertMaskedLM": SIZES | {"num_heads": 2, "dropout": 0},
 }
@@ -34,6 +45,11 @@ CASES = [
     ("BertMaskedLM", "float32", ""),
     ("BertMaskedLM", "mixed_bfloat16", "xla"),
 ]
+ALL_CASES = list(
+    itertools.product(
+        FAMILIES, ["float32", "mixed_bfloat16"], ["test", "test xla", "test lora", "test xla lora"]
+    )
+)
 
 
 def make(task, policy, options):
@@ -57,15 +73,17 @@ def batch_for(model):
     if "mask_positions" in model.input:
         inputs |= {"segment_ids": 0 * tokens, "mask_positions": tokens[:, :5] % LENGTH}
         labels = labels[:, :5]
-    # Half of the tokens are predicted rightly.
-    labels[::2] = np.argmax(np.float32(model(inputs)), -1)[::2]
+    # Half of the tokens are predicted rightly. In a mixed type, BERT's head runs only in a trace.
+    logits = tf.function(model, autograph=False)(inputs)
+    labels[::2] = np.argmax(np.float32(logits), -1)[::2]
     return inputs, labels, np.float32(random.integers(3, size=labels.shape))
 
 
-def two_steps(model, batch):
+def outcome(model, batch, options):
     """The losses, the accuracies, and how far each weight has moved."""
     before = model.get_weights()
-    losses, accuracies = np.transpose([model.train_on_batch(*batch) for _ in range(2)])
+    steps = [model.train_on_batch] * 2 + [model.test_on_batch] * ("test" in options)
+    losses, accuracies = np.transpose([step(*batch) for step in steps])
     moves = [(x - y).ravel() for x, y in zip(model.get_weights(), before, strict=True)]
     return losses, accuracies, np.concatenate(moves)
 
@@ -73,10 +91,10 @@ def two_steps(model, batch):
 def check(task, policy, options):
     stock, fused = make(task, policy, options), tf_fused.fuse(make(task, policy, options))
     batch = batch_for(stock)
-    expected, actual = two_steps(stock, batch), two_steps(fused, batch)
+    expected, actual = outcome(stock, batch, options), outcome(fused, batch, options)
     exact, rounding = expected, [1e-5] * 3
     if policy != "float32":
-        exact = two_steps(make(task, "float32", options.replace("xla", "")), batch)
+        exact = outcome(make(task, "float32", options.replace("xla", "")), batch, options)
         # Rounding may change the prediction of one token, whose weight is at most 2.
         rounding = [2**-8, 2 / batch[2].sum() / exact[1].mean(), 2**-8]
     ours, theirs = (
@@ -85,15 +103,18 @@ def check(task, policy, options):
     )
     print(f"{task} {policy} {options}: errors of loss, accuracy, update {ours}, stock {theirs}")
     specs = keras.tree.map_structure(lambda x: keras.Input(x.shape[1:], dtype=x.dtype), batch)
-    report = tf_fused.fusion_report(fused.train_step, specs)
-    if [x.fused for x in report if x.kind == "cross_entropy"] != [True]:
-        print(report)
-        return False
+    for step in [fused.train_step] + [fused.test_step] * ("test" in options):
+        report = tf_fused.fusion_report(step, specs)
+        if [x.fused for x in report if x.kind == "cross_entropy"] != [True]:
+            print(report)
+            return False
     return all(ours <= 2 * theirs + rounding)
 
 
 if __name__ == "__main__":
     np.set_printoptions(formatter={"float": "{:.0e}".format})
+    cases = ALL_CASES if "--all" in sys.argv else CASES
+    tasks = [x for x in sys.argv[1:] if x != "--all"] or FAMILIES
     with tf_fused.backend("native"):
-        failed = [x for x in CASES if x[0] in (sys.argv[1:] or FAMILIES) and not check(*x)]
+        failed = [x for x in cases if x[0] in tasks and not check(*x)]
     sys.exit(f"failed: {failed}" if failed else 0)

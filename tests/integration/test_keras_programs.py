@@ -86,9 +86,16 @@ def test_keras_hubs_families_are_fused_throughout_and_unchanged(keras_hub):
     assert families.count("generates the same tokens") == 6
 
 
-@pytest.mark.slow
-def test_keras_hubs_language_models_train_alike_with_their_heads_fused(keras_hub):
-    assert checks.output_of("tests/fusion/language_models.py", **keras_hub).count("accuracy") == 10
+@pytest.mark.parametrize(
+    ("flags", "cases"),
+    [
+        pytest.param([], 10, marks=pytest.mark.slow, id="some"),
+        pytest.param(["--all"], 40, marks=pytest.mark.release, id="all"),
+    ],
+)
+def test_keras_hubs_language_models_train_alike_with_their_heads_fused(flags, cases, keras_hub):
+    output = checks.output_of("tests/fusion/language_models.py", *flags, **keras_hub)
+    assert output.count("accuracy") == cases
 
 
 @pytest.mark.parametrize(
