@@ -187,8 +187,9 @@ def test_their_reference_makes_no_tensor_over_twice_its_slots_or_its_kernels(tok
 CROSS_ENTROPY_PEAKS = """
 import sys, tensorflow as tf, tf_fused
 from tf_fused.self_check.memory import _with_resident_megabytes as with_megabytes
-tokens, channels, words = map(int, sys.argv[1:])
-x, kernel, bias = map(tf.random.normal, ([tokens, channels], [channels, words], [words]))
+dtype, (tokens, channels, words) = sys.argv[1], map(int, sys.argv[2:])
+shapes = [tokens, channels], [channels, words], [words]
+x, kernel, bias = (tf.random.normal(shape, dtype=dtype) for shape in shapes)
 def step(x, kernel, options):
     with tf.GradientTape() as tape:
         tape.watch([x, kernel])
@@ -198,7 +199,7 @@ def step(x, kernel, options):
         )
     return tape.gradient(loss, [x, kernel])
 for options in {}, {"reduction": "none", "soft_cap": 5.0, "label_smoothing": 0.1}:
-    specs = [tf.TensorSpec([None, None])] * 2
+    specs = [tf.TensorSpec([None, None], dtype)] * 2
     eager = lambda x, kernel: step(x, kernel, options)
     traced = [tf.function(eager, specs, autograph=False, jit_compile=xla) for xla in (False, True)]
     for call in eager, *traced:
@@ -206,16 +207,24 @@ for options in {}, {"reduction": "none", "soft_cap": 5.0, "label_smoothing": 0.1
 """
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param("float32", marks=pytest.mark.slow),
+        pytest.param("bfloat16", marks=pytest.mark.release),
+    ],
+)
 @pytest.mark.parametrize(("tokens", "channels", "words"), [(1200, 4, 40_000), (450, 512, 20_000)])
 @pytest.mark.parametrize("name", ["native", "reference"])
-def test_so_does_a_process_that_trains_with_it(name, tokens, channels, words):
+def test_so_does_a_process_that_trains_with_it(name, tokens, channels, words, dtype):
     # oneDNN's allocator, and malloc for blocks of up to 32 MB, would keep what has been freed.
     settings = {"TF_ENABLE_ONEDNN_OPTS": "0", "MALLOC_MMAP_THRESHOLD_": str(MB)}
     settings["TF_FUSED_BACKEND"] = name
-    output = checks.output_of("-c", CROSS_ENTROPY_PEAKS, tokens, channels, words, **settings)
-    # Each gradient comes with a copy.
-    bound = 512 + 2 * channels + 2 * tokens * channels / words
+    arguments = dtype, tokens, channels, words
+    output = checks.output_of("-c", CROSS_ENTROPY_PEAKS, *arguments, **settings)
+    # Each gradient comes with a float32 copy. A CPU's stock products widen a half type besides.
+    copies = 2 if dtype == "float32" else 1.5 + 2 * (name == "reference")
+    bound = 512 + copies * (channels + tokens * channels / words)
     # The kernel also packs a chunk of `hidden` twice, and each thread has buffers of its own.
     bound += (8 * 432 * channels + 2 * MB * len(os.sched_getaffinity(0))) / 4 / words
     peaks = list(map(float, output.split()))

@@ -15,9 +15,10 @@ from tf_fused.base._shapes import sizes_of, widened
 from tf_fused.reference._head_formulas import Options
 from tf_fused.reference._products import matmul
 
-# A chunk holds two tensors of its logits' size at a time, and up to five with a soft cap. So it
-# needs less memory than 512 tokens' logits.
+# A chunk holds two tensors of its logits' size at a time, nearly three in a half type, and up to
+# five with a soft cap. So it needs less memory than 512 tokens' logits.
 _CHUNK_TOKENS = 224
+_HALF_CHUNK_TOKENS = 176
 _CAPPED_CHUNK_TOKENS = 96
 # A chunk's share of the kernel's gradient is as large as the kernel. So from this many channels on
 # it is made and added in parts, each with some of the channels. XLA does better without that.
@@ -73,6 +74,11 @@ class Head:
     def _words(self) -> int | tf.Tensor:
         return sizes_of(self.kernel, tf.int32)[0 if self.options.transpose_kernel else 1]
 
+    def _chunk_tokens(self) -> int:
+        if self.options.soft_cap:
+            return _CAPPED_CHUNK_TOKENS
+        return _HALF_CHUNK_TOKENS if self.hidden.dtype.size == 2 else _CHUNK_TOKENS
+
     def _parts(self) -> list[slice]:
         """The channels of each part of the kernel's gradient."""
         channels = sizes_of(self.hidden, tf.int32)[1]
@@ -96,7 +102,7 @@ class Head:
     ) -> Results:
         """Adds the share of the tokens `order[begin:end]` to each of the results."""
         [tokens] = sizes_of(self.labels, tf.int32)
-        limit = _CAPPED_CHUNK_TOKENS if self.options.soft_cap else _CHUNK_TOKENS
+        limit = self._chunk_tokens()
         size = min(tokens, limit) if isinstance(tokens, int) else tf.minimum(tokens, limit)
 
         def add_chunk(start: tf.Tensor, results: Results) -> tuple[tf.Tensor, Results]:
