@@ -45,14 +45,18 @@ def _is_from_keras(method: Any, name: str) -> bool:
 
 
 def may_have_a_site_in_its_loss(model: object) -> bool:
-    """Whether it is compiled with a sparse cross-entropy, or with a loss that is not Keras's."""
-    losses = (x for x in tf.nest.flatten(getattr(model, "loss", None)) if x is not None)
-    for loss in losses:
-        function = getattr(loss, "fn", loss)
-        is_builtin = isinstance(loss, str) or function.__module__.startswith("keras.")
-        if not is_builtin or "sparse" in str(function).lower():
-            return True
-    return False
+    """Whether its loss is a sparse cross-entropy, or is not Keras's."""
+    if not isinstance(model, keras.Model):
+        return False
+    if not _is_from_keras(model.compute_loss, "compute_loss"):
+        return True
+    losses = tf.nest.flatten(model.loss) if model.compiled else []
+    return any(_may_be_sparse(getattr(x, "fn", x)) for x in losses if x is not None)
+
+
+def _may_be_sparse(loss: object) -> bool:
+    is_builtin = isinstance(loss, str) or str(getattr(loss, "__module__", "")).startswith("keras.")
+    return not is_builtin or "sparse" in str(loss).lower()
 
 
 def fused_train_step(
@@ -88,9 +92,8 @@ class _ModelInAStep:
 
     def _compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any, **more: Any) -> Any:
         model, region = self.__model, self.__region
-        earlier_sites = region.count_stock_sites()
         loss = model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, **more)
-        if region.count_stock_sites() > earlier_sites:
+        if region.has_a_stock_site("cross_entropy"):
             with without_tapes():
                 self.__has_updated_metrics = _update_metrics_early(model, y, y_pred, sample_weight)
         # With that done, the step reads no more than the loss, and only for its own tape.
@@ -113,7 +116,7 @@ def _update_metrics_early(model: keras.Model, y: Any, y_pred: Any, sample_weight
     if (metrics := model._compile_metrics) is None:
         return True
     try:
-        is_safe = _keeps_to_itself(metrics, y, y_pred, sample_weight)
+        is_safe = _keep_to_themselves(model, y, y_pred, sample_weight)
     except Exception as error:
         # If the fault is the metric's own, Keras is about to meet it too.
         _LOGGER.debug("fuse could not trace the metrics aside", exc_info=error)
@@ -123,13 +126,16 @@ def _update_metrics_early(model: keras.Model, y: Any, y_pred: Any, sample_weight
     return is_safe
 
 
-def _keeps_to_itself(metrics: keras.Metric, y: Any, y_pred: Any, sample_weight: Any) -> bool:
-    """Whether an update touches no variables but the metrics' own, as a discarded trace shows."""
+def _keep_to_themselves(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> bool:
+    """Whether the metrics touch no variables but their own, as a discarded trace shows."""
+    metrics = model._compile_metrics
     if not metrics.built:
         metrics.build(y, y_pred)
     with tf.__internal__.FuncGraph("metrics").as_default() as aside:
         metrics.update_state(y, y_pred, sample_weight)
-    own = {id(variable.value.handle) for variable in metrics.variables}
+    # A metric lists any variable that it holds, so those that the step changes do not count.
+    changing = {*map(id, model.weights + model.optimizer.variables + model._loss_tracker.variables)}
+    own = {id(x.value.handle) for x in metrics.variables if id(x) not in changing}
     resources = {id(x) for x in aside.external_captures if x.dtype == tf.resource}
     op_types = (x for op in aside.get_operations() for x in (op.type, *called_op_types(op)))
     return resources <= own and not any("PyFunc" in x for x in op_types)

@@ -49,9 +49,9 @@ class Region:
     def __exit__(self, *_: object) -> None:
         self._exits.close()
 
-    def count_stock_sites(self) -> int:
-        """Those that the call has traced so far, and no inner call has fused."""
-        return sum(map(self._trace.rewriter.is_stock_site, self._ops()))
+    def has_a_stock_site(self, kind: str) -> bool:
+        """Whether the call has traced one so far, which no inner call has fused."""
+        return any(self._trace.rewriter.is_stock_site(op, kind) for op in self._ops())
 
     @tf.autograph.experimental.do_not_convert
     def finish(self, result: _Result, *holders: object, only_tapes: bool = False) -> _Result:

@@ -65,8 +65,8 @@ class Rewriter:
                 self._enter(op, op, pattern, _fault(error))
         return found
 
-    def is_stock_site(self, op: tf.Operation) -> bool:
-        return op not in self._settled and bool(self.patterns_at(op))
+    def is_stock_site(self, op: tf.Operation, kind: str) -> bool:
+        return op not in self._settled and any(x.kind == kind for x, _ in self.patterns_at(op))
 
     def report(self, uses: Uses) -> Report:
         """Leaves out the sites of the outermost call whose results nothing uses."""
