@@ -5,6 +5,7 @@ import functools
 import checks
 import keras
 import numpy as np
+import pretend
 import pytest
 import tensorflow as tf
 from fusion_checks import assert_same, live_ops
@@ -133,8 +134,29 @@ def test_the_report_shows_the_head_of_a_step(prepare, step):
     assert [(x.kind, x.fused) for x in report] == [("cross_entropy", True)]
 
 
+@pytest.mark.parametrize("reduction", ["sum", None])
+def test_auto_trains_a_wide_head_on_the_op_if_that_takes_three_products(monkeypatch, reduction):
+    pretend.no_gpu(monkeypatch)
+    layers = [keras.Input((5,)), keras.layers.Embedding(WORDS, 257), keras.layers.Dense(1000)]
+    model = compiled(keras.Sequential(layers), lambda: Loss(reduction=reduction), lambda _: None)
+    data = tuple(map(tf.constant, (X, Y, WEIGHTS)))
+    with tf_fused.backend("auto"):
+        (train,) = tf_fused.fusion_report(model.train_step, data)
+        (test,) = tf_fused.fusion_report(model.test_step, data)
+    assert test.fused and (train.fused if reduction else train.is_for_speed)
+
+
 def reads_the_trained_bias(model):
     return [lambda y, z: argmax_accuracy(y, z) + model.layers[-1].bias[0]]
+
+
+class HoldsTheTrainedBias(keras.metrics.Sum):
+    def __init__(self, model):
+        super().__init__(name="bias")
+        self.bias = model.layers[-1].bias
+
+    def update_state(self, y, z, sample_weight):
+        super().update_state(argmax_accuracy(y, z) + self.bias[0])
 
 
 class ReadsLogitsLate(keras.Model):
@@ -150,6 +172,7 @@ class OwnStep(keras.Model):
 STAYING = {
     "top 5": (keras.Model, lambda _: ["sparse_top_k_categorical_accuracy"]),
     "a metric that must follow the optimizer": (keras.Model, reads_the_trained_bias),
+    "one that holds a weight": (keras.Model, lambda model: [HoldsTheTrainedBias(model)]),
     "own compute_metrics": (ReadsLogitsLate, lambda _: None),
     "own train_step": (OwnStep, lambda _: ["accuracy"]),
 }
@@ -174,8 +197,35 @@ def test_sample_weights_that_are_trained_keep_their_gradient():
     assert_trains_alike(lambda: compiled(language_model(TrainsItsWeights)))
 
 
-def test_that_there_is_nothing_to_fuse_is_said_after_the_loss(caplog):
-    model = compiled(tf_fused.fuse(language_model()), lambda: lambda y, z: z[..., 0], lambda _: [])
+class AddsItsLoss(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.inner = language_model()
+
+    def call(self, tokens):
+        logits = self.inner(tokens)
+        self.add_loss(Loss()(tokens[:, ::-1], logits))
+        return logits
+
+
+def test_a_loss_that_the_model_adds_is_fused_though_it_returns_its_logits():
+    assert_trains_alike(lambda: compiled(AddsItsLoss(), lambda: None))
+
+
+class ComputesItsLoss(keras.Model):
+    def compute_loss(self, x, y, y_pred, sample_weight, training=True):
+        return tf.reduce_sum(y_pred)
+
+
+# Code that is run from a string belongs to no module.
+WITHOUT_A_MODULE = eval("lambda y, z: z[..., 0]", {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"), [(keras.Model, WITHOUT_A_MODULE), (ComputesItsLoss, None)]
+)
+def test_that_there_is_nothing_to_fuse_is_said_after_the_loss(kind, loss, caplog):
+    model = compiled(tf_fused.fuse(language_model(kind)), lambda: loss, lambda _: [])
     model.predict(X, verbose=0)
     assert not caplog.records
     model.train_on_batch(X, Y)

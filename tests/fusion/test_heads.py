@@ -163,8 +163,9 @@ def test_a_label_that_is_no_class_raises_or_gives_nan_where_the_stock_op_does(la
     assert sorted(reductions_in(fused)) == ["none", "sum"]
 
 
-def entry_for(tokens, classes, dtype=tf.float32, function=mean_loss):
-    floats = [tf.TensorSpec(x, dtype) for x in ([*tokens, 8], [8, classes], [classes])]
+def entry_for(tokens, classes, dtype=tf.float32, function=mean_loss, channels=8):
+    shapes = [*tokens, channels], [channels, classes], [classes]
+    floats = [tf.TensorSpec(x, dtype) for x in shapes]
     (entry,) = tf_fused.fusion_report(function, *floats, tf.TensorSpec(tokens, tf.int32), None)
     return entry
 
@@ -176,6 +177,20 @@ def test_auto_leaves_a_head_of_under_1000_classes_stock_without_a_warning(monkey
         for function in (mean_loss, kept_logits, STAYING["not understood"]):
             assert OURS not in fused_like_stock(function)[1]
     assert not caplog.records
+
+
+def test_auto_makes_wide_logits_twice_only_above_256_mb(monkeypatch):
+    pretend.no_gpu(monkeypatch)
+    total, most = tf.Variable(0.0), (256 << 20) // (4096 * 4)
+
+    def evaluates(*inputs):
+        total.assign_add(mean_loss(*inputs))
+
+    with tf_fused.backend("auto"):
+        assert entry_for([None, most], 4096, channels=257).is_for_speed
+        assert entry_for([None, most], 4096, channels=256).fused
+        assert entry_for([None, most + 1], 4096, channels=257).fused
+        assert entry_for([None, most], 4096, function=evaluates, channels=257).fused
 
 
 @pytest.mark.parametrize(("pose", "dtype"), [(pretend.gpu, tf.float32), (pretend.amx, tf.bfloat16)])

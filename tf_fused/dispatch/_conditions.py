@@ -87,6 +87,12 @@ def has_many_tiny_matrices(call: Call) -> bool:
     return are_many and is_tiny and call.device == "CPU" and _private.is_tracing_for_xla()
 
 
+def repeats_a_wide_product(call: Call) -> bool:
+    """With many channels, a head's fourth product costs more than its faster softmax saves."""
+    (hidden,) = call.operands
+    return "recomputation" in call.options and hidden.shape[-1] > 256 and logits_are_small(call)
+
+
 def is_all_products(call: Call) -> bool:
     """The backward kernel makes the logits again. With wide heads, that costs more than it saves.
 

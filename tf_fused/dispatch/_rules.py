@@ -82,6 +82,14 @@ RULES = (
     Rule(
         Kind.SPEED,
         ["linear_cross_entropy"],
+        "with over 256 channels, logits of up to 256 MB are faster kept than made again for a "
+        "gradient",
+        when.repeats_a_wide_product,
+        fuse=STOCK,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["linear_cross_entropy"],
         "on a GPU, and for half types on a processor with AMX, logits of up to 256 MB are made "
         "faster whole than in chunks",
         lambda call: (

@@ -66,6 +66,17 @@ class Uses(Memo):
         """`is_fixed`, or else known to be followed by nothing that will take a gradient."""
         return (self._only_tapes and not private.tape_level([tensor])) or self.is_fixed(tensor)
 
+    def may_be_differentiated(self, tensor: tf.Tensor) -> bool:
+        """Whether the program may ask for the gradient of anything that is computed from it."""
+        if self._only_tapes:
+            return bool(private.tape_level(junctions.results_of(tensor.op)))
+        found, seen = [tensor], set[tf.Operation]()
+        for source in found:
+            for reader in {*source.consumers()} - seen:
+                seen.add(reader)
+                found += [x for x in reader.outputs if x.dtype.is_floating]
+        return any(map(self.is_exposed, found))
+
     def unused_descendants(
         self, tensors: Sequence[tf.Tensor], own: Collection[tf.Operation]
     ) -> list[tf.Tensor]:

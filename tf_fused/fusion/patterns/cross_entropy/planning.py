@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_fused.base._own_gradients import taped
 from tf_fused.dispatch import Caller, choose
 from tf_fused.fusion.analysis.facts import Facts
-from tf_fused.fusion.analysis.operations import FasterInStock, require
+from tf_fused.fusion.analysis.operations import FasterInStock, labels_of, require
 from tf_fused.fusion.analysis.uses import has_stock_gradient
 from tf_fused.fusion.pattern import Plan
 from tf_fused.fusion.patterns.cross_entropy.logits import Logits, read
@@ -32,11 +34,14 @@ def plan_of(
     chain: Sequence[tf.Tensor], core: tf.Operation, reduction: Reduction | None, facts: Facts
 ) -> Plan:
     # First, so that no step of a head that is better left stock is worth a warning.
+    has_early_gradients = reduction and any(taped(chain[-1:]))
+    recomputes = not has_early_gradients and facts.uses.may_be_differentiated(core.outputs[0])
     choice = choose(
         "linear_cross_entropy",
-        [tf.TensorSpec(None, chain[0].dtype)],
+        [tf.TensorSpec([None, _known_channels(chain[0].op)], chain[0].dtype)],
         caller=Caller.FUSE,
         logits=_shape_of_logits(chain),
+        options=["recomputation"] * recomputes,
     )
     if choice.is_stock and choice.is_for_speed:
         raise FasterInStock(choice.reason)
@@ -49,6 +54,15 @@ def plan_of(
     plan = HeadPlan(logits, core, reduction, predictions, choice.is_kernel)
     _require_known_inputs(plan, [*chain, *(x.inputs[0] for x in predictions)], skipped)
     return Plan(skipped, None, plan, [x.outputs[0] for x in predictions])
+
+
+def _known_channels(product: tf.Operation) -> int:
+    """The length of the product's sum, or 0 if that is unknown."""
+    if any(x.shape.rank is None for x in (*product.inputs, *product.outputs)):
+        return 0
+    *terms, result = labels_of(product)
+    labels, sizes = itertools.chain(*terms), itertools.chain(*(x.shape for x in product.inputs))
+    return max((n or 0 for x, n in zip(labels, sizes, strict=True) if x not in result), default=0)
 
 
 def _shape_of_logits(chain: Sequence[tf.Tensor]) -> list[int | None]:
