@@ -84,3 +84,14 @@ def test_an_ops_own_gradient_is_seen_and_can_be_escaped():
         assert "tape_grad_fn" in registered.__code__.co_freevars
 
     function(ONE)
+
+
+def test_the_activations_with_a_gradient_of_their_own_are_known():
+    @tf.function(autograph=False)
+    def function(x):
+        for activation in (tf.nn.silu, tf.tanh):
+            op = activation(x).op
+            assert private.activation_of(op) is activation and op.inputs[1] is x
+        assert private.activation_of(tf.grad_pass_through(tf.nn.silu)(x).op) is None
+
+    function(tf.cast(ONE, tf.float64))

@@ -50,6 +50,7 @@ class Call:
       stock_types: The types of the caller's own products, if they may differ from the operands'.
       open_inputs: A switched layer's inputs that have a size which is unknown while tracing.
       have_given_shapes: Says whether all sizes of such inputs come from the shapes of arguments.
+      copies_kernels: Whether the experts' kernels must be copied into an order that the op reads.
     """
 
     op: str
@@ -61,6 +62,7 @@ class Call:
     stock_types: Collection[tf.DType] = ()
     open_inputs: Sequence[tf.Tensor] = ()
     have_given_shapes: Callable[[Sequence[tf.Tensor]], bool] = lambda _: False
+    copies_kernels: bool = False
     backend: str = dataclasses.field(default_factory=_backend.current_name, init=False)
 
     @functools.cached_property

@@ -61,6 +61,26 @@ def experts_fill_tiles(call: Call) -> bool:
     return _products.fills_tiles(index.shape[:-1], kernels.shape[1:2], kernels.shape[2:])
 
 
+def uses_most_experts(call: Call) -> bool:
+    _, kernels, index = call.operands
+    return 2 * index.shape[-1] > kernels.shape[0]
+
+
+def skips_little(call: Call) -> bool:
+    """Sorting a slot and finding its rows takes about as long as a thousand multiply-adds."""
+    _, kernels, index = call.operands
+    slots, each = index.shape[-1], kernels.shape[1:].num_elements()
+    return each is not None and (kernels.shape[0] - slots) * each < 1024 * slots
+
+
+def copy_outweighs_tokens(call: Call) -> bool:
+    """The skipped results must pay for the copy and its gradient, in time and in memory."""
+    if not call.copies_kernels:
+        return False
+    _, kernels, index = call.operands
+    return (index.shape[:-1].num_elements() or 0) < 4 * max(128, *kernels.shape[1:])
+
+
 def size_may_be_only_bounded(call: Call) -> bool:
     """Under XLA an unknown size may be only bounded, which only the CPU's kernels take."""
     if not (inputs := list(call.open_inputs)):

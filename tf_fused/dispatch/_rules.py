@@ -180,6 +180,29 @@ RULES = (
     Rule(
         Kind.SPEED,
         ["expert_matmul"],
+        "a mixture in which a token uses over half of the experts has little to skip",
+        when.uses_most_experts,
+        fuse=STOCK,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["expert_matmul"],
+        "experts so small that under 1024 multiply-adds are skipped for each chosen one are faster "
+        "all at once",
+        when.skips_little,
+        fuse=STOCK,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["expert_matmul"],
+        "kernels whose experts are not the first axis must be copied, which pays only for a known "
+        "number of tokens, at least 512 and four times a kernel's longer side",
+        when.copy_outweighs_tokens,
+        fuse=STOCK,
+    ),
+    Rule(
+        Kind.SPEED,
+        ["expert_matmul"],
         "on a GPU, a token that may use over an eighth of the experts is left to the tensor cores",
         lambda call: call.device == "GPU" and when.uses_many_experts(call),
         op=REFERENCE,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,13 +42,19 @@ class Pattern:
     skipped_tensors: str
     # The type of our op, which is reported wherever the program already runs it.
     fused_op: str
-    # The types of op that end a site, and one type that every site holds.
+    # The types of op that end a site.
     anchors: Sequence[str]
-    core: str
-    # For an anchor, the site's op of type `core`, or None. It runs on each new anchor, so is cheap.
+    # A type of op that every site holds, or several of which it holds one.
+    core: str | Sequence[str]
+    # For an anchor, the op that names its site, or None. It runs on each new anchor, so is cheap.
     find: Callable[[tf.Operation], tf.Operation | None]
     # Reads the site that ends in an anchor. It changes nothing.
     match: Callable[[tf.Operation, Facts], Plan | Refusal]
     # Builds a plan's details, with a seed if the plan has noise. It decides nothing. Any
     # by-products follow the anchor's result in a list.
     emit: Callable[[Any, tf.Tensor | None], tf.Tensor | list[tf.Tensor]]
+
+    @functools.cached_property
+    def markers(self) -> frozenset[str]:
+        """A function without any of these types of op has nothing to fuse or to report."""
+        return frozenset(tf.nest.flatten([self.core, self.fused_op]))

@@ -86,7 +86,7 @@ class Rewriter:
             if op in self._settled:
                 continue
             sites = self.patterns_at(op)
-            called = [x for x in self._patterns if {x.core, x.fused_op} & called_op_types(op)]
+            called = [x for x in self._patterns if x.markers & called_op_types(op)]
             if not (sites or called):
                 self._settled.add(op)
                 for pattern in (x for x in self._patterns if x.fused_op == op.type):
@@ -152,7 +152,7 @@ class Rewriter:
 
     def _rewrite_bodies(self, op: tf.Operation, patterns: Sequence[Pattern], outer: Call) -> bool:
         self._settled.add(op)
-        markers = {op_type for x in patterns for op_type in (x.core, x.fused_op)}
+        markers = {op_type for x in patterns for op_type in x.markers}
         may_be_recomputed = (
             outer.may_be_recomputed
             or is_recomputing()

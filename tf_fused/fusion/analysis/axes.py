@@ -136,12 +136,13 @@ class Atoms:
         With `trained`, it stops at a tensor that a gradient must pass through.
         """
         while not trained or self._can_bypass(view.tensor):
-            if not (earlier := self._step_back(view, repeats)):
+            if not (earlier := self.step_back(view, repeats)):
                 break
             view = earlier
         return view
 
-    def _step_back(self, view: View, repeats: bool) -> View | None:
+    def step_back(self, view: View, repeats: bool = True) -> View | None:
+        """One step of `source`, whatever the gradient. None if the op is no such step."""
         op = view.tensor.op
         if not op.inputs or op.inputs[0].shape.rank is None:
             return None

@@ -18,6 +18,23 @@ REARRANGEMENTS = (
     *("BroadcastTo", "ExpandDims", "Reshape", "Slice", "Squeeze", "StridedSlice", "Tile"),
     "Transpose",
 )
+# Each element of their result comes from the same element of their one input.
+UNARY = (
+    *("Abs", "Atan", "Cast", "Ceil", "Cos", "Elu", "Erf", "Erfc", "Exp", "Expm1", "Floor"),
+    *("LeakyRelu", "Log", "Log1p", "LogicalNot", "Neg", "OnesLike", "Reciprocal", "Relu", "Relu6"),
+    *("Round", "Rsqrt", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Square"),
+    *("StopGradient", "Tanh", "ZerosLike"),
+)
+COMPARISONS = ("Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual")
+# The same for several inputs, which broadcast.
+BROADCASTING = (
+    *ADDITIONS,
+    *COMPARISONS,
+    *("BitwiseAnd", "DivNoNan", "LogicalAnd", "LogicalOr", "Maximum", "Minimum", "Mul", "Pow"),
+    *("RealDiv", "SelectV2", "SquaredDifference", "Sub"),
+)
+# They write into a copy of their first input.
+SCATTERS_INTO = ("TensorScatterAdd", "TensorScatterUpdate")
 # These read only the shape of their input.
 SHAPE_READERS = ("Shape", "Size", "Rank", "OnesLike", "ZerosLike")
 

@@ -13,8 +13,11 @@ from tf_fused.fusion.analysis.constants import MOST_ENTRIES, Constants
 from tf_fused.fusion.analysis.memo import Memo, remembered
 from tf_fused.fusion.analysis.moves import source_axes
 from tf_fused.fusion.analysis.operations import (
+    BROADCASTING,
     COPIES,
     PRODUCTS,
+    SCATTERS_INTO,
+    UNARY,
     Unfusable,
     labels_of,
     rank_of,
@@ -23,21 +26,16 @@ from tf_fused.fusion.analysis.operations import (
 )
 from tf_fused.fusion.analysis.size import ONE, Size, product
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_LIKE_FIRST_INPUT = _names(
-    "Abs BiasAdd Cast Cos Cumsum Elu Erf Erfc Exp FusedBatchNormV3 Log LogicalNot MatrixBandPart "
-    "Neg OnesLike Reciprocal Relu Rsqrt Sigmoid Sin Softmax Softplus Sqrt Square StopGradient Tanh "
-    "ZerosLike"
+_LIKE_FIRST_INPUT = (
+    *UNARY,
+    *SCATTERS_INTO,
+    *("BiasAdd", "Cumsum", "FusedBatchNormV3", "MatrixBandPart", "Softmax"),
 )
-_BROADCASTING = _names(
-    "Add AddV2 BitwiseAnd Equal Greater GreaterEqual Less LessEqual LogicalAnd LogicalOr Maximum "
-    "Minimum Mul NotEqual Pow RealDiv SelectV2 SquaredDifference Sub"
-)
-_SHAPED_BY_INPUT = {"BroadcastTo": 1, "Fill": 0, "RandomUniform": 0, "StatelessRandomUniformV2": 0}
+_SHAPED_BY_INPUT = {
+    **dict.fromkeys(("Fill", "RandomUniform", "StatelessRandomUniformV2"), 0),
+    "BroadcastTo": 1,
+    "ScatterNd": 2,
+}
 # A size that is read from more places gets a symbol of its own, so that none grows with the graph.
 _MOST_SOURCES = 16
 
@@ -78,7 +76,7 @@ class Sizes(Memo):
             return self.of(op.inputs[0])[:rank]
         if op.type == "Bitcast" and op.inputs[0].dtype.size == tensor.dtype.size:
             return self.of(op.inputs[0])
-        if op.type in _BROADCASTING:
+        if op.type in BROADCASTING:
             padded = [([ONE] * rank + self.of(x))[-rank:] for x in op.inputs]
             return [functools.reduce(Size.broadcast, axis) for axis in zip(*padded, strict=True)]
         if op.type in _SHAPED_BY_INPUT:
@@ -105,8 +103,16 @@ class Sizes(Memo):
         if op.type == "Range" and [self.constants.number(x) for x in op.inputs[::2]] == [0, 1]:
             return self.entries(op.inputs[1])
         if op.type == "Slice" and (wanted := self.entries(op.inputs[2])):
+            starts = self.constants.entries(op.inputs[1]) or [None] * rank
+            cuts = zip(wanted, starts, self.of(op.inputs[0]), strict=True)
+            wanted = [whole if (x, start) == (Size(-1), 0) else x for x, start, whole in cuts]
             # -1 asks for the rest, and an entry that is unknown may be that.
             return [x if x.factor >= 0 and x.is_from_shapes() else None for x in wanted]
+        if op.type == "TopKV2":
+            return [*self.of(op.inputs[0])[:-1], None]
+        if op.type == "OneHot":
+            given, axis = self.of(op.inputs[0]), op.get_attr("axis") % rank
+            return [*given[:axis], None, *given[axis:]]
         if op.type in ("Mean", "Sum", "Max", "All", "Any") and (
             axes := self.constants.integers(op.inputs[1])
         ):

@@ -104,7 +104,8 @@ class Uses(Memo):
             contextvars.copy_context(),
             *getattr(graph, "internal_captures", ()),
             *map(graph.get_collection, graph.get_all_collection_keys()),
-            *private.custom_gradients_of(self.ops),
+            # An activation's gradient holds only its op's inputs, and shows them to no one.
+            *private.custom_gradients_of(x for x in self.ops if not private.activation_of(x)),
         ]
         tensors = filter(tf.is_symbolic_tensor, reachable_tensors(roots))
         held = [tensor for tensor in tensors if tensor.graph is graph]
@@ -128,5 +129,10 @@ def has_stock_gradient(op: tf.Operation) -> bool:
     """Whether its gradient is the registered one, and each open tape follows it."""
     if private.has_own_gradient(op) or junctions.is_junction(op):
         return False
+    return is_followed_by_tapes(op)
+
+
+def is_followed_by_tapes(op: tf.Operation) -> bool:
+    """Whether each open tape that follows one of its inputs follows its results."""
     floats = [x for x in op.inputs if x.dtype.is_floating]
     return private.tape_level(junctions.results_of(op)) >= private.tape_level(floats)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,12 @@ import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.framework import op_callbacks, ops
 from tensorflow.python.ops import gradients_util
+
+# By the names of their gradients. That of tanh is for float64 alone.
+_ACTIVATIONS = {
+    "tensorflow.python.ops.nn_impl.swish.<locals>.swish_impl.<locals>.grad": tf.nn.silu,
+    "tensorflow.python.ops.math_ops.tanh.<locals>._tanh_float64.<locals>.grad": tf.tanh,
+}
 
 
 def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
@@ -96,6 +103,22 @@ def custom_gradients_of(candidates: Iterable[tf.Operation]) -> list[Callable[...
     """The Python functions of the `tf.custom_gradient`s among these ops."""
     names = (gradient_override_of(op) for op in candidates if op.type == "IdentityN")
     return [ops.gradient_registry.lookup(name) for name in names if is_registered(name)]
+
+
+def activation_of(op: tf.Operation) -> Callable[..., tf.Tensor] | None:
+    """The activation of TensorFlow's whose `tf.custom_gradient` ends in this op, if there is one.
+
+    The op's inputs are the activation's result, and then its arguments.
+    """
+    function: Any = next(iter(custom_gradients_of([op])), None)
+    for name in ("tape_grad_fn", "grad_fn"):
+        if not inspect.isfunction(function) or name not in function.__code__.co_freevars:
+            return None
+        cells: Any = function.__closure__
+        function = cells[function.__code__.co_freevars.index(name)].cell_contents
+    if not inspect.isfunction(function):
+        return None
+    return _ACTIVATIONS.get(f"{function.__module__}.{function.__qualname__}")
 
 
 def is_registered(gradient: str | None) -> bool:

@@ -1,0 +1,144 @@
+"""Turns a sum over experts into calls of the op, or says why the op cannot serve."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fused.dispatch import Caller, choose
+from tf_fused.fusion.analysis.axes import Atoms, Axis, View
+from tf_fused.fusion.analysis.facts import Facts
+from tf_fused.fusion.analysis.operations import FasterInStock, Unfusable, require
+from tf_fused.fusion.analysis.size import Size
+from tf_fused.fusion.pattern import Plan
+from tf_fused.fusion.patterns.experts.indices import names_each_once
+from tf_fused.fusion.patterns.experts.routing import Choice, Prover
+from tf_fused.fusion.patterns.experts.steps import Reader, has_plain_gradient
+from tf_fused.fusion.patterns.experts.values import Product, Value
+from tf_fused.fusion.patterns.experts.views import fresh_view, summed_inputs, without
+
+
+@dataclasses.dataclass(frozen=True)
+class MixturePlan:
+    """`result` is the sum of `terms` over each token's slots."""
+
+    atoms: Atoms
+    result: View
+    tokens: Axis
+    experts: Axis
+    channels: Axis
+    terms: Value
+    # Each index, with the atoms that are its slots.
+    indices: Sequence[tuple[View, Axis]]
+    # How many experts there are, and how many slots a token has in all.
+    count: int
+    slots: int
+    # If not, a slot may repeat an expert, or name none.
+    names_each_once: bool
+
+
+def plan_of(anchor: tf.Operation, facts: Facts) -> Plan | None:
+    """None for a look-alike."""
+    atoms = Atoms(facts.sizes, facts.uses.can_bypass)
+    result = fresh_view(atoms, anchor.outputs[0])
+    operands, summed = summed_inputs(atoms, result)
+    prover = Prover(facts, atoms, summed)
+    if not (choice := prover.zero_among(operands)):
+        require(not prover.doubt, prover.doubt)
+        return None
+    # Tokens that share a choice, as those of one sequence may, come before the channels.
+    channels = without(atoms, result.axes, *(atoms.of(x) for x in choice.indices))
+    channels = next((y for x in result.axes[::-1] if (y := _within(atoms, x, channels))), ())
+    tokens = without(atoms, result.axes, channels)
+    indices = [(x, without(atoms, x.axes, tokens)) for x in choice.indices]
+    sizes = [atoms.size(slots) for _, slots in indices]
+    require(not any(x.powers for x in sizes), "the number of chosen experts is unknown")
+    count, slots = atoms.size(choice.experts).factor, sum(x.factor for x in sizes)
+    index = tf.TensorSpec([_static(atoms.size(tokens)), slots], tf.int64)
+
+    reader = Reader(atoms, tokens, choice.experts)
+    try:
+        terms = reader.terms_of(result, operands, summed)
+    except Unfusable:
+        # No step of a site that is better left stock is worth a warning.
+        _require_kernel(tf.TensorSpec([count, None, None], result.tensor.dtype), index)
+        raise
+    if not terms:
+        return None
+    _require_kernels(atoms, reader.products, count, index)
+    _require_unseen(choice, reader.dense, facts)
+    _require_known_inputs(atoms, [*choice.indices, *reader.inputs], result, reader.dense, facts)
+    once = len(indices) == 1 and names_each_once(atoms, *indices[0], count)
+    plan = MixturePlan(
+        atoms, result, tokens, choice.experts, channels, terms, indices, count, slots, once
+    )
+    return Plan(reader.dense, None, plan)
+
+
+def _within(atoms: Atoms, axis: Axis, others: Axis) -> Axis:
+    return tuple(x for x in atoms.leaves(axis) if x in others)
+
+
+def _static(size: Size) -> int | None:
+    return None if size.powers else size.factor
+
+
+def _require_kernels(
+    atoms: Atoms, products: Sequence[Product], count: int, index: tf.TensorSpec
+) -> None:
+    """The largest product of each type speaks for the others, unless their kernels are copied."""
+    shapes = {
+        x: [count, *(atoms.size(y).factor for y in (x.channels, x.outputs))] for x in products
+    }
+    ascending = sorted(products, key=lambda x: math.prod(shapes[x]))
+    largest = {x.kernels.tensor.dtype: x for x in ascending}
+    for product in (x for x in products if x.is_copied or x in largest.values()):
+        kernels = tf.TensorSpec(shapes[product], product.kernels.tensor.dtype)
+        _require_kernel(kernels, index, product.is_copied)
+
+
+def _require_kernel(kernels: tf.TensorSpec, index: tf.TensorSpec, is_copied: bool = False) -> None:
+    x = tf.TensorSpec([*index.shape, kernels.shape[1]], kernels.dtype)
+    choice = choose(
+        "expert_matmul", [x, kernels, index], caller=Caller.FUSE, copies_kernels=is_copied
+    )
+    if not choice.is_kernel and choice.is_for_speed:
+        raise FasterInStock(choice.reason)
+    require(choice.is_kernel, choice.reason)
+
+
+def _require_unseen(choice: Choice, dense: Sequence[tf.Tensor], facts: Facts) -> None:
+    """The routing weights' gradient is not 0 for the experts that were not chosen.
+
+    The fused program does not compute it there, so it must reach nothing but the zeros.
+    """
+    skipped = set(map(id, dense))
+    for tensor in (x for x in choice.path[::-1] if id(x) not in skipped):
+        weights = f"the dense routing weights ({tensor.op.name})"
+        require(
+            not facts.uses.is_exposed(tensor),
+            f"{weights} are given, returned or kept, and their gradient needs every expert",
+        )
+        require(has_plain_gradient(tensor), f"{weights} have a gradient of their own")
+
+
+def _require_known_inputs(
+    atoms: Atoms, inputs: Sequence[View], result: View, dense: Sequence[tf.Tensor], facts: Facts
+) -> None:
+    lost = {id(result.tensor), *map(id, dense)}
+    require(
+        not any(id(x.tensor) in lost for x in inputs), "one expert reads the results of another"
+    )
+    sizes = [size for x in inputs for size in facts.sizes.of(x.tensor)]
+    sizes += [atoms.size([atom]) for x in (result, *inputs) for atom in atoms.of(x)]
+    require(
+        not any(id(tensor) in lost for size in sizes for _, tensor in size.sources()),
+        "one of its sizes is known only from the stock ops",
+    )
+    require(
+        facts.origins.are_from_shapes(sizes),
+        "one of its sizes depends on values, for which XLA knows only a bound",
+    )
