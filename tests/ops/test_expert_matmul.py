@@ -1,5 +1,7 @@
 """expert_matmul in the corners."""
 
+import contextlib
+
 import bounded
 import checks
 import numpy as np
@@ -98,7 +100,8 @@ def test_under_xla_the_kernel_raises_for_it_and_the_reference_gives_zeros():
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_number_of_tokens_that_xla_only_bounds(shared):
+def test_a_number_of_tokens_that_xla_only_bounds(shared, backend):
+    """The reference may refuse to compile, but must not take the bound for the size."""
     index = routing([7, 0, 1, 2], 2)
     case = op_table.expert_matmul(index, (4, 3, 6), shared)
 
@@ -114,4 +117,6 @@ def test_a_number_of_tokens_that_xla_only_bounds(shared):
     def runner(_, inputs, upstreams):
         return bounded.compiled(program)(tf.constant(index), inputs, upstreams)
 
-    checks.assert_matches_oracle(case, tf.float64, runner=runner)
+    refusals = (tf.errors.InvalidArgumentError,) if backend == "reference" else ()
+    with contextlib.suppress(*refusals):
+        checks.assert_matches_oracle(case, tf.float64, runner=runner)

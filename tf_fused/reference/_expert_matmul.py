@@ -53,14 +53,15 @@ def in_blocks(arguments: Arguments, name: str | None) -> tf.Tensor:
         # Only an expert that has a slot is padded, and by less than a block.
         blocks = (slots + experts * (height - 1)) // height
         places = _places(index, experts, height)
-        owners = tf.maximum(tf.math.unsorted_segment_max(index, places // height, blocks), zero)
+        owners = _scatter(index, places, blocks * height)
+        # A block that has any slot has one in its first row.
+        owners = tf.reshape(owners, as_shape([blocks, height]))[:, 0]
 
         # Row 0 is for the padding. It holds zeros, and its gradient is dropped, NaN or not.
         rows = tf.reshape(x, as_shape([math.prod(tokens) * own_rows, channels]))
         rows = tf.pad(rows, [[1, 0], [0, 0]])
         sources = 1 + tf.range(slots, dtype=tf.int64) // (choices - own_rows + 1)
-        sources = tf.where(is_valid, sources, zero)
-        sources = tf.math.unsorted_segment_sum(sources, places, blocks * height)
+        sources = _scatter(tf.where(is_valid, sources, zero), places, blocks * height)
 
         rows = tf.reshape(_gather(rows, sources), as_shape([blocks, height, channels]))
         y = tf.matmul(rows, _gather(kernels, owners), transpose_b=arguments["transpose_kernels"])
@@ -85,10 +86,16 @@ def _with_agreeing_sizes(arguments: Arguments) -> tuple[tf.Tensor, tf.Tensor, li
 def _places(index: tf.Tensor, experts: Size, height: Size) -> tf.Tensor:
     """Each slot's row, when they are sorted by expert and each expert starts a new block."""
     (slots,) = sizes_of(index)
-    counts = tf.math.unsorted_segment_sum(tf.ones([slots], tf.int64), index, experts)
+    counts = _scatter(tf.ones([slots], tf.int64), index, experts)
     padding_before = tf.cumsum(-counts % height, exclusive=True)
-    ranks = tf.math.unsorted_segment_sum(tf.range(slots, dtype=tf.int64), tf.argsort(index), slots)
+    order = tf.math.top_k(-index, tf.cast(slots, tf.int32)).indices
+    ranks = _scatter(tf.range(slots, dtype=tf.int64), tf.cast(order, tf.int64), slots)
     return ranks + tf.gather(padding_before, index)
+
+
+def _scatter(values: tf.Tensor, positions: tf.Tensor, size: Size) -> tf.Tensor:
+    """Adds the values to zeros. A segment sum of int64 would leave a GPU for the host."""
+    return tf.scatter_nd(positions[:, None], values, as_shape([size]))
 
 
 def _ceil_div(a: Size, b: Size) -> Size:
