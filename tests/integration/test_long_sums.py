@@ -105,6 +105,7 @@ CASES = {
     ),
     "triangle": layer(layers.TriangleMultiplication, (2, 2, 4)),
     "outer_product": layer(lambda: layers.OuterProductMean(2, 4), (2, 2, 4)),
+    "experts": layer(lambda: layers.MixtureOfExperts(4, 4), (8,)),
     "self_attention": layer(multi_head(), (2, 8), lambda f, x: f(x, x), own_weights=6),
     "shared_query": layer(
         multi_head(use_gate=True), (2, 8), lambda f, x, q: f(q, x), (1, 2, 8), own_weights=0

@@ -21,6 +21,11 @@ def protein_step():
         y = triangle(outer(msa, mask=tf.ones([3, 5])), mask=tf.ones([5, 5]))
     return [y, tape.gradient(y, msa)]
 
+def experts_step():
+    with tf.GradientTape() as tape:
+        results = [experts(msa, mask=msa[..., 0] > 0, training=True), *experts.losses]
+    return results + tape.gradient(results, experts.trainable_variables)
+
 def attend(x):
     return tf.nn.softmax(tf.matmul(x, x, transpose_b=True) / 2) @ x
 
@@ -33,6 +38,7 @@ def results():
                     yield checks.run(case.fused, inputs, upstreams)
             yield step(model)
             yield protein_step()
+            yield experts_step()
     yield tf.function(step, autograph=False)(model)
     yield [tf_fused.fuse(attend)(msa)]
     yield [tf_fused.t5_relative_bias(msa[0, :4], 8), tf_fused.alibi_relative_bias(3, 4)]
@@ -43,6 +49,7 @@ outer, triangle = tf_fused.layers.OuterProductMean(2, 4), tf_fused.layers.Triang
 protein_step()
 for layer in (outer, triangle):
     every_layer.layer_checks.randomize(layer)
+experts = tf_fused.layers.MixtureOfExperts(3, 4, balance_loss=0.5)
 model = every_layer.make()
 before = list(results())
 tf.experimental.numpy.experimental_enable_numpy_behavior()
@@ -67,4 +74,4 @@ print(len(before), "results are the same")
 
 @pytest.mark.slow
 def test_it_changes_no_result_of_an_op_or_a_layer():
-    assert checks.output_of("-c", PROGRAM) == "72 results are the same\n"
+    assert checks.output_of("-c", PROGRAM) == "74 results are the same\n"

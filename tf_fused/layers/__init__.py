@@ -13,6 +13,7 @@ from tf_fused.layers.bahdanau_attention import BahdanauAttention
 from tf_fused.layers.block_sparse_dense import BlockSparseDense
 from tf_fused.layers.evoformer_attention import EvoformerAttention
 from tf_fused.layers.grouped_query_attention import GroupedQueryAttention
+from tf_fused.layers.mixture_of_experts import MixtureOfExperts
 from tf_fused.layers.multi_head_attention import MultiHeadAttention
 from tf_fused.layers.outer_product_mean import OuterProductMean
 from tf_fused.layers.stochastic_depth import StochasticDepth
@@ -28,6 +29,7 @@ __all__ = [
     "EvoformerAttention",
     "GroupQueryAttention",
     "GroupedQueryAttention",
+    "MixtureOfExperts",
     "MultiHeadAttention",
     "OuterProductMean",
     "StochasticDepth",
