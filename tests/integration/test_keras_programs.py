@@ -74,6 +74,16 @@ def test_the_gnmt_model_learns_to_rewrite_dates(tmp_path):
     assert (tmp_path / "alignment.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
+def test_the_mixture_of_experts_learns_a_text(tmp_path):
+    program = checks.ROOT / "examples/mixture_of_experts.py"
+    output = checks.output_of(program, "--steps=60", "--heads=2", "--length=32", cwd=tmp_path)
+    losses = list(map(float, re.findall(r"held out ([\d.]+)", output)))
+    # The letters' frequencies alone would give 3.2.
+    assert losses[0] > 4 and losses[-1] < 2.9
+    assert (tmp_path / "experts.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.fixture(scope="module")
 def keras_hub(tmp_path_factory):
     return with_packages(tmp_path_factory.mktemp("packages"), *KERAS_HUB)
