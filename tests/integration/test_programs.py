@@ -68,6 +68,16 @@ def test_the_cross_entropy_is_timed_beside_its_products():
     assert re.findall(r"\| `(\w+)` \| \d+ \|", output) == ["fused", "products", "stock", "xla"]
 
 
+@pytest.mark.release
+def test_the_experts_are_timed_beside_a_dense_product_and_the_memory():
+    flags = ["--tokens=50", "--kernel=24,40", "--decoding_kernel=32,64", "--rounds=1"]
+    has_torch = bool(importlib.util.find_spec("torch"))
+    output = checks.output_of("benchmarks/expert_matmul.py", *flags, f"--torch={has_torch}")
+    ratio = r" [\d./ ]+ \|" * has_torch
+    assert len(re.findall(rf"^\| \d of \d+ \|.* \d+% / \d+% \|{ratio}$", output, re.M)) == 4
+    assert re.findall(rf"^\| (\d) \|.* \d+% \|{ratio}$", output, re.M) == list("1234")
+
+
 def test_the_list_of_workloads_needs_no_framework():
     program = """
 import sys, workload_list
