@@ -12,11 +12,9 @@ from tf_fused.dispatch import Caller, choose
 KERNEL, LEFT = ["kernel", "kernel"], ["reference", "stock"]
 
 
-def answers(choices, experts, tokens=4096, dtype=tf.bfloat16):
-    """For a call of the op, and for a site."""
+def answers(choices, experts, tokens=4096, dtype=tf.bfloat16, callers=(Caller.OP, Caller.FUSE)):
     x, kernels = tf.TensorSpec([tokens, 1, 64], dtype), tf.TensorSpec([experts, 64, 64], dtype)
     operands = [x, kernels, tf.TensorSpec([tokens, choices], tf.int32)]
-    callers = Caller.OP, Caller.FUSE
     return [choose("expert_matmul", operands, caller=x).implementation.value for x in callers]
 
 
@@ -25,7 +23,10 @@ def test_the_kernel_needs_a_share_that_is_known_to_be_at_most_an_eighth(hardware
     assert answers(2, 8) == KERNEL
     request.getfixturevalue(hardware)
     assert answers(2, 16) == answers(2, 16, tokens=None) == KERNEL
-    assert answers(2, 15) == answers(None, 64) == answers(1, None) == LEFT
+    assert answers(2, 15) == LEFT
+    # A site always knows these two sizes.
+    for choices, experts in (None, 64), (1, None):
+        assert answers(choices, experts, callers=[Caller.OP]) == ["reference"]
     with tf_fused.backend("native"):
         assert answers(2, 8) == KERNEL
 

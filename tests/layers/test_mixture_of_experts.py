@@ -194,7 +194,8 @@ def test_a_model_saves_and_exports(tmp_path, backend):
         assert_close(copy(TOKENS), model(TOKENS))
 
 
-def test_its_three_products_run_on_the_op_and_fuse_leaves_them():
-    model = tf_fused.fuse(keras.Sequential([built()]))
-    assert layer_checks.fused_ops(model, random(3, 6)).count("ExpertMatmul") == 3
-    assert not tf_fused.fusion_report(model, random(3, 6))
+def test_its_three_products_run_on_the_op_and_leave_fuse_nothing_to_rewrite():
+    layer, x = built(), random(3, 6)
+    assert layer_checks.fused_ops(layer, x).count("ExpertMatmul") == 3
+    sites = tf_fused.fusion_report(layer, x)
+    assert [(site.kind, site.fused) for site in sites] == [("experts", True)] * 3
