@@ -85,6 +85,14 @@ def _fine_tuning_agrees(stock: keras.Model, fused: keras.Model) -> bool:
     return step_comparison.print_match("losses", expected, actual)
 
 
+def _has_a_fused_head(model: keras.Model) -> bool:
+    batch = model.preprocessor(_TEXTS[:1], sequence_length=_LENGTH.value)
+    report = tf_fused.fusion_report(model.train_step, batch)
+    is_fused = any(site.fused for site in report if site.kind == "cross_entropy")
+    print(f"the head trains {'without its logits' if is_fused else 'in STOCK ops'}", flush=True)
+    return is_fused
+
+
 def _gpt2() -> bool:
     stock, fused = (keras_hub.models.GPT2CausalLM.from_preset(_GPT2.value) for _ in range(2))
     tf_fused.fuse(fused)
@@ -103,7 +111,7 @@ def _gpt2() -> bool:
     print(f"greedy generations: {'match' if verdicts[-1] else 'MISMATCH'}")
     print(*(f"  {text!r}" for text in generations[1]), sep="\n", flush=True)
     if _FINE_TUNE.value:
-        verdicts.append(_fine_tuning_agrees(stock, fused))
+        verdicts += [_fine_tuning_agrees(stock, fused), _has_a_fused_head(fused)]
     loss = functools.partial(keras.losses.sparse_categorical_crossentropy, from_logits=True)
     step_comparison.Problem(stock, fused, inputs, next_tokens, loss).print_times_and_memory()
     return all(verdicts)
