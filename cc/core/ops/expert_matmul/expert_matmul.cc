@@ -58,6 +58,8 @@ Problem::Problem(const Call& call) : transposed(call.attributes[kTransposeKernel
   channels = kernels[transposed ? 2 : 1];
   outputs = kernels[transposed ? 1 : 2];
   slots_per_row = slots > 0 && call.input(kX).shape.dim(-2) == 1 ? index.dim(-1) : 1;
+  has_nothing_to_sum = slots == 0 || experts == 0 || outputs == 0 ||
+                       (channels == 0 && !call.optional_input(kBiases));
 }
 
 }  // namespace expert_matmul

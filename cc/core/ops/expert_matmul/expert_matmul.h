@@ -22,6 +22,8 @@ struct Problem {
   int64_t slots_per_row;
   // Whether the kernels are [E, M, C], and not [E, C, M].
   bool transposed;
+  // Then every result is empty or zero.
+  bool has_nothing_to_sum;
 };
 
 }  // namespace tf_fused::expert_matmul

@@ -183,16 +183,11 @@ void SumOuterProducts(const Groups& groups, SlotRows a, SlotRows b, const Tensor
   AddLongPieces(plan, sums, AnyArray::Of(&result), context);
 }
 
-bool HasNothingToSum(const Call& call, const Problem& problem) {
-  return problem.slots == 0 || problem.experts == 0 || problem.outputs == 0 ||
-         (problem.channels == 0 && !call.optional_input(kBiases));
-}
-
 }  // namespace
 
 Status RunExpertMatmul(const Call& call, Context& context) {
   const Problem problem(call);
-  if (HasNothingToSum(call, problem)) return ZeroOutputs(call, context);
+  if (problem.has_nothing_to_sum) return ZeroOutputs(call, context);
   const Experts experts(call, problem, context);
   MultiplyRows(experts,
                {AnyArray::Of(&call.input(kX)), experts.channels, experts.outputs,
@@ -203,7 +198,7 @@ Status RunExpertMatmul(const Call& call, Context& context) {
 
 Status RunExpertMatmulGrad(const Call& call, Context& context) {
   const Problem problem(call);
-  if (HasNothingToSum(call, problem)) return ZeroOutputs(call, context);
+  if (problem.has_nothing_to_sum) return ZeroOutputs(call, context);
   const Experts experts(call, problem, context);
   const AnyArray upstream = AnyArray::Of(&call.input(kUpstream));
   const SlotRows dy = {upstream.data, problem.outputs, problem.outputs, 1};
