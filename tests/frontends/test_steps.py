@@ -134,6 +134,15 @@ def test_the_report_shows_the_head_of_a_step(prepare, step):
     assert [(x.kind, x.fused) for x in report] == [("cross_entropy", True)]
 
 
+def test_a_train_step_that_is_fused_by_itself_runs_what_its_report_shows():
+    model, stock = compiled(language_model()), compiled(language_model())
+    step, data = tf_fused.fuse(model.train_step), tuple(map(tf.constant, (X, Y, WEIGHTS)))
+    assert_same(step(data).values(), stock.train_step(data).values())
+    assert_same(model.get_weights(), stock.get_weights())
+    types = {op.type for op in live_ops(step.get_concrete_function(data).graph)}
+    assert "TfFusedLinearCrossEntropy" in types
+
+
 @pytest.mark.parametrize("reduction", ["sum", None])
 def test_auto_trains_a_wide_head_on_the_op_if_that_takes_three_products(monkeypatch, reduction):
     pretend.no_gpu(monkeypatch)

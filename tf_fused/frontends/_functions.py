@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_fused.dispatch import is_reference
 from tf_fused.frontends import _libraries, _private
-from tf_fused.frontends._tracing import Warnings, fusing, without_wrappers
+from tf_fused.frontends._tracing import Report, Warnings, fusing, rewrites_now, without_wrappers
 
 
 class FusedFunction(_private.FunctionWithTwin):
@@ -90,6 +90,19 @@ def unwrapped(target: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str,
     return target, {}
 
 
+def watched(
+    function: Any, on_report: Callable[[Report], None], when: Callable[[], bool] = rewrites_now
+) -> Callable[..., Any]:
+    """As `fusing`, but Keras's own `train_step` is rewritten before it takes its gradient."""
+    if _libraries.is_keras3_layer(getattr(without_wrappers(function), "__self__", None)):
+        # Imported late, because it needs Keras.
+        from tf_fused.frontends import _steps
+
+        if (model := _steps.model_of_train_step(function)) is not None:
+            return _steps.fused_train_step(model, on_report, when)
+    return fusing(function, on_report, when=when)
+
+
 def as_function(wrapper: Callable[..., Any], options: dict[str, Any]) -> FusedFunction:
     """`wrapper` comes from `fusing`."""
     return _private.decorate(wrapper, FusedFunction(wrapper, wrapper.__name__, **options))
@@ -103,7 +116,7 @@ def _fused_copy(function: Any, options: dict[str, Any], original: Any) -> FusedF
 def _fused(function: Callable[..., Any], options: dict[str, Any], original: Any) -> FusedFunction:
     named = function if original is None else original
     warnings = Warnings(getattr(named, "__qualname__", type(named).__name__))
-    fused = as_function(fusing(function, warnings.on_whole), options)
+    fused = as_function(watched(function, warnings.on_whole), options)
     fused._original = original
     fused._is_a_plain_call = inspect.isfunction(original) and original.__name__ == "call"
     for attribute in ("__module__", "__qualname__"):

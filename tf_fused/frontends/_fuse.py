@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tf_fused.frontends import _functions, _keras2, _libraries, _private
-from tf_fused.frontends._tracing import Report, fusing, standing_for, without_wrappers
+from tf_fused.frontends._tracing import Report, standing_for
 
 
 def fuse(model: Any) -> Any:
@@ -54,7 +53,7 @@ def fusion_report(target: Any, /, *args: Any, **kwargs: Any) -> Report:
     _require_callable("target", target)
     function, options = _functions.unwrapped(target)
     reports: list[Report] = []
-    watched = _watched(function, reports.append)
+    watched = _functions.watched(function, reports.append, when=lambda: True)
 
     # The results are dropped, so they need not be anything that a `tf.function` can return.
     def traced(*args: Any, **kwargs: Any) -> None:
@@ -66,16 +65,6 @@ def fusion_report(target: Any, /, *args: Any, **kwargs: Any) -> Report:
     traced_like_target = _private.Function(standing_for(function, traced), "report", **options)
     traced_like_target.get_concrete_function(*args, **kwargs)
     return reports[-1]
-
-
-def _watched(function: Any, on_report: Callable[[Report], None]) -> Callable[..., Any]:
-    """`function` as `fuse` would trace it, whatever the backend."""
-    if _libraries.is_keras3_layer(getattr(without_wrappers(function), "__self__", None)):
-        from tf_fused.frontends import _steps
-
-        if (model := _steps.model_of_train_step(function)) is not None:
-            return _steps.fused_train_step(model, on_report, when=lambda: True)
-    return fusing(function, on_report, when=lambda: True)
 
 
 def _require_callable(name: str, value: Any) -> None:

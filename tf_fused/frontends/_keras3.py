@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -48,7 +49,14 @@ def fuse_layers(model: keras.layers.Layer) -> None:
 
     treat(model)
     if isinstance(model, keras.Model):
-        _steps.watch_steps(model, warnings.on_whole)
+        _watch_steps(model, warnings.on_whole)
+
+
+def _watch_steps(model: keras.Model, on_report: Callable[[Report], None]) -> None:
+    if _steps.model_of_train_step(model.train_step) is model and "train_step" not in vars(model):
+        object.__setattr__(model, "train_step", _steps.fused_train_step(model, on_report))
+    for name in ("train_step", "test_step"):
+        _layers.watch_call(model, on_report, name=name)
 
 
 def _stand_in_for(layer: keras.layers.Layer) -> type[StandIn] | None:

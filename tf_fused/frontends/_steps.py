@@ -15,20 +15,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fused.frontends import _layers, _private
+from tf_fused.frontends import _private
 from tf_fused.frontends._tracing import Report, rewrites_now, standing_for, without_wrappers
 from tf_fused.fusion import PATTERNS, Region
 from tf_fused.fusion.tracing.bodies import called_op_types
 from tf_fused.fusion.tracing.private import without_tapes
 
 _LOGGER = logging.getLogger("tf_fused")
-
-
-def watch_steps(model: keras.Model, on_report: Callable[[Report], None]) -> None:
-    if model_of_train_step(model.train_step) is model and "train_step" not in vars(model):
-        object.__setattr__(model, "train_step", fused_train_step(model, on_report))
-    for name in ("train_step", "test_step"):
-        _layers.watch_call(model, on_report, name=name)
 
 
 def model_of_train_step(step: object) -> keras.Model | None:
