@@ -1,5 +1,7 @@
 """`fuse` on functions that run every expert on every token, and weigh the results."""
 
+import cProfile
+
 import keras
 import numpy as np
 import pretend
@@ -339,3 +341,21 @@ def test_auto_takes_at_most_an_eighth_from_the_vendors_products(monkeypatch, pos
     pose(monkeypatch)
     assert entry_for(None, 16, 64, dtype).fused
     assert "an eighth" in entry_for(None, 15, 64, dtype).reason
+
+
+def calls_to_fuse(layers):
+    """How many functions of this package run while a stack of mixtures is traced."""
+
+    def stack(x, *weights):
+        for _ in range(layers):
+            x += halves(gated)(x * tf.math.rsqrt(tf.reduce_sum(x * x, -1, True)), *weights)
+        return x
+
+    with cProfile.Profile() as profile:
+        report = report_of(stack)
+    assert [x.fused for x in report] == [True] * layers
+    return sum(x.callcount for x in profile.getstats() if "tf_fused/fusion" in str(x.code))
+
+
+def test_the_work_of_tracing_grows_as_the_layers_do():
+    assert calls_to_fuse(8) < 4.2 * calls_to_fuse(2)

@@ -8,10 +8,10 @@ import numpy as np
 
 import tf_fused
 
-from . import attention, cross_entropy, liveness, oracle, running
+from . import attention, cross_entropy, experts, liveness, oracle, running
 from .program import Program
 
-GRAMMARS = [attention, cross_entropy]
+GRAMMARS = [attention, cross_entropy, experts]
 # Each grammar has a range of seeds, so that a new one changes no other's programs.
 SEEDS_EACH = 1_000_000
 # Without this, refusing every site would pass.

@@ -147,6 +147,8 @@ class Sizes(Memo):
             return None
         if op.type == "Shape" and op.inputs[0].shape.rank is not None:
             return self.of(op.inputs[0])
+        if op.type == "Size" and op.inputs[0].shape.rank is not None:
+            return [product(self.of(op.inputs[0]))]
         if tensor.dtype.is_integer and (numbers := self.constants.integers(tensor)) is not None:
             return list(map(Size, numbers))
         return self._infer_entries(tensor) or [

@@ -25,6 +25,7 @@ from tf_fused.fusion.analysis.operations import (
 )
 from tf_fused.fusion.tracing.bodies import captured_by
 from tf_fused.fusion.tracing.junctions import is_junction
+from tf_fused.fusion.tracing.private import position_of
 
 ANCHORS = ("Sum", *PRODUCTS)
 CHOOSERS = ("OneHot", "ScatterNd", *SCATTERS_INTO, "TopKV2")
@@ -112,6 +113,9 @@ def _is_chooser(op: tf.Operation, count: int) -> bool:
 
 
 def _before_routing_weights(op: tf.Operation, count: int) -> Iterable[tf.Tensor]:
+    if op.type in ADDITIONS:
+        # Both must be routed, so either will do. The earlier may be a model's whole residual sum.
+        return [max(op.inputs, key=lambda x: position_of(x.op))]
     return op.inputs if op.type in _ON_ROUTING_WEIGHTS and not _is_router(op, count) else ()
 
 

@@ -55,10 +55,17 @@ def scattered_index(atoms: Atoms, scatter: View, hot: int) -> View | None:
         along = range_along(atoms, coordinates[i])
         if along is None or len(along) != 1 or along[0] in tokens:
             return None
-        if not atoms.size(along) == atoms.size(scatter.axes[i]) == size:
+        if atoms.size(along) != size:
             return None
         tokens[along[0]] = scatter.axes[i]
     index = coordinates[hot]
+    while merged := [x for y in map(atoms.leaves, index.axes) if y[1:] for x in y if x in tokens]:
+        # Tokens that may yet broadcast to the site's must have an axis to themselves.
+        if all(atoms.size([x]) == atoms.size(tokens[x]) for x in merged):
+            break
+        if not (earlier := atoms.step_back(index)):
+            return None
+        index = earlier
     if any(atoms.leaves([x]) != (x,) for x in tokens):
         return None
     axes = [atoms.leaves(*(tokens.get(x, (x,)) for x in atoms.leaves(y))) for y in index.axes]

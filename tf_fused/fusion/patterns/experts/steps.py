@@ -124,6 +124,9 @@ class Reader:
     def _move(self, view: View) -> Value | None:
         """A transpose or a reshape changes nothing, if it keeps the order of the channels."""
         if not (earlier := self._atoms.step_back(view)):
+            require(
+                view.tensor.op.type != "Reshape", "its sizes cannot be matched with its input's"
+            )
             raise Unfusable("this step is not understood, and may mix tokens or experts")
         value = self._value(earlier)
         if value and self._channels(earlier) != self._channels(view):
