@@ -109,6 +109,18 @@ def test_keras_hubs_language_models_train_alike_with_their_heads_fused(flags, ca
 
 
 @pytest.mark.parametrize(
+    ("flags", "cases"),
+    [
+        pytest.param(["--few"], 5, marks=pytest.mark.slow, id="some"),
+        pytest.param([], 60, marks=pytest.mark.release, id="all"),
+    ],
+)
+def test_keras_hubs_mixtures_of_experts_are_fused_and_unchanged(flags, cases, keras_hub):
+    output = checks.output_of("tests/fusion/mixtures.py", *flags, **keras_hub)
+    assert output.count("products fused") == cases
+
+
+@pytest.mark.parametrize(
     "chosen",
     [
         pytest.param("not release", marks=pytest.mark.slow),
