@@ -49,14 +49,19 @@ DISTIL_GPT2 = {
 }
 WIDE_LLAMA3 = _DECODER | {"vocabulary_size": 128_256, "num_layers": 4}
 
+# Mixtures of experts.
+QWEN3_MOE = _DECODER | {"head_dim": 64, "num_experts": 32, "moe_intermediate_dim": 256, "top_k": 4}
+MIXTRAL = _DECODER | {"num_experts": 8, "top_k": 2}
+
 
 def _models() -> Any:
     return step_comparison.import_keras_hub().models
 
 
-def _language_model(family: str) -> keras.Model:
-    backbone = getattr(_models(), f"{family}Backbone")(**_DECODER | _DECODER_OPTIONS[family])
-    return getattr(_models(), f"{family}CausalLM")(backbone, preprocessor=None)
+def _language_model(family: str, sizes: dict[str, Any] | None = None) -> keras.Model:
+    task = getattr(_models(), f"{family}CausalLM")
+    backbone = task.backbone_cls(**sizes or _DECODER | _DECODER_OPTIONS[family])
+    return task(backbone=backbone, preprocessor=None)
 
 
 def _tokens(
@@ -113,10 +118,7 @@ class Fitting:
     prompt_share: float = 0.0
 
     def steps(self) -> dict[str, Step]:
-        task = getattr(_models(), f"{self.family}CausalLM")
-        models = step_comparison.stock_and_fused(
-            lambda: task(backbone=task.backbone_cls(**self.sizes), preprocessor=None)
-        )
+        models = step_comparison.stock_and_fused(lambda: _language_model(self.family, self.sizes))
         inputs = _tokens(self.batch, self.length, words=self.sizes["vocabulary_size"])
         counts = np.arange(self.length) >= self.prompt_share * self.length
         weights = np.tile(counts, (self.batch, 1)).astype("float32")
@@ -145,6 +147,7 @@ class Generation:
     family: str
     prompt_length: int
     new_tokens: int
+    sizes: dict[str, Any] | None = None
 
     def steps(self) -> dict[str, Step]:
         prompt = _tokens(1, self.prompt_length + self.new_tokens)
@@ -163,7 +166,8 @@ class Generation:
         for version in step_comparison.VERSIONS.value:
             # Each version needs a model of its own, which keeps one compiled `generate`.
             keras.utils.set_random_seed(0)
-            models = step_comparison.stock_and_fused(lambda: _language_model(self.family))
+            make = functools.partial(_language_model, self.family, self.sizes)
+            models = step_comparison.stock_and_fused(make)
             model = models[version.startswith("fused")]
             model.compile(sampler="greedy", jit_compile=version.endswith("xla"))
             steps[version] = Step(generate, model)

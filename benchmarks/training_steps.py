@@ -90,7 +90,19 @@ _TABLE = {
     "fit_llama3_prompt": Workload(
         lambda: hub_models.Fitting("Llama3", hub_models.WIDE_LLAMA3, 1, 2048, 0.75), 2.0, 0.3
     ),
+    "fit_qwen3_moe": Workload(
+        lambda: hub_models.Fitting("Qwen3Moe", hub_models.QWEN3_MOE, 2, 512), 3.5, 0.45
+    ),
+    "fit_mixtral": Workload(
+        lambda: hub_models.Fitting("Mixtral", hub_models.MIXTRAL, 2, 512), 3.2, 0.45
+    ),
     "generate": Workload(lambda: hub_models.Generation("Llama3", 1536, 128), 2.0),
+    "generate_qwen3_moe": Workload(
+        lambda: hub_models.Generation("Qwen3Moe", 512, 64, hub_models.QWEN3_MOE), 2.5
+    ),
+    "generate_mixtral": Workload(
+        lambda: hub_models.Generation("Mixtral", 512, 64, hub_models.MIXTRAL), 2.5
+    ),
     "evoformer_block": Workload(lambda: evoformer_block.make_problem(128, 256), 1.8, 1 / 3),
     **{
         name: Workload(
