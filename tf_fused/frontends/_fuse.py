@@ -11,12 +11,13 @@ from tf_fused.frontends._tracing import Report, standing_for
 
 
 def fuse(model: Any) -> Any:
-    """Runs the attention in `model` on the kernels, and its last product with its cross-entropy.
+    """Runs the attention in `model`, its head and its mixtures of experts on the kernels.
 
-    Both are found in the graph while it is traced, however they are written. For a Keras 3 model
-    that includes the loss and the metrics of `fit` and `evaluate`. Results change by rounding at
-    most, but for dropout's draws. The logger "tf_fused" warns once of the sites that it cannot
-    fuse, and once if there is nothing to fuse. `fuse` also decorates functions and methods.
+    The head is the last product with its cross-entropy. All three are found in the graph while it
+    is traced, however they are written. For a Keras 3 model that includes the loss and the metrics
+    of `fit` and `evaluate`. Results change by rounding at most, but for dropout's draws. The logger
+    "tf_fused" warns once of the sites that it cannot fuse, and once if there is nothing to fuse.
+    `fuse` also decorates functions and methods.
 
     Args:
       model: A model or layer of Keras 3 or `tf_keras`, which is changed in place and still saves
@@ -46,9 +47,9 @@ def fusion_report(target: Any, /, *args: Any, **kwargs: Any) -> Report:
     A `tf.TensorSpec` or a Keras input, such as `model.input`, may stand for a tensor.
 
     Returns:
-      A list that prints as a table. For each softmax between two products, and each product that
-      feeds a sparse cross-entropy, it has an entry with `name`, `kind`, `fused` and, if the site
-      stays stock, `reason`.
+      A list that prints as a table. For each softmax between two products, each product that
+      feeds a sparse cross-entropy, and each sum over chosen experts, it has an entry with `name`,
+      `kind`, `fused` and, if the site stays stock, `reason`.
     """
     _require_callable("target", target)
     function, options = _functions.unwrapped(target)
