@@ -509,7 +509,9 @@ class _Attention:
             largest = f"tf.reduce_max(s, {axis}, keepdims=True)"
             # Which of two near entries is the largest of a column would be up to rounding.
             largest = largest if axis == -1 else f"tf.stop_gradient({largest})"
-            self._step(f"s - {p.pick(largest, f'tf.stop_gradient({largest})')}")
+            # A step of its own, since its gradient is a rounded sum that cancels the softmax's.
+            p.assign("largest", p.pick(largest, f"tf.stop_gradient({largest})"), self.dtype)
+            self._step("s - largest")
             p.unlisted += ["a column's maximum"] * (axis == -2)
         self._step("softmax(s)")
         if has_sink:
