@@ -197,6 +197,23 @@ def test_no_token_or_one_under_xla_and_without(tokens):
     fused_like_stock(halves(gated), False, inputs, jit_compile=bool(tokens))
 
 
+def test_tokens_that_may_yet_broadcast_have_a_gradient_in_a_loop_under_xla():
+    def loop(x, logits):
+        def turn(y):
+            mixed = tf.einsum("te,etm->tm", one_hot(logits), x @ INPUTS[2])
+            return [y + tf.ensure_shape(mixed, [T, M])]
+
+        return tf.while_loop(lambda _: True, turn, [tf.zeros([T, M])], maximum_iterations=2)
+
+    inputs, fused = [INPUTS[0], random(T, E)], tf_fused.fuse(loop).python_function
+    specs = [tf.TensorSpec([None, x.shape[1]]) for x in inputs]
+    compiled = tf.function(input_signature=specs, autograph=False, jit_compile=True)
+    ours = compiled(lambda *xs: results_and_gradients(fused, xs))
+    stock = compiled(lambda *xs: results_and_gradients(loop, xs))
+    assert_same(ours(*inputs), stock(*inputs))
+    assert OURS in str(ours.get_concrete_function().graph.as_graph_def())
+
+
 def test_the_gradient_of_a_scale_for_each_expert_is_dense():
     scales = tf.Variable(INPUTS[4])
     fused = tf_fused.fuse(traced(mixture(step=lambda h, b: h * scales[:, None])))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_fused.base._private import is_tracing_for_xla
 from tf_fused.fusion.analysis.axes import Atoms, Axis, View
 from tf_fused.fusion.analysis.size import ONE, Size, product, values
 
@@ -51,6 +52,9 @@ def _reshape(tensor: tf.Tensor, own: list[Size], wanted: list[Size]) -> tf.Tenso
 def _broadcast(tensor: tf.Tensor, own: list[Size], wanted: list[Size]) -> tf.Tensor:
     if own == wanted:
         return tensor
+    if tensor.dtype.is_floating and any(x.powers for x in wanted) and is_tracing_for_xla():
+        # The other ways' gradients read `wanted`, which after a loop is no constant to XLA.
+        return tensor - tf.zeros(values(wanted), tensor.dtype)
     # tf.broadcast_to stops at rank 5.
     if len(own) <= 5:
         return tf.broadcast_to(tensor, values(wanted))
