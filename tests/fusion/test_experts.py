@@ -310,7 +310,8 @@ def _types(op_type, inputs):
 
 class Experts(keras.layers.Layer):
     def call(self, x, weights):
-        return tf.einsum("te,etm->tm", weights, tf.nn.silu(x @ INPUTS[2]))
+        hidden = tf.nn.silu(x @ INPUTS[2])
+        return tf.einsum("te,etm->tm", weights, hidden * tf.stop_gradient(hidden))
 
 
 class Block(keras.layers.Layer):

@@ -35,6 +35,8 @@ class _Mixture:
         self.own_gradients = not (self.tame or self.leaks) and p.chance(0.3)
         # An oddity of the context shows only if the steps give no other reason to stay stock.
         self.tame |= self.leaks or self.own_gradients
+        # It befalls either the experts' results or the routing, or the one would hide the other.
+        self.odd_routing = (self.leaks or self.own_gradients) and p.chance(0.5)
         p.as_layer = p.chance(0.8 if self.leaks else 0.25)
         self.holder = contexts.holder(p)
         # Sizes are often equal, so that they do not tell the axes apart.
@@ -98,10 +100,11 @@ class _Mixture:
     def _step(self, expression, name="d", dtype=None):
         p = self.p
         p.assign(name, expression, dtype or self.dtype)
-        if self.leaks and p.chance(0.2):
+        odds = 0.4 * (self.odd_routing != (name in ("d", "gate")))
+        if self.leaks and p.chance(odds):
             p.write(f"    {self.holder.format(name)}")
             p.unlisted.append(f"{name} is held")
-        elif self.own_gradients and p.chance(0.2):
+        elif self.own_gradients and p.chance(odds):
             reshape = f"tf.reshape({name}, tf.shape({name}))"
             p.write(f"    {name} = {contexts.with_own_gradient(p, 'Reshape', reshape, name)}")
             p.unlisted.append("an own gradient")

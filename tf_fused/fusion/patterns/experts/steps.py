@@ -267,7 +267,10 @@ class Reader:
 
 def has_plain_gradient(tensor: tf.Tensor) -> bool:
     """Whether it takes no gradient, or the one that its op's formula has."""
-    return not tensor.dtype.is_floating or is_junction(tensor.op) or has_stock_gradient(tensor.op)
+    op = tensor.op
+    # `tf.stop_gradient` hides its op from the tapes, which is the same to them.
+    stops = op.type == "StopGradient" and not private.has_own_gradient(op)
+    return not tensor.dtype.is_floating or stops or is_junction(op) or has_stock_gradient(op)
 
 
 def _has_known_gradient(tensor: tf.Tensor) -> bool:
