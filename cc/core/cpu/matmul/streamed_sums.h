@@ -45,9 +45,13 @@ class StreamedSums {
     const int64_t rows = a.lines.count, terms = a.depth.count;
     PackRows<PlainMath<T>>(a, factors_);
     Zero(sums_, rows);
+    // Rows that follow each other in memory arrive fastest as one stream. That loads and stores the
+    // sums for every term, for which there is time only with a row or two.
+    const bool in_order = b.stride == b.width && rows <= 2;
+    const int64_t ahead = in_order ? kBytesAhead / sizeof(S) : kTerms * b.stride;
     int64_t k = 0;
-    for (; k + kTerms <= terms; k += kTerms) AddTerms<kTerms>(b, k, rows);
-    for (; k < terms; ++k) AddTerms<1>(b, k, rows);
+    for (; !in_order && k + kTerms <= terms; k += kTerms) AddTerms<kTerms>(b, k, rows, ahead);
+    for (; k < terms; ++k) AddTerms<1>(b, k, rows, ahead);
     for (int64_t i = 0; i < rows * sums_.row_stride; i += kLanes<T>) {
       Store(totals_.data + i, Load(totals_.data + i) + Load(sums_.data + i));
     }
@@ -58,14 +62,16 @@ class StreamedSums {
  private:
   // A tile of b is 6 terms by 2 vectors with 16 registers, and by 4 with 32.
   static constexpr int kTerms = kTileRows;
+  static constexpr int64_t kBytesAhead = 8192;
   static constexpr int kPanel = kTileVectors * kLanes<T>;
 
   template <int kCount>
-  [[gnu::noinline]] void AddTerms(const StreamedRows<S>& b, int64_t k, int64_t rows) const {
+  [[gnu::noinline]] void AddTerms(const StreamedRows<S>& b, int64_t k, int64_t rows,
+                                  int64_t ahead) const {
     const S* from[kCount];
     TF_FUSED_UNROLL
     for (int t = 0; t < kCount; ++t) from[t] = b.data + b.offsets[k + t];
-    const int64_t ahead = kCount * b.stride, width = b.width;
+    const int64_t width = b.width;
     const Matrix<T> factors = factors_.From(0, k), sums = sums_;
     const auto add_panel = [&](int64_t j, int64_t count) TF_FUSED_LAMBDA {
       Vec<T> tile[kCount][kTileVectors];
