@@ -146,7 +146,7 @@ def test_a_train_step_that_is_fused_by_itself_runs_what_its_report_shows():
 @pytest.mark.parametrize("reduction", ["sum", None])
 def test_auto_trains_a_wide_head_on_the_op_if_that_takes_three_products(monkeypatch, reduction):
     pretend.no_gpu(monkeypatch)
-    layers = [keras.Input((5,)), keras.layers.Embedding(WORDS, 257), keras.layers.Dense(1000)]
+    layers = [keras.Input((5,)), keras.layers.Embedding(WORDS, 129), keras.layers.Dense(1000)]
     model = compiled(keras.Sequential(layers), lambda: Loss(reduction=reduction), lambda _: None)
     data = tuple(map(tf.constant, (X, Y, WEIGHTS)))
     with tf_fused.backend("auto"):

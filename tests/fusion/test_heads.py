@@ -187,10 +187,10 @@ def test_auto_makes_wide_logits_twice_only_above_256_mb(monkeypatch):
         total.assign_add(mean_loss(*inputs))
 
     with tf_fused.backend("auto"):
-        assert entry_for([None, most], 4096, channels=257).is_for_speed
-        assert entry_for([None, most], 4096, channels=256).fused
-        assert entry_for([None, most + 1], 4096, channels=257).fused
-        assert entry_for([None, most], 4096, function=evaluates, channels=257).fused
+        assert entry_for([None, most], 4096, channels=129).is_for_speed
+        assert entry_for([None, most], 4096, channels=128).fused
+        assert entry_for([None, most + 1], 4096, channels=129).fused
+        assert entry_for([None, most], 4096, function=evaluates, channels=129).fused
 
 
 @pytest.mark.parametrize(("pose", "dtype"), [(pretend.gpu, tf.float32), (pretend.amx, tf.bfloat16)])

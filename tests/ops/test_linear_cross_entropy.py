@@ -67,12 +67,21 @@ def test_a_bias_counts_under_every_option(reduction, backend):
 @pytest.mark.parametrize("dtype", [tf.float64, tf.bfloat16], ids=["float64", "bfloat16"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_sizes_on_each_side_of_every_edge(transposed, dtype):
-    tokens, channels = [1, 11, 12, 13, 49, 431, 432, 433], [1, 2, 15, 17, 64, 65, 513, 1025]
+    tokens, channels = [1, 11, 12, 13, 16, 17, 49, 431, 432, 433], [1, 2, 15, 17, 64, 65, 513, 1025]
     words = [1, 2, 17, 63, 65, 511, 512, 513, 1024, 1025]
-    sizes = [(n, 7, 19) for n in tokens] + [(5, n, 19) for n in channels]
-    for *hidden, count in sizes + [(5, 7, n) for n in words]:
+    sizes = [(n, 7, 19) for n in tokens] + [(17, n, 19) for n in channels]
+    for *hidden, count in sizes + [(17, 7, n) for n in words]:
         case = op_table.linear_cross_entropy(tuple(hidden), count, transpose_kernel=transposed)
         checks.assert_matches_oracle(case, dtype)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [tf.float64, tf.float32], ids=["float64", "float32"])
+def test_a_few_tokens_stream_the_kernel(dtype):
+    for hidden, words in ((1, 241), 513), ((16, 481), 1025), ((2, 7), 65):
+        with routes.recorded() as taken:
+            checks.assert_matches_oracle(op_table.linear_cross_entropy(hidden, words), dtype)
+        assert "streaming" in taken
 
 
 @checks.every_type

@@ -110,7 +110,7 @@ def has_many_tiny_matrices(call: Call) -> bool:
 def repeats_a_wide_product(call: Call) -> bool:
     """With many channels, a head's fourth product costs more than its faster softmax saves."""
     (hidden,) = call.operands
-    return "recomputation" in call.options and hidden.shape[-1] > 256 and logits_are_small(call)
+    return "recomputation" in call.options and hidden.shape[-1] > 128 and logits_are_small(call)
 
 
 def is_all_products(call: Call) -> bool:

@@ -82,7 +82,7 @@ RULES = (
     Rule(
         Kind.SPEED,
         ["linear_cross_entropy"],
-        "with over 256 channels, logits of up to 256 MB are faster kept than made again for a "
+        "with over 128 channels, logits of up to 256 MB are faster kept than made again for a "
         "gradient",
         when.repeats_a_wide_product,
         fuse=STOCK,

@@ -22,9 +22,9 @@ class GradientSums {
         dkernel_(dkernel),
         dbias_(dbias),
         channels_(chunk.problem.channels),
-        slabs_(Partition::Into(
-            chunk.blocks.count(),
-            chunk.problem.words / Max(kBlockWords, kSlabWordsPerChannel * channels_))),
+        slabs_(Partition::Into(chunk.blocks.count(),
+                               chunk.blocks.count() * kBlockWords /
+                                   Max(kBlockWords, kSlabWordsPerChannel * channels_))),
         groups_(ChooseGroups()),
         gradient_rows_(PaddedStride<Operand>(chunk.blocks.step), context),
         rows_(context.arena.Take<RowGradient<T>>(chunk.capacity)),

@@ -1,6 +1,8 @@
 // The first product: a chunk's logits, and what its losses need to know of them.
 #pragma once
 
+#include "cc/core/cpu/matmul/route.h"
+#include "cc/core/cpu/matmul/streamed_sums.h"
 #include "cc/core/ops/linear_cross_entropy/cpu/chunk.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::cross_entropy {
@@ -35,7 +37,8 @@ class Logits {
     context.ParallelForWithScratch(c.blocks.count() * cuts, c.workers, [&](Arena& arena) {
       const Room room = {arena.Take<Word>(columns_, WordsFor<Math>(depths_.step)),
                          arena.Take<T>(c.blocks.step),
-                         arena.Take<T>(keeps_ ? 0 : c.capacity, c.row_stride)};
+                         arena.Take<T>(keeps_ ? 0 : c.capacity, c.row_stride),
+                         {kMostStreamedRows, c.blocks.step, arena}};
       return Task{[this, room, rows, cuts](int64_t task) {
         if (task % cuts < rows.count()) MakeBlock(task / cuts, rows[task % cuts], room);
       }};
@@ -55,15 +58,20 @@ class Logits {
     Word* panels;
     T* bias;
     T* logits;
+    StreamedSums<T> streamed;
   };
 
   void MakeBlock(int64_t block, Range rows, const Room& room) const {
     const Chunk<Math>& c = chunk_;
     const Range words = c.blocks[block];
     const Matrix<T> logits = keeps_ ? Kept(block) : c.BlockIn(room.logits, 0);
-    ForEachStep(words, columns_, [&](Range some) {
-      Multiply(rows, some, room.panels, logits.From(0, some.begin - words.begin));
-    });
+    if (Streams()) {
+      Stream(rows, words, room.streamed, logits);
+    } else {
+      ForEachStep(words, columns_, [&](Range some) {
+        Multiply(rows, some, room.panels, logits.From(0, some.begin - words.begin));
+      });
+    }
     WidenBias(words, room.bias);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       summaries_[block * c.capacity + row] =
@@ -89,6 +97,29 @@ class Logits {
                              panels, products.From(strip.begin), strip.size(), words.size(),
                              WordsFor<Math>(channels.size()), i ? Into::kAdd : Into::kOverwrite);
       });
+    }
+  }
+
+  // A few tokens do not repay packing a kernel that can be read in place.
+  bool Streams() const {
+    return chunk_.size() <= kMostStreamedRows && !chunk_.problem.transposed &&
+           SizeOf(chunk_.hidden.dtype) == sizeof(T);
+  }
+
+  void Stream(Range rows, Range words, StreamedSums<T> sums, Matrix<T> products) const {
+    Report(Route::kStreaming);
+    sums.Start(rows.size(), words.size());
+    ForEachStep({0, chunk_.problem.channels}, kStreamedChain, [&](Range channels) {
+      Block tokens = chunk_.LinesOfTokens(rows);
+      tokens.data = static_cast<const T*>(tokens.data) + channels.begin;
+      tokens.depth = {channels.size()};
+      const Block kernel = chunk_.kernel.ColumnsOfWords(channels, words);
+      sums.AddChain(tokens, {static_cast<const T*>(kernel.data), kernel.depth.offsets,
+                             chunk_.problem.words, words.size()});
+    });
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      std::copy_n(sums.totals().row(i), RoundUp(words.size(), kLanes<T>),
+                  products.row(rows.begin + i));
     }
   }
 
