@@ -189,6 +189,8 @@ def test_auto_makes_wide_logits_twice_only_above_256_mb(monkeypatch):
     with tf_fused.backend("auto"):
         assert entry_for([None, most], 4096, channels=129).is_for_speed
         assert entry_for([None, most], 4096, channels=128).fused
+        assert entry_for([None, 8], 1000, channels=65).is_for_speed
+        assert entry_for([None, 8], 1000, channels=64).fused
         assert entry_for([None, most + 1], 4096, channels=129).fused
         assert entry_for([None, most], 4096, function=evaluates, channels=129).fused
 

@@ -108,9 +108,13 @@ def has_many_tiny_matrices(call: Call) -> bool:
 
 
 def repeats_a_wide_product(call: Call) -> bool:
-    """With many channels, a head's fourth product costs more than its faster softmax saves."""
+    """With many channels, a head's fourth product costs more than its faster softmax saves.
+
+    With few classes the threads share the gradients less well, so fewer channels are many.
+    """
     (hidden,) = call.operands
-    return "recomputation" in call.options and hidden.shape[-1] > 128 and logits_are_small(call)
+    most = min(max(call.lengths[-1] / 16, 64), 128)
+    return "recomputation" in call.options and hidden.shape[-1] > most and logits_are_small(call)
 
 
 def is_all_products(call: Call) -> bool:

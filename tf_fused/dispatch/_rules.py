@@ -82,8 +82,8 @@ RULES = (
     Rule(
         Kind.SPEED,
         ["linear_cross_entropy"],
-        "with over 128 channels, logits of up to 256 MB are faster kept than made again for a "
-        "gradient",
+        "with over 128 channels, or over both 64 and a sixteenth of the classes, logits of up to "
+        "256 MB are faster kept than made again for a gradient",
         when.repeats_a_wide_product,
         fuse=STOCK,
     ),
