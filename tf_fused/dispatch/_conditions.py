@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
 import tensorflow as tf
 
@@ -47,12 +48,12 @@ def is_one_dense_product(call: Call) -> bool:
     return call.op != "einsum" or not _products.has_inner_batch(call.equation, call.operands)
 
 
-def uses_many_experts(call: Call) -> bool:
-    """Whether a token goes to over an eighth of the experts, or an unknown share of them."""
+def share_of_experts(call: Call) -> Fraction:
+    """The share of the experts that a token goes to. An unknown one counts as all of them."""
     _, kernels, index = call.operands
     # Slices, because the ranks have not been checked yet.
     experts, choices = kernels.shape[:1].num_elements(), index.shape[-1:].num_elements()
-    return experts is None or choices is None or 8 * choices > experts
+    return Fraction(choices, experts) if experts and choices is not None else Fraction(1)
 
 
 def experts_fill_tiles(call: Call) -> bool:
@@ -61,16 +62,11 @@ def experts_fill_tiles(call: Call) -> bool:
     return _products.fills_tiles(index.shape[:-1], kernels.shape[1:2], kernels.shape[2:])
 
 
-def uses_most_experts(call: Call) -> bool:
-    _, kernels, index = call.operands
-    return 2 * index.shape[-1] > kernels.shape[0]
-
-
 def skips_little(call: Call) -> bool:
     """Sorting a slot and finding its rows takes about as long as a thousand multiply-adds."""
-    _, kernels, index = call.operands
-    slots, each = index.shape[-1], kernels.shape[1:].num_elements()
-    return each is not None and (kernels.shape[0] - slots) * each < 1024 * slots
+    _, kernels, _ = call.operands
+    share, each = share_of_experts(call), kernels.shape[1:].num_elements()
+    return each is not None and (1 - share) * each < 1024 * share
 
 
 def copy_outweighs_tokens(call: Call) -> bool:
@@ -78,7 +74,8 @@ def copy_outweighs_tokens(call: Call) -> bool:
     if not call.copies_kernels:
         return False
     _, kernels, index = call.operands
-    return (index.shape[:-1].num_elements() or 0) < 4 * max(128, *kernels.shape[1:])
+    longer = max(math.inf if side is None else side for side in kernels.shape[1:])
+    return (index.shape[:-1].num_elements() or 0) < 4 * max(128, longer)
 
 
 def size_may_be_only_bounded(call: Call) -> bool:

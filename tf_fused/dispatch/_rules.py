@@ -180,8 +180,8 @@ RULES = (
     Rule(
         Kind.SPEED,
         ["expert_matmul"],
-        "a mixture in which a token uses over half of the experts has little to skip",
-        when.uses_most_experts,
+        "a mixture in which a token may use over half of the experts has little to skip",
+        lambda call: when.share_of_experts(call) > 1 / 2,
         fuse=STOCK,
     ),
     Rule(
@@ -204,7 +204,7 @@ RULES = (
         Kind.SPEED,
         ["expert_matmul"],
         "on a GPU, a token that may use over an eighth of the experts is left to the tensor cores",
-        lambda call: call.device == "GPU" and when.uses_many_experts(call),
+        lambda call: call.device == "GPU" and when.share_of_experts(call) > 1 / 8,
         op=REFERENCE,
         fuse=STOCK,
     ),
@@ -215,7 +215,7 @@ RULES = (
         "left to it, unless they or a side of the kernels are known to be under 32",
         lambda call: (
             when.stock_has_amx(call)
-            and when.uses_many_experts(call)
+            and when.share_of_experts(call) > 1 / 8
             and when.experts_fill_tiles(call)
         ),
         op=REFERENCE,
