@@ -4,7 +4,6 @@ Prints one line for each check, and fails if a block stays stock, or anything ch
 choose families, or with `--few` one case of each.
 """
 
-import contextlib
 import functools
 import itertools
 import sys
@@ -16,10 +15,8 @@ import tensorflow as tf
 from keras_hub import models
 
 import tf_fused
-from tf_fused.frontends import _steps, _tracing
-from tf_fused.fusion.patterns import experts
 
-WORDS, BATCH, LENGTH, LAYERS = 24, 2, 8, 2
+WORDS, BATCH, PROMPT, LENGTH, LAYERS = 24, 8, 3, 8, 2
 SIZES = {
     "vocabulary_size": WORDS,
     "num_layers": LAYERS,
@@ -34,7 +31,8 @@ FAMILIES = {
     "Mixtral": SIZES | {"top_k": 2, "router_aux_loss_coef": 0.1},
     "QwenMoe": QWEN | {"shared_expert_intermediate_dim": 8},
     "Qwen3Moe": QWEN | {"head_dim": 8, "norm_top_k_prob": True},
-    "GptOss": SIZES | {"top_k": 2, "head_dim": 8},
+    # Each head has one sink. The error of only two numbers would be a matter of luck.
+    "GptOss": SIZES | {"top_k": 2, "head_dim": 8, "num_query_heads": 8},
     "Gemma4": SIZES
     | {"image_size": None, "head_dim": 8, "enable_moe_block": True}
     | {"num_experts_per_token": 2, "expert_intermediate_dim": 10},
@@ -65,17 +63,41 @@ def make(family, policy, xla, layers):
     return model
 
 
-def batch_for(model):
-    tokens, labels = np.random.default_rng(1).integers(
-        WORDS, size=(2, BATCH, LENGTH), dtype="int32"
-    )
+def inputs_for(model, tokens):
     inputs = {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
     if "position_ids" in model.input:
-        inputs["position_ids"] = np.tile(np.arange(LENGTH, dtype="int32"), [BATCH, 1])
-    return inputs, labels
+        inputs["position_ids"] = np.tile(np.arange(LENGTH, dtype="int32"), [len(tokens), 1])
+    return inputs
 
 
-def outputs(model):
+@functools.cache
+def clear_texts(family, layers):
+    """Prompts with their greedy continuations, in which no two experts or words nearly tie.
+
+    In bfloat16 a near tie falls either way, in the stock model too, and changes all that follows.
+    """
+    model, random = make(family, "float32", False, layers), np.random.default_rng(1)
+    texts = random.integers(WORDS, size=(256 * BATCH, LENGTH), dtype="int32")
+    for i in range(PROMPT, LENGTH):
+        with mock.patch.object(keras.ops, "top_k", wraps=keras.ops.top_k) as top_k:
+            logits = model(inputs_for(model, texts))[:, PROMPT - 1 : -1]
+        texts[:, i] = np.argmax(logits[:, i - PROMPT], -1)
+    margins = [margins_of(logits, 1), *(margins_of(x.args[0], 2) for x in top_k.call_args_list)]
+    assert len(margins) == 1 + layers
+    narrowest = np.hstack([x.reshape(len(texts), -1) for x in margins]).min(1)
+    texts = texts[np.argsort(-narrowest)]
+    # The clearest of all may well go on alike.
+    distinct = np.unique(texts[:, PROMPT:], return_index=True, axis=0)[1]
+    return texts[np.sort(distinct)[:BATCH]]
+
+
+def margins_of(scores, chosen):
+    """The lead of the last one that is chosen over the next, as a share of the mean lead."""
+    leads = np.diff(np.sort(scores))[..., -chosen]
+    return leads / leads.mean()
+
+
+def outputs(model, texts):
     """The logits, and the auxiliary losses."""
 
     @tf.function(jit_compile=model.jit_compile, autograph=False)
@@ -83,24 +105,25 @@ def outputs(model):
         logits = model(inputs, training=True)
         return {"logits": logits} | {f"auxiliary loss {i}": x for i, x in enumerate(model.losses)}
 
-    inputs = batch_for(model)[0]
+    inputs = inputs_for(model, texts)
     return call(inputs), call.get_concrete_function(inputs)
 
 
-def fit(model):
+def fit(model, texts):
     """The loss, and each weight's move, which is its gradient."""
     before = [x.numpy() for x in model.trainable_variables]
-    loss = model.fit(*batch_for(model), shuffle=False, verbose=0).history["loss"]
+    labels = np.random.default_rng(2).integers(WORDS, size=texts.shape, dtype="int32")
+    loss = model.fit(inputs_for(model, texts), labels, shuffle=False, verbose=0).history["loss"]
     moves = [x - y.numpy() for x, y in zip(before, model.trainable_variables, strict=True)]
     (traced,) = traces_of(model.train_function)
     return {"loss": loss} | {f"gradient {i}": x for i, x in enumerate(moves)}, traced
 
 
-def generate(model):
-    tokens = batch_for(model)[0]["token_ids"]
-    prompt = {"token_ids": tokens, "padding_mask": np.arange(LENGTH) < [[2], [3]]}
+def generate(model, texts):
+    is_given = np.arange(LENGTH) < PROMPT + np.arange(BATCH)[:, None] % 2
+    prompt = {"token_ids": texts * is_given, "padding_mask": is_given}
     tokens = model.generate(prompt, stop_token_ids=None)["token_ids"]
-    assert len(np.unique(tokens[:, 3:])) > 1
+    assert np.array_equal(tokens, texts)
     (traced,) = traces_of(model.generate_function)
     return {"tokens": tokens}, traced
 
@@ -143,25 +166,18 @@ def errors(outcome, exact):
     return np.array([np.linalg.norm(outcome[k] - x) / scales[k] for k, x in exact.items()])
 
 
-@contextlib.contextmanager
-def only_experts():
-    """In bfloat16, fused attention rounds differently enough to change a router's choice."""
-    only = [experts.PATTERN]
-    with mock.patch.object(_tracing, "PATTERNS", only), mock.patch.object(_steps, "PATTERNS", only):
-        yield
-
-
 @functools.cache
 def in_stock_ops(family, policy, xla, run, layers):
     """The outcome, and how many products with experts' kernels it took."""
-    outcome, traced = run(make(family, policy, xla, layers))
+    texts = clear_texts(family, layers)
+    outcome, traced = run(make(family, policy, xla, layers), texts)
     return outcome, products_in(traced)[1]
 
 
 def check(family, policy, xla, run, layers=LAYERS):
     expected, dense = in_stock_ops(family, policy, xla, run, layers)
-    with contextlib.nullcontext() if policy == "float32" else only_experts():
-        actual, after = run(tf_fused.fuse(make(family, policy, xla, layers)))
+    texts = clear_texts(family, layers)
+    actual, after = run(tf_fused.fuse(make(family, policy, xla, layers)), texts)
     exact, rounding = expected, 1e-4
     if policy != "float32" and run is not generate:
         exact, rounding = in_stock_ops(family, "float32", False, run, layers)[0], 2**-7
