@@ -119,6 +119,21 @@ def low_rank_update(x, router, up, down, bias):
     return mixture()(x, router, kernels, down, bias)
 
 
+def heads(x, router, up, down, bias):
+    hidden = tf.einsum("tc,echd->tehd", x, tf.reshape(up, [E, C, 2, 2]))
+    return tf.einsum("te,tehd->thd", one_hot(x @ router), tf.tanh(hidden))
+
+
+def one_choice_with_tokens_last(x, router, up, down, bias):
+    hidden = tf.tanh(tf.einsum("tc,ecm->emt", x[1:], up) + bias[..., None])
+    return tf.einsum("e,emt->mt", one_hot(tf.reduce_mean(x @ router, 0)), hidden)
+
+
+def layer_norm(h, b):
+    mean, variance = tf.nn.moments(h, [-1], keepdims=True)
+    return (h - mean) * tf.math.rsqrt(variance + 0.1) * b
+
+
 def gated(h, b):
     gate, value = tf.split(h + b, 2, -1)
     return tf.nn.silu(gate) * value
@@ -158,6 +173,8 @@ FUSED = {
     "flat scatter": mixture(lambda z: scattered(z, flat_pairs)),
     "softmax of a scatter": mixture(scattered_logits),
     "softmax of a mask": mixture(lambda z: tf.nn.softmax(tf.where(~is_chosen(z), -np.inf, z))),
+    "an added mask": mixture(lambda z: tf.nn.softmax(z + tf.where(is_chosen(z), 0.0, -np.inf))),
+    "a capacity": mixture(lambda z: tf.where(tf.cumsum(tf.sign(one_hot(z))) > 2, 0.0, one_hot(z))),
     "mask": mixture(lambda z: tf.where(is_chosen(z), z, 0.0)),
     "renormalized": mixture(renormalized),
     "two choices": mixture(first_and_second),
@@ -167,10 +184,13 @@ FUSED = {
     "slices": halves(lambda h, b: h[..., ::2] * tf.slice(h, [0, 0, 1], [-1, -1, 2])),
     "a product read twice": mixture(step=lambda h, b: (h + b) * h),
     "scales": mixture(step=lambda h, b: h * b * b[..., :1] + b[0]),
+    "a layer norm": mixture(step=layer_norm),
+    "unit length": mixture(step=lambda h, b: tf.nn.l2_normalize(h, -1)),
     "dropout": mixture(step=dropout),
     "a shared matrix": mixture(step=lambda h, b: h @ b[:M, 0] + b),
     **{x.__name__: x for x in (tokens_first, weighted_early, tiled, merged, side_by_side)},
     **{x.__name__: x for x in (weighted_tokens, one_choice_for_all, low_rank_update)},
+    **{x.__name__: x for x in (heads, one_choice_with_tokens_last)},
 }
 
 
@@ -222,6 +242,13 @@ def test_the_gradient_of_a_scale_for_each_expert_is_dense():
     assert isinstance(tape.gradient(result, scales), tf.Tensor)
 
 
+def test_the_nans_of_an_expert_that_no_token_chose_reach_nothing():
+    function = mixture(lambda z: one_hot(z - [0, 0, 0, 0, 1e3]), lambda h, b: (h + b) * b)
+    spoiled = [*INPUTS[:2], *(tf.concat([x[:-1], np.nan * x[-1:]], 0) for x in INPUTS[2:])]
+    fused = tf_fused.fuse(traced(function))
+    assert_same(results_and_gradients(fused, spoiled), results_and_gradients(function, INPUTS))
+
+
 @tf.custom_gradient
 def doubling(x):
     return tf.identity(x), lambda upstream: 2 * upstream
@@ -243,6 +270,8 @@ STAYING = {
     "it mixes tokens": mixture(step=lambda h, b: tf.einsum("etm,fe->ftm", h, random(E, E))),
     "tokens or experts": mixture(step=lambda h, b: tf.einsum("etm,st->esm", h, random(T, T))),
     "also used by Mean": mixture(step=lambda h, b: h - tf.reduce_mean(h, 0)),
+    "reduces other axes": mixture(step=lambda h, b: h - tf.reduce_mean(h, 1, True)),
+    "two orders": mixture(step=lambda h, b: h - tf.reduce_mean(h, [1, 2], True)),
     "cuts another axis": mixture(step=lambda h, b: h[::-1]),
     "a gradient of its own": mixture(step=lambda h, b: doubling(h)),
     "a gradient of their own": mixture(lambda z: doubling(one_hot(z))),
@@ -267,6 +296,7 @@ def straight_through(logits):
 LOOK_ALIKES = {
     "soft": mixture(tf.nn.softmax),
     "a floor": mixture(lambda z: one_hot(z) + 0.1),
+    "an added finite mask": mixture(lambda z: tf.nn.softmax(z + tf.where(is_chosen(z), 0.0, -9.0))),
     "smoothed": mixture(lambda z: tf.one_hot(tf.argmax(z, -1), E, 0.9, 0.1)),
     "straight through": mixture(straight_through),
     "experts choose tokens": mixture(lambda z: tf.transpose(one_hot(tf.transpose(z)))),
@@ -342,6 +372,21 @@ def entry_for(tokens, experts, side, dtype=tf.float32, kernels="ecm"):
         (entry,) = tf_fused.fusion_report(function, *(tf.TensorSpec(*x) for x in specs))
     assert entry.fused or entry.is_for_speed
     return entry
+
+
+def test_auto_leaves_an_unknown_number_of_choices_or_experts_stock():
+    def function(x, logits, up, choices):
+        shares, index = tf.math.top_k(logits, K if choices is None else choices)
+        weights = tf.einsum("tk,tke->te", shares, tf.one_hot(index, tf.shape(logits)[1]))
+        return tf.einsum("te,etm->tm", weights, x @ up)
+
+    def report(experts, choices):
+        specs = map(tf.TensorSpec, [[T, C], [T, experts], [experts, C, M]])
+        with tf_fused.backend("auto"):
+            return [x.reason for x in tf_fused.fusion_report(function, *specs, choices)]
+
+    assert report(E, tf.TensorSpec([], tf.int32)) == ["the number of chosen experts is unknown"]
+    assert not report(None, None)
 
 
 def test_auto_leaves_a_mixture_stock_where_little_would_be_gained(monkeypatch):

@@ -60,7 +60,8 @@ class _Mixture:
             if layer:
                 self._product()
             steps = [self._bias, self._activate, self._gate, self._scale, self._move, self._mask]
-            steps += [self._regroup] * p.chance(0.3) + [self._mix] * (not self.tame)
+            steps += [self._normalize, *[self._regroup] * p.chance(0.3)]
+            steps += [self._mix] * (not self.tame)
             for step in p.random.sample(steps, p.pick(0, 1, 2, 3)):
                 step()
         self._weigh_and_sum()
@@ -192,6 +193,10 @@ class _Mixture:
         self._step(self._activation("gate"), "gate")
         self._step("gate * value")
 
+    def _normalize(self):
+        reduce = self.p.pick("tf.reduce_mean", "tf.reduce_sum")
+        self._step(f"d / (1 + {reduce}(tf.abs(d), {self.axes.index('c')}, True))")
+
     def _mask(self):
         p, axes = self.p, self._shuffled(self.p.pick(self.tokens + "ec", "ec", "b"))
         keeps = p.numbers.random(self._shape(axes)) < 0.7
@@ -266,9 +271,10 @@ class _Mixture:
 
     def _by_mask(self):
         self._step(f"tf.reduce_sum({self._hot()}, -2)", "chosen")
-        hidden = f"softmax(tf.where(chosen == 0, tf.cast(-np.inf, {self.dtype}), z))"
+        hidden = f"tf.where(chosen == 0, tf.cast(-np.inf, {self.dtype}), {{}})"
+        hidden = self.p.pick(hidden.format("z"), f"z + {hidden.format('tf.zeros_like(z)')}")
         ways = ["softmax(z) * chosen", "tf.where(chosen > 0, softmax(z), tf.zeros_like(z))"]
-        self._step(self.p.pick(*ways, hidden), "r")
+        self._step(self.p.pick(*ways, f"softmax({hidden})"), "r")
 
     def _scatter(self):
         p = self.p

@@ -114,7 +114,7 @@ def _is_chooser(op: tf.Operation, count: int) -> bool:
 
 def _before_routing_weights(op: tf.Operation, count: int) -> Iterable[tf.Tensor]:
     if op.type in ADDITIONS:
-        # Both must be routed, so either will do. The earlier may be a model's whole residual sum.
+        # The later term is routed, or is a mask. The earlier may be a model's whole residual sum.
         return [max(op.inputs, key=lambda x: position_of(x.op))]
     return op.inputs if op.type in _ON_ROUTING_WEIGHTS and not _is_router(op, count) else ()
 

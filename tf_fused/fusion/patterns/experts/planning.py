@@ -49,25 +49,22 @@ def plan_of(anchor: tf.Operation, facts: Facts) -> Plan | None:
     if not (choice := prover.zero_among(operands)):
         require(not prover.doubt, prover.doubt)
         return None
-    # Tokens that share a choice, as those of one sequence may, come before the channels.
-    channels = without(atoms, result.axes, *(atoms.of(x) for x in choice.indices))
-    channels = next((y for x in result.axes[::-1] if (y := _within(atoms, x, channels))), ())
-    tokens = without(atoms, result.axes, channels)
-    indices = [(x, without(atoms, x.axes, tokens)) for x in choice.indices]
+    indices = [(x, without(atoms, x.axes, atoms.of(result))) for x in choice.indices]
     sizes = [atoms.size(slots) for _, slots in indices]
     require(not any(x.powers for x in sizes), "the number of chosen experts is unknown")
     count, slots = atoms.size(choice.experts).factor, sum(x.factor for x in sizes)
-    index = tf.TensorSpec([_static(atoms.size(tokens)), slots], tf.int64)
-
-    reader = Reader(atoms, tokens, choice.experts)
     try:
-        terms = reader.terms_of(result, operands, summed)
+        found = _read(atoms, choice, result, operands, summed)
     except Unfusable:
         # No step of a site that is better left stock is worth a warning.
-        _require_kernel(tf.TensorSpec([count, None, None], result.tensor.dtype), index)
+        kernels = tf.TensorSpec([count, None, None], result.tensor.dtype)
+        _require_kernel(kernels, tf.TensorSpec([None, slots], tf.int64))
         raise
-    if not terms:
+    if not found:
         return None
+    reader, terms = found
+    tokens, channels = reader.tokens, without(atoms, result.axes, reader.tokens)
+    index = tf.TensorSpec([_static(atoms.size(tokens)), slots], tf.int64)
     _require_kernels(atoms, reader.products, count, index)
     _require_unseen(choice, reader.dense, facts)
     _require_known_inputs(atoms, [*choice.indices, *reader.inputs], result, reader.dense, facts)
@@ -78,8 +75,29 @@ def plan_of(anchor: tf.Operation, facts: Facts) -> Plan | None:
     return Plan(reader.dense, None, plan)
 
 
-def _within(atoms: Atoms, axis: Axis, others: Axis) -> Axis:
-    return tuple(x for x in atoms.leaves(axis) if x in others)
+def _read(
+    atoms: Atoms, choice: Choice, result: View, operands: Sequence[View], summed: Axis
+) -> tuple[Reader, Value] | None:
+    """Tries each way to tell tokens from channels. If none serves, the likeliest says why."""
+    failures: list[Unfusable | None] = []
+    for channels in _possible_channels(atoms, choice, result):
+        reader = Reader(atoms, without(atoms, result.axes, channels), choice.experts)
+        try:
+            if terms := reader.terms_of(result, operands, summed):
+                return reader, terms
+            failures.append(None)
+        except Unfusable as error:
+            failures.append(error)
+    if failures[0]:
+        raise failures[0]
+    return None
+
+
+def _possible_channels(atoms: Atoms, choice: Choice, result: View) -> list[Axis]:
+    """An axis that no index has holds channels, or tokens that share a choice, as a text's may."""
+    indexed = atoms.leaves(*map(atoms.of, choice.indices))
+    axes = [y for x in result.axes if (y := without(atoms, [x], indexed))]
+    return axes[::-1] + [atoms.leaves(*axes)] * (len(axes) != 1)
 
 
 def _static(size: Size) -> int | None:

@@ -138,10 +138,17 @@ class Prover:
         """A sum of zeros is 0, as is their maximum. What it runs over becomes slots."""
         return self.zero_among(summed_inputs(self._atoms, view)[0])
 
-    def _union(self, view: View) -> Choice | None:
-        """0 + 0 = 0, at the experts that neither operand chose."""
-        left, right = self._inputs(view)
-        if not ((a := self.zero_among([left])) and (b := self.zero_among([right]))):
+    def _addition(self, view: View) -> Choice | None:
+        """-inf + x = -inf, as where a mask is added to the logits."""
+        a, b = map(self._choice, self._inputs(view))
+        return next((x for x in (a, b) if x and x.fill == -math.inf), None) or self._union(a, b)
+
+    def _maximum(self, view: View) -> Choice | None:
+        return self._union(*map(self._choice, self._inputs(view)))
+
+    def _union(self, a: Choice | None, b: Choice | None) -> Choice | None:
+        """0 + 0 = max(0, 0) = 0, at the experts that neither operand chose."""
+        if not (a and b and a.fill == b.fill == 0):
             return None
         if self._atoms.leaves(a.experts) != self._atoms.leaves(b.experts):
             return None
@@ -197,7 +204,8 @@ _RULES: dict[str, Callable[[Prover, View], Choice | None]] = {
     **dict.fromkeys(("LogicalAnd", "Mul"), Prover._factors),
     **dict.fromkeys(("DivNoNan", "RealDiv"), Prover._quotient),
     **dict.fromkeys(("Any", "Max", "Sum", *PRODUCTS), Prover._reduction),
-    **dict.fromkeys((*ADDITIONS, "LogicalOr", "Maximum"), Prover._union),
+    **dict.fromkeys(ADDITIONS, Prover._addition),
+    **dict.fromkeys(("LogicalOr", "Maximum"), Prover._maximum),
     "LogicalNot": Prover._negation,
     **dict.fromkeys(_COMPARISONS, Prover._comparison),
     **dict.fromkeys(SELECTIONS, Prover._selection),

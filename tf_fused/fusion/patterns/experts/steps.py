@@ -35,6 +35,7 @@ from tf_fused.fusion.tracing.junctions import is_junction
 # The most ops between a site's first product and its end.
 _LONGEST = 64
 _MIXES = "it mixes tokens or experts"
+_REDUCTIONS = {"Mean": tf.reduce_mean, "Sum": tf.reduce_sum}
 
 
 class _Refused(Exception):
@@ -45,7 +46,7 @@ class Reader:
     """Reads one site, from its end. Atoms other than `tokens` and `experts` are channels."""
 
     def __init__(self, atoms: Atoms, tokens: Axis, experts: Axis) -> None:
-        self._atoms, self._tokens, self._experts = atoms, tokens, experts
+        self._atoms, self.tokens, self._experts = atoms, tokens, experts
         self._read: dict[int, tuple[View, Value | None]] = {}
         self._cuts: dict[tf.Operation, Step] = {}
         self._depth = 0
@@ -118,6 +119,8 @@ class Reader:
             return self._product
         if op.type == "IdentityN":
             return self._activation
+        if op.type in _REDUCTIONS:
+            return self._reduction
         is_cut = op.type in repeating.CUTS and not self._atoms.step_back(view)
         return self._cut if is_cut else self._move
 
@@ -176,6 +179,13 @@ class Reader:
         parts = self._cuts.setdefault(op, Step(function, [value]))
         return Step(operator.itemgetter(view.tensor.value_index), [parts])
 
+    def _reduction(self, view: View) -> Value | None:
+        """A sum or a mean of all the channels, as in a norm, keeps each token and expert."""
+        require(not self._channels(view), "it reduces other axes than those of all the channels")
+        (source,), _ = summed_inputs(self._atoms, view)
+        value, reduce = self._value(source), _REDUCTIONS[view.tensor.op.type]
+        return value and Step(lambda x: reduce(x, -1, keepdims=True), [value])
+
     def _product(self, view: View) -> Value | None:
         require(len(view.tensor.op.inputs) == 2, "it has one operand")
         operands, summed = summed_inputs(self._atoms, view)
@@ -209,7 +219,7 @@ class Reader:
     ) -> Value | None:
         atoms, channels = self._atoms, self._channels(rows)
         has_experts = among(atoms, kernels, self._experts)
-        has_tokens = among(atoms, rows, self._tokens) or not self._tokens
+        has_tokens = among(atoms, rows, self.tokens) or not self.tokens
         if not (x or (has_experts and has_tokens)):
             return None
         self._require_static(channels)
@@ -249,7 +259,7 @@ class Reader:
         return Operand(view, channels if self._channels(view) else ())
 
     def _channels(self, view: View) -> Axis:
-        return without(self._atoms, view.axes, self._tokens, self._experts)
+        return without(self._atoms, view.axes, self.tokens, self._experts)
 
     def _is_same(self, a: Axis, b: Axis) -> bool:
         return self._atoms.leaves(a) == self._atoms.leaves(b)
