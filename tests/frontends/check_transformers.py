@@ -99,7 +99,12 @@ def no_warning(caplog):
     records = caplog.get_records("call")
     # AutoGraph warns of pytest's own handler when a model logs, with or without `fuse`.
     of_autograph = [x for x in records if "AutoGraph" in x.message and "Handler" not in x.message]
-    assert not [x.message for x in records if x.name == "tf_fused" or x in of_autograph]
+    assert not [x.message for x in of_autograph]
+    # These models return their logits beside their loss, so their heads rightly stay stock.
+    ours = [x.message.splitlines() for x in records if x.name == "tf_fused"]
+    for title, _, *sites in ours:
+        assert title == "fuse left these sites stock:"
+        assert all(" cross_entropy " in site for site in sites), sites
 
 
 @each(FAMILIES, often=("bert", "gpt2"))

@@ -57,6 +57,11 @@ def assert_trains_alike(make, fused=True, weights=WEIGHTS, tolerance=2e-5):
     return heads
 
 
+def warnings_in(caplog):
+    """Not TensorFlow's, which takes the many models of these tests for retracing."""
+    return [x.getMessage() for x in caplog.records if x.name == "tf_fused"]
+
+
 def argmax_accuracy(y, z):
     return tf.cast(tf.argmax(z, 2) == tf.cast(y, tf.int64), tf.float32)
 
@@ -89,7 +94,7 @@ def test_fit_runs_the_head_and_its_gradients_in_one_op(case, caplog):
     of_model, of_compile = CASES[case]
     (head,) = assert_trains_alike(lambda: compiled(language_model(**of_model), **of_compile))
     assert head.get_attr("with_dkernel") and head.get_attr("with_predictions")
-    assert not [x for x in caplog.records if x.name == "tf_fused"]
+    assert not warnings_in(caplog)
 
 
 def test_fit_runs_the_stock_chunks_where_the_kernel_is_not_chosen(monkeypatch):
@@ -123,7 +128,7 @@ def test_compile_may_come_after_fuse_and_predict_is_untouched(caplog):
     model, stock = compiled(tf_fused.fuse(language_model())), compiled(language_model())
     np.testing.assert_array_equal(model.predict(X, verbose=0), stock.predict(X, verbose=0))
     assert "TfFusedLinearCrossEntropy" in {op.type for op in train_ops(model)}
-    assert not [x for x in caplog.records if x.name == "tf_fused"]
+    assert not warnings_in(caplog)
 
 
 @pytest.mark.parametrize("prepare", [tf_fused.fuse, lambda x: x], ids=["fused", "stock"])
@@ -192,7 +197,7 @@ def test_a_step_that_may_read_the_logits_stays_stock_and_warns(case, caplog):
     kind, metrics = STAYING[case]
     weights = None if case == "top 5" else WEIGHTS
     assert_trains_alike(lambda: compiled(language_model(kind), metrics=metrics), False, weights)
-    (warning,) = (x.getMessage() for x in caplog.records if x.name == "tf_fused")
+    (warning,) = warnings_in(caplog)
     assert "cross_entropy  the logits are" in warning
 
 
@@ -236,9 +241,9 @@ WITHOUT_A_MODULE = eval("lambda y, z: z[..., 0]", {})
 def test_that_there_is_nothing_to_fuse_is_said_after_the_loss(kind, loss, caplog):
     model = compiled(tf_fused.fuse(language_model(kind)), lambda: loss, lambda _: [])
     model.predict(X, verbose=0)
-    assert not caplog.records
+    assert not warnings_in(caplog)
     model.train_on_batch(X, Y)
-    assert caplog.messages == ["fuse found nothing to fuse in model, which runs as before"]
+    assert warnings_in(caplog) == ["fuse found nothing to fuse in model, which runs as before"]
 
 
 _PEAKS = """

@@ -218,6 +218,8 @@ def test_in_eager_mode(name):
 @pytest.mark.slow
 @checks.every_case(CASES)
 def test_every_layer_and_op(case, backend):
+    if backend == "reference" and case.call is blind_queries:
+        pytest.skip("a switched layer then runs Keras's own code, and sums as Keras does")
     assert_sums_in_float32(case, tf.float16, None if case.known_shapes else False)
 
 

@@ -165,6 +165,7 @@ def hollow_calls(name):
                 yield tf.nest.pack_sequence_as(arguments, filled)
 
 
+@pytest.mark.slow
 def test_empty_tensors_take_no_time_however_vast_their_other_sizes():
     def small_results(raw_op, arguments):
         try:

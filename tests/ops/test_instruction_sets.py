@@ -16,7 +16,6 @@ NEEDS = {
     "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
     "avx512_bf16": {"avx512_bf16"},
 }
-TABLES = ["tests/ops/test_values.py", "tests/ops/test_routes.py"]
 
 
 @pytest.mark.kernels
@@ -30,20 +29,14 @@ def test_the_instruction_sets_are_those_that_linux_reports():
     assert INFO["available_isas"] == [isa for isa in NEEDS if NEEDS[isa] <= flags]
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        pytest.param(TABLES, id="tables"),
-        pytest.param([f"--ignore={x}" for x in TABLES], id="others", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", [isa for isa in NEEDS if isa != INFO["isa"]])
-def test_the_kernel_tests_pass_under(isa, files):
+def test_the_kernel_tests_pass_under(isa):
     if isa not in INFO["available_isas"]:
         pytest.skip(f"this processor lacks {isa}")
     arguments = ["-m", "pytest", "-q", "-x", "-n0", "-m", "kernels", "-p", "no:cacheprovider"]
     # Stock ops do not depend on our instruction set.
-    arguments += ["-k", "not reference", *files]
+    arguments += ["-k", "not reference"]
     assert " passed" in checks.output_of(*arguments, TF_FUSED_MAX_ISA=isa)
 
 

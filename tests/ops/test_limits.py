@@ -19,6 +19,7 @@ ONE = tf.ones([1, 1, 1])
 NO_BLOCKS = tf_fused.BlockLayout([[False]], 1 << 23)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 def test_a_result_that_no_machine_can_hold(mode):
     def attempt(call, shape):

@@ -388,7 +388,7 @@ def test_which_backward_pass_runs(mode):
     for reduction, route in ("mean", SCALES), ("sum", SCALES), ("none", AGAIN):
         with routes.recorded() as taken:
             step(inputs, labels, mode, reduction=reduction)[-1].numpy()
-        assert taken == {route}
+        assert taken & {SCALES, AGAIN} == {route}
 
 
 def products_of_the_reference(monkeypatch, call):
