@@ -12,6 +12,10 @@ namespace tf_fused::cpu::TF_FUSED_ISA {
 inline constexpr int64_t kBlockEdge = 1024;
 // Packing one vector costs about as much as this many multiply-adds.
 inline constexpr double kPackCost = 8;
+// Rows of a that are packed at a time: whole strips, and whole squares of a transposition.
+inline constexpr int kPackRows = 4 * kStripRows;
+// An operand that is used this often hides its own loads, and a wrong prefetch would cost L2.
+inline constexpr int64_t kManyUses = 256;
 
 // Lays the columns, or the depths, of joined products end to end, each padded to a multiple.
 class Concatenation {

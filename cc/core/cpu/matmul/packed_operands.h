@@ -16,8 +16,6 @@ Byte* AtBatch(Byte* data, DType dtype, const Product& product, Operand operand, 
 // Asks for what follows `block`, each of whose elements is used `uses` times.
 inline void WantNext(const Block& block, const Product& product, Operand operand, int64_t uses,
                      Wanted& wanted) {
-  // An operand that is used this often hides its own loads, and a wrong guess would cost L2.
-  constexpr int64_t kManyUses = 256;
   const void* data = operand == kA ? product.a : product.b;
   if (!data || uses >= kManyUses) return;
   WantWhatFollows(block, ElementAt(data, block.dtype, product.loops.Reach(operand)), wanted);
@@ -57,9 +55,6 @@ class StripsOfA {
   Wanted wanted;
 
  private:
-  // Whole strips, and whole squares of a transposition.
-  static constexpr int kPackRows = 4 * kStripRows;
-
   bool IsPackedAlready() const {
     const Contraction& loops = product_->loops;
     const bool holds_words = SizeOf(block_.dtype) == sizeof(Word);

@@ -42,8 +42,6 @@ class PackedProduct {
   void Multiply(const Block& a, const Block& b, const Destination& to,
                 const void* end_of_b = nullptr) {
     Report(Route::kExpertsPacked);
-    // An operand that is used this often hides its own loads.
-    constexpr int64_t kManyUses = 256;
     end_of_b_ = a.lines.count < kManyUses ? end_of_b : nullptr;
     const Partition depths =
         Partition::AtMost(a.depth.count, kDepthLimit, kLanes<T> * Math::kDepthPerWord);
@@ -69,8 +67,6 @@ class PackedProduct {
   static constexpr int kPanel = kPanelWidth<Math>;
   static constexpr int kTileWidth = Blocking<Math>::kTileWidth;
   static constexpr int64_t kDepthLimit = kBlockEdge * Math::kDepthPerWord;
-  // Whole strips, and whole squares of a transposition.
-  static constexpr int kPackRows = 4 * kStripRows;
 
   // One block of depth. The last has a destination.
   void AddStep(const Block& a, const Block& b, Into into, const Destination* to) {
