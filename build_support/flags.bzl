@@ -38,8 +38,8 @@ CPU_HOST_SOURCES = [
 ]
 
 # Once for each instruction set, but for those of the list above.
-CPU_KERNEL_SOURCES = ["cc/core/cpu/**/*.cc", "cc/core/ops/*/cpu/*.cc"]
-CUDA_SOURCES = ["cc/core/cuda/*.cu", "cc/core/ops/*/cuda/*.cu"]
+CPU_KERNEL_SOURCES = ["cc/core/cpu/**/*.cc", "cc/core/ops/*/cpu/**/*.cc"]
+CUDA_SOURCES = ["cc/core/cuda/**/*.cu", "cc/core/ops/*/cuda/*.cu"]
 
 TENSORFLOW_DEFINES = ["_GLIBCXX_USE_CXX11_ABI=1", "EIGEN_MAX_ALIGN_BYTES=64"]
 

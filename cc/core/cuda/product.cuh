@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cc/core/base/contraction.h"
-#include "cc/core/cuda/groups.cuh"
+#include "cc/core/cuda/indices/groups.cuh"
 #include "cc/core/cuda/split_sum.cuh"
 #include "cc/core/cuda/storage.cuh"
 #include "cc/core/ops/block_layout/cuda/block_index.cuh"

@@ -5,8 +5,8 @@
 // element, so every sum has a fixed order. The tiles of keys are dealt out to parts, and those of
 // queries to as many classes as there are launches. In each launch every part takes another class,
 // and parts that must take the same one add to different copies.
+#include "cc/core/cuda/indices/running_sum.cuh"
 #include "cc/core/cuda/pipeline.cuh"
-#include "cc/core/cuda/running_sum.cuh"
 #include "cc/core/cuda/split_sum.cuh"
 #include "cc/core/ops/attention/cuda/backward.cuh"
 #include "cc/core/ops/attention/cuda/isolation.cuh"

@@ -5,7 +5,7 @@
 #include "cc/core/cpu/matmul/blocking.h"
 #include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/route.h"
-#include "cc/core/cpu/matmul/streamed_sums.h"
+#include "cc/core/cpu/matmul/thin/streamed_sums.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::experts {
 

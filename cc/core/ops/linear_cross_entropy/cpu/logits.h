@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cc/core/cpu/matmul/route.h"
-#include "cc/core/cpu/matmul/streamed_sums.h"
+#include "cc/core/cpu/matmul/thin/streamed_sums.h"
 #include "cc/core/ops/linear_cross_entropy/cpu/chunk.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::cross_entropy {

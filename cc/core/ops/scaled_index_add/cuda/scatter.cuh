@@ -2,7 +2,7 @@
 // index_select_cat. Nothing can raise on a device, so an index out of range scatters nothing.
 #pragma once
 
-#include "cc/core/cuda/inverse_index.cuh"
+#include "cc/core/cuda/indices/inverse_index.cuh"
 #include "cc/core/cuda/launch.cuh"
 #include "cc/core/cuda/storage.cuh"
 #include "cc/core/ops/scaled_index_add/scaled_index_add.h"

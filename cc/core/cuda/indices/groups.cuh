@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cc/core/cuda/hardware.cuh"
-#include "cc/core/cuda/inverse_index.cuh"
+#include "cc/core/cuda/indices/inverse_index.cuh"
 
 namespace tf_fused::cuda {
 

@@ -9,9 +9,9 @@
 // relative bias and no exact rows.
 #pragma once
 
-#include "cc/core/ops/attention/cpu/forward_parts.h"
+#include "cc/core/ops/attention/cpu/forward/forward_parts.h"
+#include "cc/core/ops/attention/cpu/forward/transposed_terms.h"
 #include "cc/core/ops/attention/cpu/packed_keys.h"
-#include "cc/core/ops/attention/cpu/transposed_terms.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 

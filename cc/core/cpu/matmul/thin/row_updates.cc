@@ -5,7 +5,7 @@
 //   scaled rows           row = sum over k of (a number of one operand) * (a row of the other)
 //   products of rows      row = sum over k of a's row * b's row
 #include "cc/core/cpu/matmul/engine.h"
-#include "cc/core/cpu/matmul/unpacked.h"
+#include "cc/core/cpu/matmul/thin/unpacked.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {

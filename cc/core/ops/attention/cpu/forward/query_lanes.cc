@@ -1,4 +1,4 @@
-#include "cc/core/ops/attention/cpu/query_lanes.h"
+#include "cc/core/ops/attention/cpu/forward/query_lanes.h"
 
 #include "cc/core/ops/attention/cpu/maths.h"
 #include "cc/core/ops/attention/cpu/register_tiles.h"

@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "cc/core/ops/attention/cpu/decoding_products.h"
-#include "cc/core/ops/attention/cpu/key_lanes.h"
+#include "cc/core/ops/attention/cpu/forward/key_lanes.h"
+#include "cc/core/ops/attention/cpu/forward/packed_products.h"
+#include "cc/core/ops/attention/cpu/forward/query_lanes.h"
 #include "cc/core/ops/attention/cpu/maths.h"
-#include "cc/core/ops/attention/cpu/packed_products.h"
-#include "cc/core/ops/attention/cpu/query_lanes.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace attending {

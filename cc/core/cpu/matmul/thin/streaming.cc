@@ -1,7 +1,7 @@
 // The streaming route: how a product of a few rows is cut into tasks.
 #include "cc/core/cpu/matmul/engine.h"
-#include "cc/core/cpu/matmul/streamed_sums.h"
-#include "cc/core/cpu/matmul/unpacked.h"
+#include "cc/core/cpu/matmul/thin/streamed_sums.h"
+#include "cc/core/cpu/matmul/thin/unpacked.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {

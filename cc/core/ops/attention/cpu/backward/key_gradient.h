@@ -6,7 +6,7 @@
 // Keeping them transposed leaves the keys along the vectors, so no head size wastes a lane.
 #pragma once
 
-#include "cc/core/ops/attention/cpu/backward_schedule.h"
+#include "cc/core/ops/attention/cpu/backward/backward_schedule.h"
 #include "cc/core/ops/attention/cpu/finite.h"
 #include "cc/core/ops/attention/cpu/squares.h"
 #include "cc/core/ops/attention/cpu/tile_product.h"

@@ -1,5 +1,5 @@
 // A stable merge sort by row, in which each entry finds its own place by binary search.
-#include "cc/core/cuda/inverse_index.cuh"
+#include "cc/core/cuda/indices/inverse_index.cuh"
 
 #include <utility>
 

@@ -2,7 +2,7 @@
 // PackedProducts or DecodingProducts.
 #pragma once
 
-#include "cc/core/ops/attention/cpu/forward_parts.h"
+#include "cc/core/ops/attention/cpu/forward/forward_parts.h"
 #include "cc/core/ops/attention/cpu/forward_schedule.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {

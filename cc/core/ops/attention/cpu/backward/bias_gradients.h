@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cc/core/cpu/simd/streaming.h"
-#include "cc/core/ops/attention/cpu/backward_schedule.h"
+#include "cc/core/ops/attention/cpu/backward/backward_schedule.h"
 #include "cc/core/ops/attention/cpu/logit_terms.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {

@@ -1,4 +1,4 @@
-#include "cc/core/cuda/running_sum.cuh"
+#include "cc/core/cuda/indices/running_sum.cuh"
 
 namespace tf_fused::cuda {
 namespace {

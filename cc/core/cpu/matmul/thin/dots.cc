@@ -1,6 +1,6 @@
 // One dot product for each element of the result, with vectors along the sum.
 #include "cc/core/cpu/matmul/engine.h"
-#include "cc/core/cpu/matmul/unpacked.h"
+#include "cc/core/cpu/matmul/thin/unpacked.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {

@@ -5,16 +5,16 @@
 //   dvalue  += weights^T @ upstream
 //   dkey    += dlogits^T @ query
 //   dquery  += dlogits @ key
-#include "cc/core/ops/attention/cpu/bias_gradients.h"
+#include "cc/core/ops/attention/cpu/backward/bias_gradients.h"
+#include "cc/core/ops/attention/cpu/backward/key_gradient.h"
+#include "cc/core/ops/attention/cpu/backward/softmax_gradient.h"
+#include "cc/core/ops/attention/cpu/backward/table_gradient.h"
 #include "cc/core/ops/attention/cpu/decoding_products.h"
 #include "cc/core/ops/attention/cpu/dropped_weights.h"
 #include "cc/core/ops/attention/cpu/exact_rows.h"
-#include "cc/core/ops/attention/cpu/key_gradient.h"
 #include "cc/core/ops/attention/cpu/logit_terms.h"
 #include "cc/core/ops/attention/cpu/maths.h"
 #include "cc/core/ops/attention/cpu/packed_keys.h"
-#include "cc/core/ops/attention/cpu/softmax_gradient.h"
-#include "cc/core/ops/attention/cpu/table_gradient.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace attending {

@@ -1,9 +1,9 @@
 // The gradient of the relative bias: the dlogits, summed along their diagonals.
 #pragma once
 
-#include "cc/core/ops/attention/cpu/backward_schedule.h"
+#include "cc/core/ops/attention/cpu/backward/backward_schedule.h"
+#include "cc/core/ops/attention/cpu/backward/row_gradients.h"
 #include "cc/core/ops/attention/cpu/logit_terms.h"
-#include "cc/core/ops/attention/cpu/row_gradients.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
