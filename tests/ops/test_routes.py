@@ -18,7 +18,7 @@ def with_hidden_nan(query, key, value):
 
 
 SEES = (np.arange(20) != 5) & (np.arange(20) != 5)[:, None]
-# No oracle takes a NaN, so test_attention_isolation.py checks the results of such calls.
+# No oracle takes a NaN, so attention/test_attention_isolation.py checks the results of such calls.
 CASES = {
     **op_table.ALL,
     "attention_hidden_nan": op_table.attention((20, 2, 8), mask=SEES, transform=with_hidden_nan),
