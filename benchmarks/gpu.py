@@ -1,6 +1,6 @@
 """Times the CUDA kernels against PyTorch, after checking them against float64.
 
-It needs no TensorFlow. `python -m build_support.check_cuda` builds `cuda_core` and then runs it.
+It needs no TensorFlow. `python -m tools.check_cuda` builds `cuda_core` and then runs it.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ import workload_list
 from absl import app, flags
 from gpu_calls import core_call
 
-from build_support.journal import Journal, device_is_lost
+from tools.journal import Journal, device_is_lost
 
 _DTYPE = flags.DEFINE_enum("dtype", "float16", ["float16", "bfloat16", "float32"], "The type.")
 _ONLY = flags.DEFINE_list(

@@ -1,1 +1,1 @@
-"""What builds tf_fused. None of it is installed."""
+"""What pip and Bazel need to build tf_fused. None of it is installed."""

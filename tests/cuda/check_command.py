@@ -10,7 +10,7 @@ FAULTS = Path(__file__).resolve().with_name("planted_faults.py")
 
 
 def start(folder, *arguments):
-    command = [sys.executable, "-m", "build_support.check_cuda", "--emulate", f"--results={folder}"]
+    command = [sys.executable, "-m", "tools.check_cuda", "--emulate", f"--results={folder}"]
     return subprocess.Popen([*command, *arguments])
 
 

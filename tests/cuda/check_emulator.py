@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from build_support import cuda, emulated, native
+from build_support import cuda, native
+from tools import emulated
 
 HERE = Path(__file__).resolve().parent
 

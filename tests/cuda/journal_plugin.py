@@ -1,8 +1,8 @@
-"""Makes pytest a worker of `build_support.supervisor`, with each test as a case."""
+"""Makes pytest a worker of `tools.supervisor`, with each test as a case."""
 
 import pytest
 
-from build_support.journal import Journal, device_is_lost
+from tools.journal import Journal, device_is_lost
 
 _DETAIL_CHARACTERS = 3000
 _journal = Journal.of_this_worker()

@@ -210,7 +210,7 @@ print(steps.run([first, second], Path(sys.argv[1])))
 
 
 def check_cuda(*arguments, **environment):
-    return checks.run_python("-m", "build_support.check_cuda", *arguments, **environment)
+    return checks.run_python("-m", "tools.check_cuda", *arguments, **environment)
 
 
 @pytest.mark.slow
@@ -245,7 +245,7 @@ def test_the_gpu_check_refuses_bad_arguments(arguments, message):
 @pytest.fixture
 def gpu_machine(tmp_path):
     """A copy of the sources, a driver that shows an sm_89 card, and tools that only take notes."""
-    for folder in ("build_support", "cc"):
+    for folder in ("build_support", "cc", "tools"):
         shutil.copytree(checks.ROOT / folder, tmp_path / folder)
     driver = """
 int cuInit(int flags) { return 0; }
@@ -265,7 +265,7 @@ done
     # It is a worker whose one case passes, and racecheck complains all the same.
     sanitizer = f"""#!{sys.executable}
 import sys
-from build_support.journal import Journal
+from tools.journal import Journal
 journal = Journal.of_this_worker()
 print("========= COMPUTE-SANITIZER")
 journal.start(*journal.plan(["only"]))

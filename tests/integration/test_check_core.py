@@ -14,6 +14,6 @@ import pytest
     ],
 )
 def test_fuzzing_fails_unless_every_op_is_reached(report, complaint):
-    program = f"from build_support.check_core import *; require_every_op_reached({report!r})"
+    program = f"from tools.check_core import *; require_every_op_reached({report!r})"
     done = checks.run_python("-c", program)
     assert complaint in done.stderr if complaint else done.returncode == 0

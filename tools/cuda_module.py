@@ -1,6 +1,6 @@
 """The worker of check_cuda's build stage: builds `cuda_core` for one card, or for the emulator.
 
-Usage: python -m build_support.cuda_module (sm_NN | emulator)
+Usage: python -m tools.cuda_module (sm_NN | emulator)
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from build_support import cuda, emulated, native
-from build_support.journal import Journal
+from build_support import cuda, native
+from tools import emulated
+from tools.journal import Journal
 
 EMULATOR = "emulator"
 

@@ -18,8 +18,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from build_support import journal, native
-from build_support.results import FAILURES, UNFINISHED, Results
+from build_support import native
+from tools import journal
+from tools.results import FAILURES, UNFINISHED, Results
 
 # What a worker may take outside any case: to import, to collect and to exit.
 _IDLE_SECONDS = 180

@@ -17,9 +17,10 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from build_support import cuda, cuda_module, emulated, native, stand_in_driver, supervisor
-from build_support.results import FAILURES, FILE_NAME, UNFINISHED, Results
-from build_support.supervisor import Stage
+from build_support import cuda, native
+from tools import cuda_module, emulated, stand_in_driver, supervisor
+from tools.results import FAILURES, FILE_NAME, UNFINISHED, Results
+from tools.supervisor import Stage
 
 _STAGES = ("build", "check", "time", "sanitize", "toolchain", "glue", "table")
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
@@ -49,7 +50,7 @@ def _seconds(text: str) -> float:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m build_support.check_cuda", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.check_cuda", description=__doc__)
     add = parser.add_argument
     add(
         "stages",

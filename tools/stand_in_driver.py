@@ -3,7 +3,7 @@
 With the two, stock TensorFlow runs our GPU glue on a machine without a GPU. Only tests/cuda/driver
 is compiled here. All other objects are those of the installed package and of `emulated.build`.
 
-Usage: python -m build_support.stand_in_driver
+Usage: python -m tools.stand_in_driver
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from build_support import emulated, native, tensorflow_installation
-from build_support.journal import Journal
+from build_support import native, tensorflow_installation
 from build_support.tensorflow_installation import TensorFlow
+from tools import emulated
+from tools.journal import Journal
 
 FOLDER = native.ROOT / "build/stand_in"
 

@@ -1,0 +1,1 @@
+"""Commands for those who work on tf_fused. None of this is installed."""
