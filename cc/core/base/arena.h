@@ -1,4 +1,4 @@
-// Scratch memory, on the host or on a device.
+// The allocator of scratch memory, on the host or on a device.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +7,15 @@
 
 namespace tf_fused {
 
-// Hands out uninitialised, cache-aligned arrays. Without a base it only counts.
+// Hands out uninitialised, cache-aligned arrays from the buffer at `base`. With a null `base` it
+// returns null pointers and only counts bytes, which tells the caller how large a buffer to give.
 class Arena {
  public:
   static constexpr int kAlignment = 64;
 
   explicit Arena(void* base = nullptr) : base_(static_cast<char*>(base)) {}
 
+  // Returns room for `count * times` elements.
   template <class T>
   T* Take(int64_t count, int64_t times = 1) {
     const int64_t start = used_;
@@ -23,9 +25,10 @@ class Arena {
     return base_ ? reinterpret_cast<T*>(base_ + start) : nullptr;
   }
 
+  // The most bytes that were in use at once.
   int64_t peak() const { return peak_; }
 
-  // Gives back what was taken during its lifetime, for the next phase to use.
+  // Frees, when it ends, all that was taken from the arena during its lifetime.
   class Scope {
    public:
     explicit Scope(Arena& arena) : arena_(arena), used_(arena.used_) {}

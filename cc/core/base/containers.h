@@ -26,7 +26,8 @@ class Span {
   int size_ = 0;
 };
 
-// A vector of at most kCapacity trivial elements. It never writes past them.
+// A vector of at most kCapacity trivial elements, which are stored inside the object. It never
+// writes past its capacity.
 template <class T, int kCapacity>
 class InlineVector {
  public:
@@ -43,14 +44,14 @@ class InlineVector {
 
   int size() const { return size_; }
   bool empty() const { return size_ == 0; }
-  // Returns whether there was room.
+  // Appends `item` if there is room, and returns whether there was.
   [[nodiscard]] bool TryPushBack(const T& item) {
     if (size_ == kCapacity) return false;
     items_[size_++] = item;
     return true;
   }
-  // For callers that validation keeps within the capacity. The sanitized and the fuzzed builds
-  // check that it does.
+  // Appends `item`, for callers whose checks have shown that it fits. If it does not, it is
+  // dropped, and the sanitized and fuzzed builds trap.
   void push_back(const T& item) {
     [[maybe_unused]] const bool fitted = TryPushBack(item);
 #if defined(TF_FUSED_TRAP_ON_OVERFLOW)

@@ -1,3 +1,4 @@
+// Orders and merges the loops of a product, and converts between their indices and offsets.
 #include "cc/core/base/contraction.h"
 
 #include <utility>
@@ -5,6 +6,7 @@
 namespace tf_fused {
 namespace {
 
+// Whether two nested loops walk through `operand` as one longer loop would.
 bool StepAsOne(const Axis& outer, const Axis& inner, Operand operand) {
   return outer.stride[operand] == inner.stride[operand] * inner.size;
 }
@@ -23,7 +25,7 @@ bool Axes::HasUnitStride(Operand operand) const {
 
 void Axes::Order(Operand preferred, Operand other) {
   const Operand key = !HasUnitStride(preferred) && HasUnitStride(other) ? other : preferred;
-  // Loops that the tensor lacks go outermost.
+  // A stride of 0 wraps around to the largest key, so loops that the tensor lacks go outermost.
   const auto step = [&](int i) { return static_cast<uint64_t>((*this)[i].stride[key] - 1); };
   for (int i = 1; i < size(); ++i) {
     for (int j = i; j > 0 && step(j - 1) < step(j); --j) std::swap((*this)[j - 1], (*this)[j]);
@@ -77,7 +79,7 @@ int64_t Contraction::Reach(Operand operand) const {
 }
 
 std::pair<int64_t, int64_t> Contraction::PlaceOf(int64_t offset) const {
-  // The index along a loop, from what remains of the offset after all loops with longer strides.
+  // A loop's index is found from what remains of the offset after all loops with longer strides.
   const auto flat_index = [&](const Axes& own) {
     int64_t index = 0;
     for (const Axis& axis : own) {

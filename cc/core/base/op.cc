@@ -1,3 +1,4 @@
+// The checks that every op's call goes through, and the inference of its outputs.
 #include "cc/core/base/op.h"
 
 #include <charconv>
@@ -14,7 +15,8 @@ bool ParseReal(std::string_view text, double& value) {
   return error == std::errc() && stop == end && std::isfinite(value);
 }
 
-// Indices that an op returns are int64.
+// The type that `rule` gives a tensor, if the op's float type is `shared`. An op may take indices
+// of either integer type, but returns them as int64.
 DType TypeUnder(TypeRule rule, DType shared) {
   return rule == TypeRule::kAccumulator ? AccumulatorOf(shared)
          : rule == TypeRule::kIndex     ? DType::kInt64
@@ -36,7 +38,8 @@ Status CheckType(const Input& input, DType dtype, DType shared) {
   return {};
 }
 
-// Sizes beside a zero count too: kernels multiply them without looking at the zero.
+// Checks a tensor's rank and number of elements. A size of 0 counts as 1 here, because kernels
+// multiply the other sizes even of an empty tensor.
 Status CheckSize(const char* name, const Shape& shape) {
   TF_FUSED_REQUIRE(shape.rank() <= kMaxRank, name, " has rank ", shape.rank(),
                    ", but the limit is ", kMaxRank);

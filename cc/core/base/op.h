@@ -1,4 +1,5 @@
-// What an op is: a signature and shape rules. Adapters derive everything else from this.
+// The description of an op: its signature and its rule for shapes. The adapters for TensorFlow, XLA
+// and Python (cc/tf and cc/python) derive everything else from it.
 #pragma once
 
 #include <string_view>
@@ -9,24 +10,28 @@
 
 namespace tf_fused {
 
+// Which types an input or an output may have.
 enum class TypeRule {
-  kShared,       // The op's one float type.
-  kAccumulator,  // AccumulatorOf(that type).
-  kAnyFloat,     // A float type of its own, for each tensor.
-  kIndex,        // int32 or int64, for each tensor.
+  kShared,       // The op's float type, which is that of its first input.
+  kAccumulator,  // AccumulatorOf(the op's float type).
+  kAnyFloat,     // Any float type, which may differ from tensor to tensor.
+  kIndex,        // int32 or int64, which may differ from tensor to tensor.
   kBool,
 };
 
-// Of what SavedModels hold of the ops.
+// The newest version of the ops' signatures, which SavedModels depend on. Each input and attribute
+// names the version that added it, and TensorFlow lists them in the order of their versions.
 inline constexpr int kFormatVersion = 4;
 
+// How many tensors an argument holds: one, at most one, or any number.
 enum class Arity { kOne, kOptional, kList };
 
 struct Input {
   const char* name;
   TypeRule type = TypeRule::kShared;
   Arity arity = Arity::kOne;
-  // The format version that added it. A later one than the op's own must be optional.
+  // The format version that added this input. If that is later than the op's first, calls must be
+  // able to leave the input out.
   int since = 1;
 };
 
@@ -35,14 +40,18 @@ inline constexpr int kNoInput = -1;
 struct Output {
   const char* name;
   TypeRule type = TypeRule::kShared;
-  // If set, there is one tensor for each of this input's, by default of the same type and shape.
+  // The position of an input that this output mirrors. The output then has one tensor for each of
+  // that input's, by default of the same type and shape.
   int mirrors = kNoInput;
-  // An input of the same shape whose buffer the kernel can overwrite, if nobody else holds it.
+  // The position of an input of the same shape, whose buffer this output may take over if nothing
+  // else holds it.
   int reuses = kNoInput;
-  // If set, this optional output is that input itself, and the kernel never sees it.
+  // The position of an input that this optional output just passes on. The kernel never sees such
+  // an output.
   int aliases = kNoInput;
 };
 
+// Describes the output that is the gradient of the input at position `input`.
 constexpr Output GradientOf(int input, const char* name, int reuses = kNoInput) {
   return {name, TypeRule::kShared, input, reuses};
 }
@@ -56,13 +65,14 @@ enum class AttributeKind {
   kReal,
 };
 
-// Every attribute defaults to false, zero or empty.
+// An option of an op that is not a tensor. Every attribute defaults to false, zero or empty.
 struct Attribute {
   const char* name;
   AttributeKind kind;
   int since = 1;
 };
 
+// An attribute's value in a call. Only the field for its kind is set, and a kBool uses `integer`.
 struct AttributeValue {
   int64_t integer = 0;
   Span<const int64_t> integers;
@@ -74,7 +84,7 @@ struct AttributeValue {
 
 inline constexpr int kMaxArguments = 20;
 
-// One use of an op. Each field is indexed like the op's signature.
+// The arguments of one call of an op, in the order of the op's signature.
 struct Call {
   InlineVector<Span<Tensor>, kMaxArguments> inputs;
   InlineVector<Span<Tensor>, kMaxArguments> outputs;
@@ -82,7 +92,7 @@ struct Call {
 
   const Tensor& input(int i) const { return inputs[i][0]; }
   Tensor& output(int i) const { return outputs[i][0]; }
-  // Null if the argument is absent or, for an output, unwanted.
+  // These return null if the input is absent, or if the output is absent or unwanted.
   const Tensor* optional_input(int i) const { return inputs[i].empty() ? nullptr : &inputs[i][0]; }
   const Tensor* wanted_output(int i, int position = 0) const {
     const bool wanted = position < outputs[i].size() && outputs[i][position].wanted;
@@ -103,12 +113,13 @@ struct Op {
   bool is_gradient() const;
 };
 
-// Checks a call and sets the type and shape of its outputs. Kernels rely on this having passed
-// with every size known. The adapter supplies as many outputs as the signature calls for.
+// Checks a call, and sets the type and shape of its outputs. A kernel may run only after this has
+// passed with every size known. The caller supplies as many outputs as the signature has.
 Status Infer(const Op& op, const Call& call);
 
-// For a call that has nothing to compute. Its empty tensors may still have sizes too large to walk.
-// Each device has a FillWithZeros in its Context's namespace.
+// Fills every wanted output with zeros, for a call that has nothing to compute. Kernels return
+// through this early, because an empty tensor's other sizes may be too large to loop over. Each
+// device defines FillWithZeros in the namespace of its Context.
 template <class Context>
 Status ZeroOutputs(const Call& call, Context& context) {
   for (const Span<Tensor>& outputs : call.outputs) {

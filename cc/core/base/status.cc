@@ -1,3 +1,4 @@
+// Formats the pieces of an error message.
 #include "cc/core/base/status.h"
 
 #include <cinttypes>

@@ -1,4 +1,4 @@
-// The core's one way to fail: a message for the user, built without allocating.
+// Errors in the core. An error is a message for the user, which is built without allocating.
 #pragma once
 
 #include <string_view>
@@ -8,12 +8,13 @@
 
 namespace tf_fused {
 
-// Prints as `name[position]`: one tensor of a list argument.
+// Names one tensor of a list argument in a message, as `name[position]`.
 struct Entry {
   const char* name;
   int position;
 };
 
+// Success, or an error with its message.
 class [[nodiscard]] Status {
  public:
   Status() {}
@@ -46,11 +47,14 @@ class [[nodiscard]] Status {
   InlineVector<char, kMaxLength> message_;
 };
 
+// Returns from the calling function if `expression` gives an error.
 #define TF_FUSED_TRY(expression)                                               \
   do {                                                                         \
     if (::tf_fused::Status status = (expression); !status.ok()) return status; \
   } while (false)
 
+// Returns an error from the calling function unless `condition` holds. The other arguments are the
+// pieces of its message.
 #define TF_FUSED_REQUIRE(condition, ...)                               \
   do {                                                                 \
     if (!(condition)) return ::tf_fused::Status::Invalid(__VA_ARGS__); \

@@ -1,3 +1,4 @@
+// The names of types, and operations on shapes.
 #include "cc/core/base/tensor.h"
 
 #include "cc/core/base/arithmetic.h"

@@ -24,29 +24,31 @@ constexpr DType AccumulatorOf(DType dtype) {
 // A size that is not known until the op runs.
 inline constexpr int64_t kUnknown = -1;
 inline constexpr int kMaxRank = 32;
-// A tensor has at most two to this power of elements. That is far beyond any memory, and small
-// enough that sizes in bytes, padded or summed, cannot overflow.
+// A tensor has at most 2^kElementBits elements. That is far beyond any memory, and small enough
+// that sizes in bytes, padded or summed, cannot overflow.
 inline constexpr int kElementBits = 48;
 
-// Holds one more than kMaxRank, since an op may add a dimension before its result is checked.
+// The sizes of a tensor. It has room for kMaxRank + 1 of them, since an op may add a dimension
+// before the rank of its result is checked.
 class Shape : public InlineVector<int64_t, kMaxRank + 1> {
  public:
   using InlineVector::InlineVector;
 
   int rank() const { return size(); }
-  // Negative positions count from the end, as in Python.
+  // The size of dimension `i`. A negative `i` counts from the end, as in Python.
   int64_t dim(int i) const { return (*this)[i < 0 ? rank() + i : i]; }
   Shape First(int count) const;
   Shape DropFirst(int count) const;
   Shape DropLast(int count) const { return First(rank() - count); }
   Shape Append(const Shape& tail) const;
-  // kUnknown if it depends on an unknown size; kMaxSize if it overflows.
+  // The number of elements: kUnknown if it depends on an unknown size, and kMaxSize on overflow.
   int64_t elements() const;
   // Row-major strides in elements, with 0 for every size of 1 so that it broadcasts.
   Shape Strides() const;
 };
 
-// Returns whether the two can be equal, and if so copies into `into` what only `other` knows.
+// Unify returns whether two sizes or shapes can be equal. If so, it replaces each kUnknown in
+// `into` with the size in `other`. Compatible makes the same test and changes nothing.
 bool Unify(int64_t& into, int64_t other);
 bool Unify(Shape& into, const Shape& other);
 bool Compatible(Shape a, const Shape& b);
@@ -54,9 +56,9 @@ bool Compatible(Shape a, const Shape& b);
 struct Tensor {
   DType dtype = DType::kFloat32;
   Shape shape;
-  // Inputs are only read, although the pointer is not const.
+  // The elements. Kernels only read their inputs, although this pointer is not const.
   void* data = nullptr;
-  // False for a gradient that nobody uses. It has no storage, and kernels skip its work.
+  // False for a gradient that nobody uses. Such a tensor has no storage, and kernels skip its work.
   bool wanted = true;
 
   template <class T>

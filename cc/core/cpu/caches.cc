@@ -1,3 +1,4 @@
+// Asks the C library for the sizes of the caches.
 #include "cc/core/cpu/caches.h"
 
 #include <unistd.h>
@@ -7,7 +8,7 @@
 namespace tf_fused::cpu {
 namespace {
 
-// The C library reports 0 where it cannot tell, as on most Arm systems.
+// Returns sysconf(name), or `fallback` where the C library cannot tell, as on most Arm systems.
 int64_t SizeOr(int name, int64_t fallback) {
   const int64_t size = sysconf(name);
   return size > 0 ? size : fallback;
@@ -16,7 +17,8 @@ int64_t SizeOr(int name, int64_t fallback) {
 }  // namespace
 
 const Caches& MachineCaches() {
-  // A last level beyond 32 MB is a sum over chiplets, or is shared with many other cores.
+  // The last level counts as at most 32 MB. A larger figure is a sum over chiplets, or is shared
+  // with many other cores.
   static const Caches caches = {Clamp(SizeOr(_SC_LEVEL2_CACHE_SIZE, 512 << 10), 256 << 10, 2 << 20),
                                 Min(SizeOr(_SC_LEVEL3_CACHE_SIZE, 16 << 20), 32 << 20)};
   return caches;

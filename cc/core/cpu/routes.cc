@@ -1,3 +1,4 @@
+// Keeps the record of which routes have run, and lets tests read it.
 #include "cc/core/cpu/routes.h"
 
 #include <iterator>
@@ -15,10 +16,12 @@ std::atomic<uint64_t> routes_taken{0};
 
 const char* NameOf(Route route) { return kNames[static_cast<int>(route)]; }
 
-// Plain C, so that tests can ask the library that TensorFlow has loaded as they ask any other.
+// These are plain C functions, so that tests can call them in any build of the library, including
+// the one that TensorFlow has loaded.
 extern "C" {
-// The list ends with null.
+// Returns the names of all routes, followed by a null pointer.
 [[gnu::visibility("default")]] const char* const* TfFusedRouteNames() { return kNames; }
+// Returns routes_taken, and clears it.
 [[gnu::visibility("default")]] uint64_t TfFusedTakeRoutes() { return routes_taken.exchange(0); }
 }
 

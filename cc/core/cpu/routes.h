@@ -1,6 +1,6 @@
-// The routes of the CPU kernels: the pieces of code that only some shapes or values reach. Kernels
-// report them, so that a test can tell what it has run. tests/ops/test_routes.py needs a row for
-// each.
+// The list of routes. A route is a piece of a CPU kernel that only some shapes or values reach.
+// Kernels report the routes that they take, so that a test can tell what it has run. Each route
+// needs a row in tests/ops/test_routes.py.
 #pragma once
 
 #include <atomic>
@@ -78,7 +78,8 @@ const char* NameOf(Route route);
 // A bit for each route that has run in this library since tests last asked.
 extern std::atomic<uint64_t> routes_taken;
 
-// After the first time this only reads, so threads do not fight over the cache line.
+// Records that `route` has run. After the first time it only reads, so that threads do not fight
+// over the cache line.
 [[gnu::always_inline]] inline void Report(Route route) {
   const uint64_t bit = uint64_t{1} << static_cast<int>(route);
   if (!(routes_taken.load(std::memory_order_relaxed) & bit)) routes_taken.fetch_or(bit);

@@ -1,3 +1,4 @@
+// Checks the current GPU, and words the errors that name it.
 #include "cc/core/cuda/card.h"
 
 #include "cc/core/cuda/hardware.cuh"
@@ -7,7 +8,7 @@ namespace {
 
 constexpr int kOldestMajor = 8;
 
-// This takes a millisecond, so only errors ask for it.
+// The current GPU's properties. Asking takes a millisecond, so only error messages do it.
 cudaDeviceProp Properties() {
   cudaDeviceProp properties = {"this GPU"};
   int device;

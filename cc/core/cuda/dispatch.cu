@@ -1,3 +1,4 @@
+// Finds an op's CUDA kernels and runs them, either to count their scratch or to launch them.
 #include "cc/core/cuda/dispatch.h"
 
 #include "cc/core/cuda/card.h"

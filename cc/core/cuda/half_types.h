@@ -1,4 +1,4 @@
-// The 16-bit floats, as storage only: all arithmetic is on float.
+// The two 16-bit float types. They are for storage only, and all arithmetic is done in float.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
 // Everything that the kernels ask of a GPU, sm_80 or later. No other file holds PTX or names a CUDA
-// built-in, so the same kernels run on the host when tests/cuda/emulator stands in for this one.
+// built-in, so the same kernels run on the host when tests/cuda/emulator replaces this file.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -17,7 +17,8 @@ namespace tf_fused::cuda {
 
 inline constexpr int64_t kMaxGridBlocks = (int64_t{1} << 31) - 1;
 
-// Volatile, or the compiler would hold every address that follows from it in a register.
+// This thread's index in its block. The read is volatile, or the compiler would keep every address
+// that is computed from it in a register.
 TF_FUSED_DEVICE int ThreadIndex() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -25,10 +26,11 @@ TF_FUSED_DEVICE int ThreadIndex() {
   return index;
 }
 TF_FUSED_DEVICE void SyncBlock() { __syncthreads(); }
-// A barrier that also tells whether any thread's `condition` holds.
+// A barrier for the block, which returns whether `condition` holds in any of its threads.
 TF_FUSED_DEVICE bool SyncBlockAndAny(bool condition) { return __syncthreads_or(condition); }
 
-// Every lane of the warp must call these together, and likewise the matrix operations below.
+// All lanes of a warp must call ShuffleBits together. The same goes for OrAcrossWarp and for the
+// matrix operations below.
 TF_FUSED_DEVICE uint32_t ShuffleBits(uint32_t bits, int lane) {
   return __shfl_sync(~0u, bits, lane);
 }
@@ -47,8 +49,9 @@ TF_FUSED_DEVICE void CopyAsync(void* shared, const void* global) {
 }
 TF_FUSED_DEVICE void WaitForCopies() { asm volatile("cp.async.wait_all;" : : : "memory"); }
 
-// Loads four 8x8 matrices of 16-bit elements. Lane l points to row l % 8 of matrix l / 8, and
-// receives from each the elements 2 * (l % 4) and the next of row l / 4.
+// Loads four 8x8 matrices of 16-bit elements from shared memory. Lane l passes the address of row l
+// % 8 of matrix l / 8. From row l / 4 of each matrix, it receives element 2 * (l % 4) and the one
+// after it.
 TF_FUSED_DEVICE void LoadMatrices(uint32_t (&pairs)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
@@ -84,7 +87,8 @@ TF_FUSED_DEVICE float Widen(Float16 x) {
   return wide;
 }
 
-// Rounds to nearest. PTX names the upper half first.
+// Rounds two floats to the nearest values of a half type, and packs them into one word. PTX takes
+// the upper half first.
 TF_FUSED_DEVICE uint32_t RoundPair(Float16, float low, float high) {
   uint32_t pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -96,17 +100,18 @@ TF_FUSED_DEVICE uint32_t RoundPair(BFloat16, float low, float high) {
   return pair;
 }
 
-// Within two roundings.
+// 2^x, with an error of at most two roundings.
 TF_FUSED_DEVICE float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-// Within 2^-11 of the result.
+// tanh(x), with a relative error of at most 2^-11.
 TF_FUSED_DEVICE float CoarseTanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
+// The entry point of every kernel. launch.cuh says what a Kernel must have.
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
     RunBlock(const __grid_constant__ Kernel kernel, int64_t first_block) {
@@ -118,10 +123,10 @@ template <class Kernel>
 cudaError_t LaunchGrid(Kernel kernel, int64_t first_block, int64_t blocks, int shared_bytes,
                        void* stream) {
   constexpr int kSharedBytes = sizeof(typename Kernel::Shared);
-  // CUDA 12.0's typed cudaLaunchKernel accepts no function, so this goes to the plain one.
+  // CUDA 12.0's template for cudaLaunchKernel accepts no function, so this calls the C form.
   const void* function = reinterpret_cast<const void*>(&RunBlock<Kernel>);
   if constexpr (kSharedBytes > 48 << 10) {
-    // On every launch, because the setting belongs to the current device.
+    // This is set on every launch, because the setting belongs to the current device.
     const cudaError_t error =
         cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
     if (error != cudaSuccess) return error;

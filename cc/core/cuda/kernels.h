@@ -1,4 +1,4 @@
-// The entry point of each op's kernels.
+// Declares Run<Op>, the entry point of each op's CUDA kernels.
 #pragma once
 
 #include "cc/core/cuda/context.h"

@@ -1,8 +1,8 @@
-// Starts kernels. A kernel is a struct of its arguments that has
+// Launches kernels. A kernel is a struct that holds its arguments, and has these members:
 //
 //   static constexpr int kThreads;                    the threads of a block
-//   static constexpr int kMinBlocks;                  how many a multiprocessor must hold
-//   struct Shared;                                    its shared memory
+//   static constexpr int kMinBlocks;                  how many blocks a multiprocessor must hold
+//   struct Shared;                                    the shared memory of a block
 //   void Run(int64_t block, Shared& shared) const;    what each thread does
 #pragma once
 
@@ -12,15 +12,16 @@
 
 namespace tf_fused::cuda {
 
-// The least that any card since sm_80 gives a block.
+// The shared memory that every card since sm_80 can give a block.
 inline constexpr int kMaxSharedBytes = 99 << 10;
-// About what fills a large card. Sums are split by this, not by the card at hand, so that their
-// order depends on shapes alone.
+// About how many blocks fill a large card. Sums are split according to this number and not to the
+// card at hand, so that their order depends on shapes alone.
 inline constexpr int64_t kEnoughBlocks = 512;
 
 struct NoSharedMemory {};
 
-// A kernel that leaves the end of its shared memory unused may ask for less.
+// Launches `blocks` blocks of `kernel`. A kernel that leaves the end of its shared memory unused
+// may ask for fewer `shared_bytes`.
 template <class Kernel>
 void Launch(const Kernel& kernel, int64_t blocks, Context& context,
             int shared_bytes = sizeof(typename Kernel::Shared)) {
@@ -49,7 +50,8 @@ struct EachThread {
   int64_t count;
 };
 
-// Calls body(i) for each i below `count`. A body that shuffles needs a count of whole warps.
+// Calls body(i) on the device, in one thread for each i below `count`. If the body exchanges values
+// among lanes, `count` must be a whole number of warps.
 template <class Body>
 void LaunchThreads(int64_t count, Context& context, const Body& body) {
   Launch(EachThread<Body>{body, count}, CeilDiv(count, EachThread<Body>::kThreads), context);

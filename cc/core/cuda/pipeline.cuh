@@ -1,4 +1,4 @@
-// Overlaps the loads of one step with the arithmetic of the step before.
+// A loop that overlaps the loads of each step with the arithmetic of the step before.
 #pragma once
 
 #include "cc/core/cuda/hardware.cuh"
@@ -11,11 +11,15 @@ TF_FUSED_DEVICE void PublishCopies() {
   SyncBlock();
 }
 
-// find(index) gives the first step from `index` on that has work: something with an `index`, which
-// is false if there is none. All threads must find the same. load(step, stage) starts copies into
-// one of kStages buffers, and compute(step, stage) uses them.
+// Runs the steps from `first` on, with kStages buffers in shared memory, which are called stages.
 //
-// Copies started earlier have arrived by the first compute. On return, the buffers are free.
+//   find(index)           Returns the first step from `index` on that has work. A step has an
+//                         `index`, and converts to false at the end. All threads must agree.
+//   load(step, stage)     Starts the copies into a stage.
+//   compute(step, stage)  Uses what those copies brought.
+//
+// Copies that the caller started earlier arrive before the first compute. On return, no thread uses
+// the buffers any more.
 template <int kStages = 2, class Find, class Load, class Compute>
 TF_FUSED_DEVICE void Pipeline(int64_t first, const Find& find, const Load& load,
                               const Compute& compute) {
@@ -23,7 +27,7 @@ TF_FUSED_DEVICE void Pipeline(int64_t first, const Find& find, const Load& load,
   auto step = find(first);
   if (step) load(step, 0);
   for (int stage = 0; step; stage ^= kStages - 1) {
-    // Past this barrier, no thread still reads the other stage either.
+    // After this barrier no thread still reads the other stage, so that can be loaded again.
     PublishCopies();
     const auto next = find(step.index + 1);
     if (kStages == 2 && next) load(next, stage ^ 1);

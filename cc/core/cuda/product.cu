@@ -1,11 +1,11 @@
-// Which kernel takes a product.
+// Chooses the kernel for a product, and into how many parts its sum is split.
 #include "cc/core/cuda/launch.cuh"
 #include "cc/core/cuda/product.cuh"
 
 namespace tf_fused::cuda {
 namespace {
 
-// The sums of b over depth, as its product with a row of ones.
+// Writes product.column_sums, the sums of b over depth, by multiplying a row of ones by b.
 void SumColumns(const Product& product, DType dtype, Context& context) {
   const Arena::Scope scope(context.arena);
   Contraction loops = {{}, {}, product.loops.columns, product.loops.depth};
@@ -15,7 +15,7 @@ void SumColumns(const Product& product, DType dtype, Context& context) {
     loops.columns[i].stride[kC] = stride;
   }
   const ProductPlan plan({loops, MakeOne(dtype, context), product.b, product.column_sums});
-  // The counting run has no pointers, so it cannot tell which parts have sums and counts them all.
+  // The counting run has no pointers and cannot tell which products have sums, so it counts all.
   if (context.counts_only || product.column_sums) MultiplyByTiles(plan, dtype, context);
 }
 
@@ -40,7 +40,7 @@ void MultiplyByTiles(const ProductPlan& plan, DType dtype, Context& context) {
 
 void Multiply(const Product& product, const Tensor& c, Context& context) {
   const Contraction& loops = product.loops;
-  // With less to reuse, a tile would be nearly all padding.
+  // With a very short sum or a tiny result, a tile would be nearly all padding.
   if (loops.depth.extent() > 2 && loops.rows.extent() * loops.columns.extent() > 16) {
     MultiplyByTiles(ProductPlan(product), c.dtype, context);
   } else {

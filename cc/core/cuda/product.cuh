@@ -1,5 +1,5 @@
-// A strided product as the device sees it. Kernels ask it only where an element lies, so the same
-// ones serve einsum, QKV projection, block einsum and the products of experts.
+// The matrix products on a GPU. A ProductPlan tells the kernels where each element lies, so the
+// same kernels serve einsum, QKV projection, block einsum and the products of experts.
 #pragma once
 
 #include "cc/core/base/contraction.h"
@@ -10,22 +10,25 @@
 
 namespace tf_fused::cuda {
 
-// Which tensor of a product holds only the kept blocks of a layout.
+// Which tensor of a product is block-sparse, and so holds only the kept blocks of a layout.
 enum class Sparse { kNone, kA, kC };
 
-// Which loop of a product runs over the positions in one piece of a group. That loop is a single
-// axis, and no tensor has its vectors along it.
+// Which loop of a product is ragged: it runs over the positions in one piece of a group (see
+// indices/groups.cuh), such as some of the tokens of one expert. That loop is a single axis, and no
+// tensor is read or written in vectors along it.
 enum class Ragged { kNone, kRows, kDepth };
 
-// Nested loops, as a stretch of ProductPlan::axes.
+// Nested loops: the entries [begin, end) of ProductPlan::axes, with `extent` steps in all.
 struct Loops {
   int begin = 0;
   int end = 0;
   int64_t extent = 1;
 };
 
-// The result is a set of matrices: one for each batch entry, and if a tensor is sparse, for each of
-// its lines (a) or blocks (c). The loops then run within one block. A ragged product has one matrix
+// A product as its kernels take it. The result c is a set of matrices, one for each batch entry.
+//
+// If a is sparse, each batch entry has a matrix for each row or column of blocks, and if c is
+// sparse, for each kept block. The loops then run within one block. A ragged product has one matrix
 // for each piece of a group, and no batch.
 struct ProductPlan {
   // One of the products whose sum is c.
@@ -34,14 +37,14 @@ struct ProductPlan {
     const void* a;
     const void* b;
   };
-  // Where a matrix lies.
+  // Where one matrix of the result starts, and where its operands do.
   struct Matrix {
     int64_t number;
     int64_t origin[3];
-    // If a is sparse, the blocks to sum over. In a ragged product, the entries of the piece.
-    // Otherwise any range of one.
+    // The blocks to sum over if a is sparse, or the entries of the piece in a ragged product.
+    // Otherwise it is a range of size 1.
     Range entries;
-    // A gap among the pieces has no result.
+    // False for a gap in the numbering of the pieces, which has no result.
     bool exists;
   };
 
@@ -49,7 +52,7 @@ struct ProductPlan {
       : batch(Add(product.loops.batch)), c(product.c), bias(product.bias), addend(product.addend) {
     AddTerm(product);
   }
-  // `product` has the same c and batch loops as the first.
+  // Adds a product to the sum. It must have the same c and the same batch loops as the first.
   void AddTerm(const Product& product) {
     const Contraction& loops = product.loops;
     terms[term_count++] = {Add(loops.rows), Add(loops.columns), Add(loops.depth), product.a,
@@ -86,7 +89,7 @@ struct ProductPlan {
     return found;
   }
 
-  // Takes the place of Locate in a ragged product.
+  // Like Locate, for a ragged product.
   TF_FUSED_DEVICE Matrix LocatePiece(int64_t matrix) const {
     const auto [group, entries, is_first] = groups.PieceAt(matrix);
     return {matrix,
@@ -102,13 +105,13 @@ struct ProductPlan {
     return ragged == Ragged::kRows ? depth.extent : matrix.entries.size() * depth.extent;
   }
 
-  // For a position below RowsOf.
+  // The offset in `operand` of row `position`, which is below RowsOf(matrix).
   TF_FUSED_DEVICE int64_t RowOffset(const Matrix& matrix, Loops rows, Operand operand,
                                     int64_t position) const {
     return ragged == Ragged::kRows ? RaggedOffset(matrix, rows, operand, position)
                                    : Offset(rows, operand, position);
   }
-  // For a position below DepthOf.
+  // The offset in `operand` of step `position` of the sum, which is below DepthOf(matrix, depth).
   TF_FUSED_DEVICE int64_t DepthOffset(const Matrix& matrix, Loops depth, Operand operand,
                                       int64_t position) const {
     if (ragged == Ragged::kDepth) return RaggedOffset(matrix, depth, operand, position);
@@ -118,18 +121,20 @@ struct ProductPlan {
            Offset(depth, operand, position % depth.extent);
   }
 
-  // With ragged rows, each group has its own bias.
+  // Where the matrix's bias starts. With ragged rows, each group has its own bias.
   TF_FUSED_DEVICE int64_t BiasOffset(const Matrix& matrix) const {
     return ragged == Ragged::kRows ? groups.GroupAt(matrix.entries.begin) * columns() : 0;
   }
 
-  // With a ragged depth, a group of one piece needs no partial sums.
+  // Whether the depth is ragged and the matrix is its group's only piece. It then needs no partial
+  // sums.
   TF_FUSED_DEVICE bool IsWholeGroup(const Matrix& matrix) const {
     return ragged == Ragged::kDepth &&
            (matrix.entries.size() == 0 || !groups.IsLong(groups.GroupAt(matrix.entries.begin)));
   }
-  // Partial sums are [parts, matrices, rows, columns]. With ragged rows they are [parts, positions,
-  // columns], and with a ragged depth [long pieces, rows, columns].
+  // Where a row starts in the partial sums, which are [parts, matrices, rows, columns]. With ragged
+  // rows they are [parts, positions, columns], and with a ragged depth
+  // [long pieces, rows, columns].
   TF_FUSED_DEVICE int64_t PartialOffset(const Matrix& matrix, int64_t part, int64_t row) const {
     if (ragged == Ragged::kRows) {
       return (part * groups.positions + groups.PositionAt(matrix.entries.begin + row)) * columns();
@@ -139,27 +144,27 @@ struct ProductPlan {
     return (copy * rows() + row) * columns();
   }
 
-  // Two operands have at most 2 * kMaxRank labels, and a layout adds one loop.
+  // Two operands have at most 2 * kMaxRank dimensions, and a block layout adds one loop.
   Axis axes[2 * kMaxRank + 1];
   int axis_count = 0;
   Loops batch;
   Term terms[3];
   int term_count = 0;
   void* c;
-  // As in Product.
+  // The bias and the addend are optional, and are laid out as in Product.
   const void* bias;
   const void* addend;
 
   Sparse sparse = Sparse::kNone;
   BlockIndex index;
   int64_t matrices_per_batch = 1;
-  // From one block or group to the next, in each tensor.
+  // The stride from one block or group to the next, in each tensor.
   int64_t block_stride[3] = {};
 
   Ragged ragged = Ragged::kNone;
   Groups groups;
-  // How many neighbouring positions of the index stand for one step of the ragged loop, in each
-  // tensor.
+  // How many consecutive positions of the index share one step of the ragged loop, in each tensor.
+  // It is over 1 where all the experts of a token read the same row.
   int64_t positions_per_step[3] = {1, 1, 1};
 
  private:
@@ -177,34 +182,35 @@ struct ProductPlan {
   }
 };
 
-// `c` is the whole tensor that product.c points to. The product has no bias or addend.
+// Computes a product that has no bias or addend. `c` is the tensor that product.c points to.
 void Multiply(const Product& product, const Tensor& c, Context& context);
-// Every tensor of `products` has type `dtype`.
+// Computes products that share a tensor. All their tensors have type `dtype`.
 void MultiplyJoined(const Products& products, DType dtype, Context& context);
 
-// A scalar 1 in scratch. With strides of 0 it is a row of ones, whose product with b sums b.
+// Returns a scalar 1 in scratch. Read with strides of 0 it is a row of ones, and multiplying that
+// by b sums b.
 const void* MakeOne(DType dtype, Context& context);
 
-// On tiles in shared memory. The product is not ragged.
+// Computes a product on tiles in shared memory. The product must not be ragged.
 void MultiplyByTiles(const ProductPlan& plan, DType dtype, Context& context);
-// For a product that uses each element about once, which tiles would mostly pad. It has no bias or
-// addend.
+// Computes each result as a dot product of its own, with no bias or addend. This suits a product
+// that uses each element about once, whose tiles would be mostly padding.
 void MultiplyByDots(const Product& product, DType dtype, Context& context);
 
 // The side of the tiles that cover this many rows or columns.
 constexpr int TileSide(int64_t extent) { return extent > 64 ? 128 : 32; }
 constexpr int64_t TilesAlong(int64_t extent) { return CeilDiv(extent, TileSide(extent)); }
-// Into how many parts to cut a sum over `depth`, if `tiles` blocks would work on it uncut. Half as
-// many blocks as usual fill a card, since few of this size fit on a multiprocessor.
+// Into how many parts to cut a sum of `depth` terms, if the result has this many tiles. Few blocks
+// of the tile kernel fit on a multiprocessor, so each counts as two.
 constexpr int64_t PartsForTiles(int64_t tiles, int64_t depth) {
   return PartsFor(2 * tiles, depth, 512);
 }
-// The kernel of the tiles alone. It writes c, or if there are `partial_sums`, leaves the parts of
-// each sum there for the caller to add, without bias or addend.
+// Launches the tile kernel, which writes c. Given `partial_sums`, it leaves the parts of each sum
+// there instead, without bias or addend, for the caller to add up.
 void LaunchTiles(const ProductPlan& plan, int64_t parts, float* partial_sums, DType dtype,
                  Context& context);
 
-// Completes c from float32 partial sums [parts, matrices, rows, columns].
+// Adds up the partial sums [parts, matrices, rows, columns], the bias and the addend into c.
 void AddProductParts(const ProductPlan& plan, const float* sums, int64_t parts, DType dtype,
                      Context& context);
 

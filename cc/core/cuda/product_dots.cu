@@ -1,5 +1,5 @@
-// The products that have nothing to reuse, such as elementwise ones and batched dots, and the sum
-// of a product's parts.
+// The kernel for products that reuse nothing, such as elementwise products and batched dots. Also
+// the kernel that adds up the partial sums of a product.
 #include "cc/core/cuda/product.cuh"
 #include "cc/core/cuda/split_sum.cuh"
 #include "cc/core/cuda/warp.cuh"
@@ -7,7 +7,7 @@
 namespace tf_fused::cuda {
 namespace {
 
-// A group of `lanes` lanes owns one part of one result's sum.
+// Launches the dot products. A group of `lanes` lanes computes one part of one result's sum.
 template <class T>
 void LaunchDots(const ProductPlan& plan, int lanes, int64_t parts, float* sums, Context& context) {
   const int64_t groups = plan.results() * parts;
@@ -37,7 +37,7 @@ void LaunchDots(const ProductPlan& plan, int lanes, int64_t parts, float* sums, 
 }  // namespace
 
 void MultiplyByDots(const Product& product, DType dtype, Context& context) {
-  // Every result is a matrix of its own, in the order in which they lie in c.
+  // Make every element of c a batch entry of its own, in the order in which they lie in memory.
   Product dots = {
       {product.loops.batch, {}, {}, product.loops.depth}, product.a, product.b, product.c};
   for (const Axes* axes : {&product.loops.rows, &product.loops.columns}) {
@@ -48,7 +48,7 @@ void MultiplyByDots(const Product& product, DType dtype, Context& context) {
   const ProductPlan plan(dots);
   if (plan.results() == 0) return;
 
-  // Lanes go along the sum if that is where an operand is contiguous.
+  // Several lanes share a sum only if an operand is contiguous along it.
   const Axes& depth = dots.loops.depth;
   const bool along_depth = depth.InnerStride(kA) == 1 || depth.InnerStride(kB) == 1;
   const int lanes = along_depth ? LanesFor(depth.extent() / 4) : 1;

@@ -1,6 +1,6 @@
-// The matrix product. A block owns a tile of c. It reads a and b through tables of offsets, which
-// do all the transposing, and writes through such tables too, which is how QKV lays out its heads.
-// In a ragged product the tables also gather and scatter rows.
+// The tiled matrix product. A block computes one tile of c. It reads a and b through tables of
+// offsets, which do all the transposing. It writes through such tables too, which is how QKV
+// projection lays out its heads. In a ragged product the tables also gather and scatter rows.
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/cuda/product.cuh"
 #include "cc/core/cuda/tile.cuh"
@@ -8,13 +8,13 @@
 namespace tf_fused::cuda {
 namespace {
 
-// In a table, for a position past the edge.
+// The entry of a table of offsets for a position past the edge of the matrix.
 constexpr int64_t kOutside = -1;
 
-// How a tensor's vectors lie in its matrix, which is [rows, depth], [columns, depth] or
-// [rows, columns].
+// The direction in which an operand is read or written in vectors. Here a is seen as [rows, depth],
+// b as [columns, depth] and c as [rows, columns].
 struct Grain {
-  // Along the first of the two, and not the second.
+  // Whether vectors run along the first of the two dimensions, and not along the second.
   bool transposed;
   // Whether the elements of each vector are neighbours in memory.
   bool contiguous;
@@ -35,7 +35,8 @@ Grain GrainOf(const ProductPlan& plan, Operand operand, Loops first, Loops secon
 // A matrix in global memory: element (i, j) is at data[first[i] + second[j]].
 template <class T>
 struct Tabled {
-  // Starts loading it, and keeps its grain. Whatever is outside becomes zero.
+  // Starts loading the matrix into `tile`, which has the same grain. Elements past an edge become
+  // zero.
   template <int kFirst, int kSecond, int kThreads>
   TF_FUSED_DEVICE void Load(Tile<T> tile) const {
     ForEach<kFirst, kSecond, kThreads>([&](int i, int j, int64_t line, const int64_t* along) {
@@ -44,7 +45,8 @@ struct Tabled {
     });
   }
 
-  // Calls visit(i, j, offset of its line, offsets along that) for each of its vectors.
+  // Calls visit(i, j, line, along) for this thread's vectors. Element k of the vector that starts
+  // at (i, j) is data[line + along[k]].
   template <int kFirst, int kSecond, int kThreads, class Visit>
   TF_FUSED_DEVICE void ForEach(const Visit& visit) const {
     if (grain.transposed) {
@@ -79,7 +81,7 @@ struct Tabled {
   Grain grain;
 };
 
-// Room for a padded matrix that lies either way.
+// Shared memory for one padded tile, which may be stored upright or transposed.
 template <class T, int kFirst, int kSecond>
 union EitherWay {
   TF_FUSED_DEVICE Tile<T> With(Grain grain) {
@@ -96,7 +98,7 @@ struct Grains {
 
 template <class T, int kRows, int kColumns>
 struct TiledProduct {
-  // A step is a cache line deep. Two of them, at 128 by 128, take 72 KB.
+  // A step of the sum is one cache line deep. Two steps of a 128 by 128 tile take 72 KB.
   static constexpr int kDepth = 128 / sizeof(T);
   static constexpr int kWarpRows = kRows + kColumns > 64 ? 32 : 16;
   static constexpr int kWarpColumns = kRows + kColumns > 160 ? 64 : kWarpRows;
@@ -113,7 +115,7 @@ struct TiledProduct {
       EitherWay<float, kRows, kColumns> c;
     };
     int64_t rows[kRows], columns[kColumns];
-    // By stage, then for a and for b.
+    // The tables of offsets along the depth, indexed by stage and then by operand.
     int64_t depths[2][2][kDepth];
   };
   struct Step {
@@ -121,7 +123,7 @@ struct TiledProduct {
     int64_t index;
     bool exists;
   };
-  // What a block owns: one part of the sums of the tile that starts at this row and column.
+  // The work of one block: one part of the sums of the tile that starts at this row and column.
   struct Place {
     ProductPlan::Matrix matrix;
     int64_t row, column, part;
@@ -177,14 +179,15 @@ struct TiledProduct {
               .template Load<kColumns, kDepth, kThreads>(shared.stages[stage].b.With(b));
         },
         [&](Step step, int stage) {
-          // This stage's table was last read before the barrier, and is next read after another.
+          // Refill this stage's table for the step after next. Barriers separate this write from
+          // the table's last read and from its next.
           tabulate_depth(step.index + 2, stage);
           MultiplyAdd<kDepth>(sums, shared.stages[stage].a.With(a).From(WarpRow(), 0),
                               shared.stages[stage].b.With(b).From(WarpColumn(), 0));
         });
   }
 
-  // `bias` may be null.
+  // Moves the sums from registers to `tile`, and adds `bias` unless that is null.
   TF_FUSED_DEVICE void Unload(const Sums& sums, const T* bias, const Place& place,
                               Tile<float> tile) const {
     if (bias) bias += plan.BiasOffset(place.matrix) + place.column;
@@ -226,7 +229,8 @@ struct TiledProduct {
     });
   }
 
-  // Where the tile's rows lie in one tensor, and its columns in another or the same.
+  // Fills the tables with the offsets of the tile's rows in `of_rows`, and of its columns in
+  // `of_columns`.
   TF_FUSED_DEVICE void TabulateSides(const ProductPlan::Term& term, Operand of_rows,
                                      Operand of_columns, const Place& place, Shared& shared) const {
     Tabulate(shared.rows, place.row, plan.RowsOf(place.matrix),

@@ -1,3 +1,4 @@
+// The kernels that add up the parts of a SplitSum, and that fill a tensor with zeros.
 #include "cc/core/cuda/split_sum.cuh"
 
 #include "cc/core/cuda/warp.cuh"
@@ -5,7 +6,7 @@
 namespace tf_fused::cuda {
 namespace {
 
-// Lanes lie along the elements, and warps take turns at the parts.
+// The kernel that adds up the parts. Each lane takes one element, and each warp every eighth part.
 struct AddParts {
   static constexpr int kWarps = 8;
   static constexpr int kThreads = kWarps * kWarpSize;
@@ -43,7 +44,7 @@ void SplitSum::Finish(Context& context) const {
 }
 
 void FillWithZeros(const Tensor& tensor, Context& context) {
-  // Zero has the same bits in every type.
+  // Zero is all zero bits in every type, so any tensor is cleared in units of 16 bits.
   using Unit = Float16;
   Unit* data = tensor.as<Unit>();
   const int64_t size = tensor.shape.elements() * SizeOf(tensor.dtype) / sizeof(Unit);

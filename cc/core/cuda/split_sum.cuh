@@ -1,5 +1,5 @@
-// A result whose sums are shared out among blocks, without atomics: each part goes to a float32
-// copy of its own, and the copies are added in a fixed order.
+// A result whose sums are split into parts among blocks, without atomics. Each part is stored in a
+// float32 copy of the result, and the copies are then added in a fixed order.
 #pragma once
 
 #include "cc/core/cuda/launch.cuh"
@@ -7,23 +7,23 @@
 
 namespace tf_fused::cuda {
 
-// Into how many parts to cut a sum of `terms`, at least `least_terms` each, if `blocks` blocks
-// would work on it uncut.
+// Into how many parts to cut a sum of `terms` terms so that it fills a card, if the uncut sum would
+// occupy `blocks` blocks. Each part gets at least `least_terms` terms.
 constexpr int64_t PartsFor(int64_t blocks, int64_t terms, int64_t least_terms) {
   return Max(1, Min(kEnoughBlocks / Max(1, blocks), terms / least_terms));
 }
 
 struct SplitSum {
-  // A null `tensor` is a result that nobody wants.
+  // Takes the copies from scratch. `tensor` is null if the result is not wanted.
   SplitSum(const Tensor* tensor, int64_t parts, Context& context);
 
-  // Every part must store every element once.
+  // Stores one part of element `i`. Every part must store every element once.
   TF_FUSED_DEVICE void Store(int64_t part, int64_t i, float sum) const {
     if (size == 0) return;
     if (parts == 1) return result.Store(i, sum);
     copies[part * size + i] = sum;
   }
-  // The same for the first `count` elements of a vector. T is the result's type.
+  // Like Store, for the first `count` elements of a vector. T is the result's type.
   template <class T>
   TF_FUSED_DEVICE void StoreVector(int64_t part, int64_t i, const float (&sums)[kVectorSize<T>],
                                    int64_t count) const {
@@ -39,7 +39,7 @@ struct SplitSum {
     }
   }
 
-  // Completes the result, after the kernel that stores the parts. No parts give zeros.
+  // Adds up the parts into the result, after the kernel that stores them. No parts give zeros.
   void Finish(Context& context) const;
 
   AnyArray result;
@@ -48,7 +48,7 @@ struct SplitSum {
   float* copies;
 };
 
-// The sum of nothing.
+// Launches a kernel that sets every element of `tensor` to zero.
 void FillWithZeros(const Tensor& tensor, Context& context);
 
 }  // namespace tf_fused::cuda

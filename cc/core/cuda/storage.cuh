@@ -1,4 +1,5 @@
-// Reads and writes the storage types: one element, a pair, or a vector of 16 bytes.
+// Reads and writes float16, bfloat16 and float32 in memory: one element, a pair, or a vector of 16
+// bytes.
 #pragma once
 
 #include <type_traits>
@@ -30,7 +31,7 @@ template <class T, int kCount>
 struct alignas(Min(kCount * sizeof(T), 16)) Packed {
   static constexpr int kWords = kCount * sizeof(T) / 4;
 
-  // From element(i), which gives a T, or a float to round.
+  // Builds one from element(0), element(1) and so on. Each is a T, or a float that is then rounded.
   template <class Element>
   TF_FUSED_DEVICE static Packed Of(const Element& element) {
     Packed packed;
@@ -55,7 +56,8 @@ struct alignas(Min(kCount * sizeof(T), 16)) Packed {
   }
   TF_FUSED_DEVICE void StoreAligned(T* to) const { *reinterpret_cast<Packed*>(to) = *this; }
 
-  // These take any address, and touch only the first `count` elements. The others load as zeros.
+  // Load and Store take any address, and touch only the first `count` elements in memory. The other
+  // elements load as zeros.
   TF_FUSED_DEVICE static Packed Load(const T* from, int64_t count) {
     if (count >= kCount && IsAligned(from)) return LoadAligned(from);
     if (count <= 0) return {};
@@ -88,7 +90,8 @@ using Vector = Packed<T, kVectorSize<T>>;
 template <class T>
 using Pair = Packed<T, 2>;
 
-// A tensor whose type is looked up on each access, for what is too rare to deserve a template.
+// An array whose type is looked up on each access. It is for data that is touched too seldom to be
+// worth a template parameter.
 struct AnyArray {
   static AnyArray Of(const Tensor* tensor) {
     return tensor ? AnyArray{tensor->data, tensor->dtype} : AnyArray{};
@@ -117,7 +120,7 @@ struct AnyArray {
   DType dtype = DType::kFloat32;
 };
 
-// Null if the tensor is absent.
+// The elements of an optional tensor, or null if it is absent.
 template <class T>
 T* DataOf(const Tensor* tensor) {
   return tensor ? tensor->as<T>() : nullptr;

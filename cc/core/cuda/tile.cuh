@@ -1,6 +1,6 @@
-// The vocabulary of the matrix kernels: tiles in shared memory, tiles in a warp's registers, and
-// their products. Half types multiply on the tensor cores. Float32 multiplies with FMAs into the
-// same register layout, so a kernel is written once for both.
+// The building blocks of the matrix kernels: tiles in shared memory, tiles in a warp's registers,
+// and their products. Half types multiply on the tensor cores. Float32 multiplies with FMAs into
+// the same register layout, so a kernel is written once for both.
 #pragma once
 
 #include "cc/core/cuda/storage.cuh"
@@ -24,7 +24,8 @@ struct Tile {
   bool transposed = false;
 };
 
-// kCount matrices side by side. A vector of padding puts eight rows into different banks.
+// Shared memory for kCount matrices side by side. Each row is padded by one vector, which puts
+// eight consecutive rows into different memory banks.
 template <class T, int kRows, int kColumns, int kCount = 1, bool kPadded = true>
 struct alignas(16) SharedTiles {
   static constexpr int kPitch = kCount * kColumns + kPadded * kVectorSize<T>;
@@ -52,13 +53,14 @@ struct WarpTile {
   static constexpr int kOwnRows = kRows / 8;
   static constexpr int kOwnColumns = kColumns / kLanesPerRow;
 
-  // Where own[i][j] lies in the matrix.
+  // The row and the column in the matrix of own[i][j], one of the elements that this lane holds.
   TF_FUSED_DEVICE static int Row(int i) { return 8 * i + Lane() / kLanesPerRow; }
   TF_FUSED_DEVICE static int Column(int j) {
     return 8 * (j / 2) + j % 2 + 2 * (Lane() % kLanesPerRow);
   }
 
-  // Calls visit(i, j) for each own element, or with a step of 2 for the first of each pair.
+  // Calls visit(i, j) for each element that this lane holds, or if kStep is 2, for the first of
+  // each pair.
   template <int kStep = 1, class Visit>
   TF_FUSED_DEVICE static void ForEach(const Visit& visit) {
     TF_FUSED_UNROLL
@@ -72,7 +74,7 @@ struct WarpTile {
   TF_FUSED_DEVICE Pair<T> Rounded(int i, int j, float factor = 1) const {
     return Pair<T>::Of([&](int k) { return own[i][j + k] * factor; });
   }
-  // `tile` is not transposed.
+  // Rounds the matrix to T and stores it in `tile`, which must not be transposed.
   template <class T>
   TF_FUSED_DEVICE void Store(Tile<T> tile) const {
     ForEach<2>([&](int i, int j) { Rounded<T>(i, j).StoreAligned(tile.At(Row(i), Column(j))); });
@@ -81,11 +83,13 @@ struct WarpTile {
   float own[kOwnRows][kOwnColumns] = {};
 };
 
-// One step of a product: 16 rows of a against 16 rows of b, over kDepth of their columns.
+// The registers for one step of a product of a half type. A step multiplies 16 rows of a by 16 rows
+// of b, over kDepth of their columns.
 template <class T>
 struct Fragments {
   static constexpr int kDepth = 16;
-  // Four 8x8 quarters. Those of a go down first, and those of b across.
+  // A 16x16 matrix as four 8x8 quarters, which are in column-major order for a and in row-major
+  // order for b.
   struct A {
     uint32_t quarters[4];
   };
@@ -103,7 +107,8 @@ struct Fragments {
   TF_FUSED_DEVICE static A LoadA(Tile<T> a) { return Load(a, Lane() & 8, Lane() / 16 * 8); }
   TF_FUSED_DEVICE static B LoadB(Tile<T> b) { return Load(b, Lane() / 16 * 8, Lane() & 8); }
 
-  // A result's layout is that of an a, so each lane only rounds what it has.
+  // Takes a from an earlier result. The two have the same layout, so each lane only rounds the
+  // elements that it already holds.
   template <int kColumns>
   TF_FUSED_DEVICE static A TakeA(const WarpTile<16, kColumns>& a, int column) {
     const auto quarter = [&](int i, int j) {
@@ -121,7 +126,7 @@ struct Fragments {
   }
 };
 
-// Here a lane holds all that its own 2x4 results need.
+// The same step in float32. Each lane loads all the operands that its own 2x4 results need.
 template <>
 struct Fragments<float> {
   static constexpr int kDepth = 4;
@@ -143,7 +148,7 @@ struct Fragments<float> {
   TF_FUSED_DEVICE static B LoadB(Tile<float> b) {
     const auto load = [&](int j) {
       if (!b.transposed) return Vector<float>::LoadAligned(b.At(Layout::Column(j), 0));
-      // Two calls load the same pair, and the compiler keeps one.
+      // The calls for j and j ^ 1 load the same pair, and the compiler merges the two loads.
       return Vector<float>::Of(
           [&](int k) { return Pair<float>::LoadAligned(b.At(Layout::Column(j & 2), k))[j % 2]; });
     };
@@ -192,7 +197,7 @@ TF_FUSED_DEVICE void MultiplyAdd(WarpTile<kRows, kColumns>& sums, Tile<T> a, Til
   }
 }
 
-// The same with an earlier result, rounded to T, as a.
+// The same product, where a is an earlier result in registers. It is rounded to T first.
 template <int kDepth, class T, int kColumns>
 TF_FUSED_DEVICE void MultiplyAdd(WarpTile<16, kColumns>& sums, const WarpTile<16, kDepth>& a,
                                  Tile<T> b) {

@@ -20,7 +20,8 @@ TF_FUSED_DEVICE int64_t Shuffle(int64_t x, int lane) {
   return static_cast<int64_t>(high << 32 | ShuffleBits(static_cast<uint32_t>(x), lane));
 }
 
-// Over each group of `lanes` neighbours, a power of two. All of them get the same result.
+// SumAcross and MaxAcross reduce `x` over each group of `lanes` neighbouring lanes, where `lanes`
+// is a power of two. All lanes of a group get the same result.
 TF_FUSED_DEVICE float SumAcross(int lanes, float x) {
   for (int distance = 1; distance < lanes; distance *= 2) x += Shuffle(x, Lane() ^ distance);
   return x;
@@ -32,7 +33,7 @@ TF_FUSED_DEVICE float MaxAcross(int lanes, float x) {
   return x;
 }
 
-// The size of the smallest such group that has a lane for each of `count` items, or a whole warp.
+// The smallest power of two that gives each of `count` items a lane, but at most a whole warp.
 constexpr int LanesFor(int64_t count) {
   int lanes = 1;
   while (lanes < kWarpSize && lanes < count) lanes *= 2;

@@ -3,7 +3,8 @@
 
 #include "cc/core/base/op.h"
 
-// These apply X to the name of each op. Adapters and kernel tables are made from them.
+// These macros apply X to the name of each op that has CUDA kernels, and to that of every op. The
+// adapters and the tables of kernels are made from them.
 #define TF_FUSED_FOR_EACH_GPU_OP(X) \
   X(Attention)                      \
   X(AttentionGrad)                  \

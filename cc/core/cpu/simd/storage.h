@@ -1,4 +1,5 @@
-// Moves vectors between registers, in the compute type T, and memory, in the storage type S.
+// Loads and stores vectors. In memory, elements have a storage type S, which may be a 16-bit float.
+// In registers they have the compute type T, which is float or double.
 #pragma once
 
 #include "cc/core/base/tensor.h"
@@ -12,7 +13,7 @@ enum class BFloat16 : uint16_t {};
 template <class S>
 using ComputeType = std::conditional_t<std::is_same_v<S, double>, double, float>;
 
-// A vector's worth of T, as S holds it.
+// As many elements as a Vec<T> has, in the storage type S.
 template <class T, class S>
 using Stored = Vec<std::conditional_t<std::is_enum_v<S>, uint16_t, S>, kLanes<T>>;
 
@@ -31,7 +32,7 @@ TF_FUSED_INLINE auto WithStorageType(DType dtype, const Function& function) {
   return function(TypeTag<double>());
 }
 
-// The same, among the types that a kernel computing in T can meet.
+// Like WithStorageType, but only for the storage types that a kernel computing in T can meet.
 template <class T, class Function>
 TF_FUSED_INLINE void WithStorageTypeOf(DType dtype, const Function& function) {
   if (dtype == DType::kFloat32) {
@@ -58,7 +59,7 @@ TF_FUSED_INLINE Words ZeroExtend(HalfWords bits) {
 #endif
 }
 
-// For words below 2^16.
+// Narrows each lane to 16 bits. Every lane must be below 2^16.
 TF_FUSED_INLINE HalfWords Truncate(Words words) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const __m256i both = BitCast<__m256i>(words);
@@ -79,7 +80,8 @@ TF_FUSED_INLINE Vec<float> WidenFloat16(HalfWords bits) {
 #else
   const Words wide = ZeroExtend(bits);
   const auto magnitude = BitCast<Vec<int32_t>>(wide & 0x7FFF);
-  // Subnormals are converted as integers, because float32 subnormals are being flushed.
+  // Subnormal float16s are converted as integers, because kernels run with float32 subnormals
+  // flushed to zero.
   const Words tiny = BitCast<Words>(__builtin_convertvector(magnitude, Vec<float>) * 0x1p-24f);
   const Words moved = BitCast<Words>(magnitude) << 13;
   const Words normal = magnitude >= 0x7C00 ? moved | 0x7F800000 : moved + (112 << 23);
@@ -97,7 +99,7 @@ TF_FUSED_INLINE HalfWords NarrowFloat16(Vec<float> x) {
 #else
   const Vec<float> size = Abs(x);
   const Words bits = BitCast<Words>(size);
-  // Beside 0.5, float32 has the spacing of float16's subnormals, so the addition rounds for us.
+  // Next to 0.5, float32 has the spacing of float16's subnormals, so adding 0.5 rounds them.
   const Words tiny = BitCast<Words>(size + 0.5f) - BitCast<uint32_t>(0.5f);
   const Words normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
   Words result = size < 0x1p-14f ? tiny : normal;
@@ -117,6 +119,7 @@ TF_FUSED_INLINE HalfWords NarrowBFloat16(Vec<float> x) {
 #endif
 }
 
+// Converts a vector from the storage type S to the compute type T.
 template <class T, class S>
 TF_FUSED_INLINE Vec<T> Widen(Stored<T, S> x) {
   if constexpr (std::is_same_v<S, Float16>) {
@@ -128,7 +131,7 @@ TF_FUSED_INLINE Vec<T> Widen(Stored<T, S> x) {
   }
 }
 
-// Rounds to nearest, ties to even.
+// Converts a vector to the storage type S. It rounds to nearest, with ties to even.
 template <class S, class V>
 TF_FUSED_INLINE Stored<LaneOf<V>, S> Narrow(V x) {
   if constexpr (std::is_same_v<S, Float16>) {
@@ -159,7 +162,8 @@ TF_FUSED_INLINE void CopyFewBytes(void* to, const void* from, int64_t bytes) {
   }
 }
 
-// The partial forms touch only the first `count` lanes, for any count, and load zeros after them.
+// LoadBits and StoreBits with a `count` touch only the first `count` lanes in memory. The other
+// lanes load as zeros. `count` may be negative, or more than the vector has.
 template <class V>
 TF_FUSED_INLINE V LoadBits(const void* from, int64_t count) {
   if (__builtin_expect(count >= kLanesOf<V>, 1)) return LoadBits<V>(from);
@@ -215,7 +219,8 @@ TF_FUSED_INLINE void StoreBits(void* to, V x, int64_t count) {
 #endif
 }
 
-// Each of these takes an optional count of lanes.
+// LoadAs, Load and Store convert between the storage type and the compute type. Each takes an
+// optional count of lanes, as LoadBits does.
 template <class T, class S, class... Count>
 TF_FUSED_INLINE Vec<T> LoadAs(const S* from, Count... count) {
   return Widen<T, S>(LoadBits<Stored<T, S>>(from, count...));
@@ -238,8 +243,8 @@ TF_FUSED_INLINE T LoadScalar(const S* from) {
   }
 }
 
-// Calls step(position, count) for each vector; `count` is a constant for all but a partial last
-// one.
+// Calls step(position, count) for each vector of an array of `size` elements. `count` is the number
+// of lanes in use, and is a compile-time constant for every whole vector.
 template <class T, class Step>
 TF_FUSED_INLINE void ForEachVector(int64_t size, const Step& step) {
   int64_t c = 0;
@@ -247,6 +252,7 @@ TF_FUSED_INLINE void ForEachVector(int64_t size, const Step& step) {
   if (c < size) step(c, size - c);
 }
 
+// The address of element `offset` in an untyped array of `dtype`.
 template <class Byte>
 TF_FUSED_INLINE Byte* ElementAt(Byte* data, DType dtype, int64_t offset) {
   using Char = std::conditional_t<std::is_const_v<Byte>, const char, char>;

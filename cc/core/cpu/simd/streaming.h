@@ -1,4 +1,5 @@
-// Writing long rows of an output that may be larger than the cache.
+// Writes long rows of an output that may be larger than the cache. To stream is to use stores that
+// bypass the cache, which saves reading each line before it is overwritten.
 #pragma once
 
 #include "cc/core/base/arithmetic.h"
@@ -9,7 +10,7 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// A store that bypasses the cache saves reading the line first. `to` is aligned to the vector.
+// Stores a vector and bypasses the cache. `to` must be aligned to the size of the vector.
 template <class V>
 TF_FUSED_INLINE void StreamBits(void* to, V x) {
 #if defined(__x86_64__)
@@ -27,14 +28,14 @@ TF_FUSED_INLINE void StreamBits(void* to, V x) {
 #endif
 }
 
-// Streamed stores are weakly ordered, so a task that made any ends with this.
+// Orders a thread's streamed stores before its later ones. A task that streamed must end with this.
 TF_FUSED_INLINE void FinishStreaming() {
 #if defined(__x86_64__)
   _mm_sfence();
 #endif
 }
 
-// An output this large has left the cache, together with the inputs, before the next op reads it.
+// Whether an output is so large that it, with the inputs, leaves the cache before the next op.
 inline bool WorthStreaming(int64_t bytes) { return bytes >= MachineCaches().last_level / 2; }
 inline bool WorthStreaming(const Tensor& output) {
   return WorthStreaming(output.shape.elements() * SizeOf(output.dtype));
@@ -52,7 +53,7 @@ TF_FUSED_INLINE void WriteBits(S* row, int64_t size, bool stream, const Produce&
     if (i < end) StoreBits(row + i, produce(i, end - i), end - i);
     i = end;
   };
-  // Only whole lines are streamed: mixing the two kinds of store in one line is slow.
+  // Only whole cache lines are streamed, because mixing both kinds of store in a line is slow.
   if (stream && size >= 8 * kPerLine) {
     store_until(-reinterpret_cast<uintptr_t>(row) % kCacheLine / sizeof(S));
     for (; i + kPerLine <= size; i += kPerLine) {
@@ -63,7 +64,7 @@ TF_FUSED_INLINE void WriteBits(S* row, int64_t size, bool stream, const Produce&
   store_until(size);
 }
 
-// The same for vectors of the compute type.
+// Like WriteBits, but `produce` returns vectors of the compute type, which are rounded to S.
 template <class S, class Produce>
 TF_FUSED_INLINE void WriteRow(S* row, int64_t size, bool stream, const Produce& produce) {
   WriteBits<Stored<ComputeType<S>, S>>(
@@ -71,7 +72,7 @@ TF_FUSED_INLINE void WriteRow(S* row, int64_t size, bool stream, const Produce& 
       [&](int64_t i, int64_t count) TF_FUSED_LAMBDA { return Narrow<S>(produce(i, count)); });
 }
 
-// Copies bit for bit; writes zeros if `from` is null.
+// Copies `bytes` bytes, or writes zeros if `from` is null.
 inline void CopyBytes(void* to, const void* from, int64_t bytes, bool stream) {
   using Bytes = Vec<uint8_t>;
   if (!from) {
@@ -85,8 +86,8 @@ inline void CopyBytes(void* to, const void* from, int64_t bytes, bool stream) {
                    });
 }
 
-// target[i] = the sum, in order, of copies[c * stride + i] over `count` copies. This is how
-// partial sums become a gradient without atomics.
+// Adds up `count` arrays of partial sums: target[i] is the sum over c of copies[c * stride + i], in
+// the order of c. This is how the sums of several tasks become one gradient without atomics.
 template <class T>
 void SumCopies(const T* copies, int64_t count, int64_t stride, const Tensor& target,
                Context& context) {

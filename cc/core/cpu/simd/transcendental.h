@@ -1,5 +1,5 @@
-// exp and tanh on vectors. NaN goes through both. The float32 coefficients are minimax fits of the
-// relative error, constrained to be exact at zero.
+// exp, tanh and sigmoid on vectors. A NaN argument gives NaN. The float32 coefficients are minimax
+// fits of the relative error, constrained to be exact at zero.
 #pragma once
 
 #include "cc/core/cpu/simd/vector.h"
@@ -18,19 +18,22 @@ TF_FUSED_INLINE Vec<T> Polynomial(Vec<T> x, const T (&coefficients)[kCount]) {
   return sum;
 }
 
-// Adding this leaves a number, rounded and with the exponent's bias, in the lowest bits.
+// Adding kShifter to x rounds x to an integer, and leaves that integer plus the exponent's bias in
+// the lowest bits of the sum.
 template <class T>
 inline constexpr T kShifter = T{1.5} * (int64_t{1} << (std::numeric_limits<T>::digits - 1)) +
                               (std::numeric_limits<T>::max_exponent - 1);
 
-// Two to the power of such a number. It is 0 at the smallest that is allowed: minus the bias.
+// Returns 2^round(x) for shifted = x + kShifter. The least x allowed is minus the exponent's bias,
+// which gives 0.
 template <class V>
 TF_FUSED_INLINE V PowerFrom(V shifted) {
   using Bits = Vec<std::conditional_t<sizeof(LaneOf<V>) == 4, uint32_t, uint64_t>>;
   return BitCast<V>(BitCast<Bits>(shifted) << (std::numeric_limits<LaneOf<V>>::digits - 1));
 }
 
-// x = whole + fraction, with the fraction in [-0.5, 0.5]. `power` is 2^whole.
+// Splits x into an integer n and a fraction in [-0.5, 0.5]. Returns the fraction, and sets `power`
+// to 2^n.
 template <class V>
 TF_FUSED_INLINE V SplitExponent(V x, V& power) {
   const V shifted = x + kShifter<LaneOf<V>>;
@@ -59,11 +62,11 @@ TF_FUSED_INLINE Vec<double> Exp2MinusOne(Vec<double> fraction) {
 
 enum class Precision {
   kFull,
-  // An error of about 1e-4, for a result that is about to be rounded to a half type.
+  // Allows an error of about 1e-4, for a result that will be rounded to a half type.
   kHalf,
 };
 
-// On [-0.5, 0.5]. The error is 9e-8.
+// The coefficients of a polynomial for 2^x on [-0.5, 0.5]. Its error is 9e-8.
 inline constexpr float kExp2AroundZero[] = {1.0f,          0.693146978f,   0.240222421f,
                                             0.0555073374f, 0.00967151283f, 0.00132647273f};
 
@@ -71,7 +74,7 @@ inline constexpr float kExp2AroundZero[] = {1.0f,          0.693146978f,   0.240
 template <Precision kPrecision = Precision::kFull>
 TF_FUSED_INLINE Vec<float> Exp2(Vec<float> x) {
 #if defined(__AVX512F__)
-  // On [0, 1). The error is 8e-8.
+  // These polynomials approximate 2^x on [0, 1). The error of the longer one is 8e-8.
   constexpr float kFull[] = {1.0f,          0.693151295f,   0.240164444f,
                              0.0557999127f, 0.00901702885f, 0.00186713063f};
   constexpr float kShort[] = {1.0f, 0.695116818f, 0.227644950f, 0.0770670772f};
@@ -96,7 +99,7 @@ TF_FUSED_INLINE Vec<double> Exp2(Vec<double> x) {
 template <Precision kPrecision = Precision::kFull, class V>
 TF_FUSED_INLINE V Exp(V x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  // The change of base rides in the two steps that split the exponent.
+  // This is Exp2(x * log2(e)), with that product folded into the two steps of SplitExponent.
   if constexpr (std::is_same_v<V, Vec<float>>) {
     x = Larger(Splat(-127 / kLog2E<float>), x);
     const V shifted = Fma(x, Splat(kLog2E<float>), Splat(kShifter<float>));
@@ -112,8 +115,8 @@ TF_FUSED_INLINE Vec<T> WithinPlusMinus(T limit, Vec<T> x) {
   return Smaller(Splat(limit), Larger(Splat(-limit), x));
 }
 
-// A ratio of polynomials. It keeps its relative accuracy near zero, unlike any form built on exp.
-// Arguments are clamped at a point where the computed ratio is exactly 1.
+// tanh(x) as a ratio of polynomials. That keeps its relative accuracy near zero, unlike a form
+// built on exp. Arguments are clamped at a point where the computed ratio is exactly 1.
 template <Precision kPrecision>
 TF_FUSED_INLINE Vec<float> Tanh(Vec<float> x) {
   if constexpr (kPrecision == Precision::kFull) {
@@ -145,7 +148,7 @@ TF_FUSED_INLINE Vec<double> Tanh(Vec<double> x) {
 
 template <class V>
 TF_FUSED_INLINE V Sigmoid(V x) {
-  // Beyond this the result is 0 to within the smallest float32, and exp would overflow.
+  // At x = -87 the result is near the smallest normal float32, and beyond it exp would overflow.
   return 1 / (1 + Exp(Smaller(Splat(LaneOf<V>{87}), -x)));
 }
 

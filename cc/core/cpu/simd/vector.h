@@ -1,8 +1,8 @@
-// The vector vocabulary of the kernels: compiler vector extensions, plus intrinsics for the few
-// operations that they lack.
+// The vector types and operations that the CPU kernels are written in: compiler vector extensions,
+// plus intrinsics for the few operations that those lack. A lane is one element of a vector.
 //
-// A kernel is compiled once for each instruction set, with TF_FUSED_ISA naming its namespace.
-// Contraction of a * b + c is turned off, so a fused multiply-add happens only where Fma says so.
+// A kernel is compiled once for each instruction set, with TF_FUSED_ISA naming its namespace. The
+// compiler is told not to fuse a * b + c, so a fused multiply-add happens only through Fma.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@
 #include <utility>
 
 #if defined(__x86_64__)
-// GCC 12 takes the intrinsics' deliberately undefined registers for uninitialised variables.
+// GCC 12 warns of uninitialised variables where the intrinsics leave a register undefined.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #if !defined(__clang__)
@@ -26,7 +26,7 @@
 
 #define TF_FUSED_INLINE [[gnu::always_inline]] inline
 #define TF_FUSED_LAMBDA __attribute__((always_inline))
-// Arrays of vectors stay in registers only if every loop over them is unrolled.
+// Unrolls the next loop. An array of vectors stays in registers only if all loops over it unroll.
 #define TF_FUSED_UNROLL _Pragma("GCC unroll 32")
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -74,7 +74,7 @@ TF_FUSED_INLINE To BitCast(From from) {
   return to;
 }
 
-// Hides where a value came from, so that the optimiser neither loads it again nor drops it.
+// Hides from the optimiser where `x` came from, so that it neither loads `x` again nor drops it.
 template <class V>
 TF_FUSED_INLINE void KeepInRegister(V& x) {
 #if defined(TF_FUSED_EMULATED_VECTORS)
@@ -86,12 +86,14 @@ TF_FUSED_INLINE void KeepInRegister(V& x) {
 #endif
 }
 
-// Subtracting zero is exact for every x, -0 included, so only the broadcast remains.
+// Returns a vector with `x` in every lane. Subtracting zero changes no x, not even -0, so the
+// compiler emits only a broadcast.
 template <class T>
 TF_FUSED_INLINE Vec<T> Splat(T x) {
   return x - Vec<T>{};
 }
 
+// Returns the vector {0, 1, 2, ...}.
 template <class V>
 TF_FUSED_INLINE V LaneIndices() {
   V indices = {};
@@ -100,7 +102,7 @@ TF_FUSED_INLINE V LaneIndices() {
   return indices;
 }
 
-// a * b + c
+// a * b + c, with one rounding where the instruction set has a fused multiply-add.
 template <class V>
 TF_FUSED_INLINE V Fma(V a, V b, V c) {
   [[maybe_unused]] constexpr bool kFloat = std::is_same_v<LaneOf<V>, float>;
@@ -118,8 +120,8 @@ TF_FUSED_INLINE V Fma(V a, V b, V c) {
 #endif
 }
 
-// The same, for a sum that is to stay in its register. Given the choice with few registers, GCC
-// overwrites a factor instead, and then moves and spills the sums of an unrolled loop.
+// Like Fma, but it keeps `sum` in its register. With few registers GCC would otherwise overwrite a
+// factor, and then move and spill the sums of an unrolled loop.
 template <class V>
 TF_FUSED_INLINE V Accumulate(V a, V b, V sum) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -131,7 +133,7 @@ TF_FUSED_INLINE V Accumulate(V a, V b, V sum) {
   return Fma(a, b, sum);
 }
 
-// Both return `b` if either is NaN.
+// Larger and Smaller are the maximum and the minimum in each lane. Both give `b` if either is NaN.
 template <class V>
 TF_FUSED_INLINE V Larger(V a, V b) {
   [[maybe_unused]] constexpr bool kFloat = std::is_same_v<V, Vec<float>>;
@@ -178,7 +180,7 @@ TF_FUSED_INLINE V SelectByBits(uint64_t bits, V set, V clear) {
 #endif
 }
 
-// The lowest `count` bits, for any count.
+// A word whose lowest `count` bits are set. `count` may be negative, or over 64.
 TF_FUSED_INLINE uint64_t LowBits(int64_t count) {
   return count >= 64 ? ~uint64_t{0} : count <= 0 ? 0 : (uint64_t{1} << count) - 1;
 }
@@ -197,6 +199,7 @@ TF_FUSED_INLINE V Shuffle(V a, V b) {
   return Shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanesOf<V>>());
 }
 
+// A Shuffle pattern that exchanges lanes that are kDistance apart.
 template <int kDistance>
 struct SwapLanes {
   static constexpr int Source(int lane) { return lane ^ kDistance; }
@@ -218,18 +221,21 @@ TF_FUSED_INLINE LaneOf<V> LargestLane(V x) {
   return Reduce(x, [](V a, V b) TF_FUSED_LAMBDA { return Larger(a, b); })[0];
 }
 
-// Alternates the lanes of two vectors of kCount lanes, from lane kFirst of each on.
+// A Shuffle pattern that alternates the lanes of two vectors of kCount lanes, starting at lane
+// kFirst of each.
 template <int kCount, int kFirst>
 struct Zip {
   static constexpr int Source(int lane) { return kFirst + lane / 2 + lane % 2 * kCount; }
 };
 
+// A Shuffle pattern that takes every second lane, starting at lane kFirst.
 template <int kFirst>
 struct EveryOther {
   static constexpr int Source(int lane) { return kFirst + 2 * lane; }
 };
 
-// Cuts two vectors into groups of kWidth lanes and interleaves their even (or odd) groups.
+// A Shuffle pattern that cuts two vectors into groups of kWidth lanes, and interleaves their even
+// groups, or with kOdd their odd ones.
 template <int kCount, int kWidth, bool kOdd>
 struct InterleaveGroups {
   static constexpr int Source(int lane) {
@@ -237,7 +243,8 @@ struct InterleaveGroups {
   }
 };
 
-// Lane i of the result combines the lanes of x[i], for as many i as there are of both.
+// Reduces kCount vectors at once: lane i of the result combines all lanes of x[i]. That holds for
+// each i below both kCount and the number of lanes.
 template <int kCount, int kWidth = 1, class V, class Combine>
 TF_FUSED_INLINE V ReduceEach(const V* x, Combine combine) {
   constexpr int kAll = kLanesOf<V>;
@@ -259,7 +266,7 @@ TF_FUSED_INLINE V SumEach(const V* x) {
   return ReduceEach<kCount>(x, [](V a, V b) TF_FUSED_LAMBDA { return a + b; });
 }
 
-// Transposes a square of lanes, by exchanging ever smaller off-diagonal blocks.
+// Transposes the square matrix `rows` in place, by exchanging ever smaller off-diagonal blocks.
 template <class V, int kWidth = kLanesOf<V> / 2>
 TF_FUSED_INLINE void Transpose(V (&rows)[kLanesOf<V>]) {
   constexpr int kCount = kLanesOf<V>;

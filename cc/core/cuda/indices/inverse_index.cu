@@ -1,4 +1,5 @@
-// A stable merge sort by row, in which each entry finds its own place by binary search.
+// Builds an InverseIndex with a stable merge sort by row, in which each entry finds its own place
+// by binary search.
 #include "cc/core/cuda/indices/inverse_index.cuh"
 
 #include <utility>
@@ -21,16 +22,17 @@ TF_FUSED_DEVICE int64_t CountBelow(const Entry* entries, Range range, int64_t ro
   return range.begin - first;
 }
 
-// Moves entry i as sorted runs of `run`, a power of two, merge in pairs.
+// Moves entry i to its place in one round of the sort. The round merges pairs of sorted runs of
+// length `run`, which is a power of two.
 TF_FUSED_DEVICE void Merge(const Entry* from, Entry* to, int64_t count, int64_t run, int64_t i) {
   const int64_t own = i & -run, other = own ^ run;
-  // Among equal rows, the earlier run goes first.
+  // Among entries with the same row, those of the earlier run go first.
   const int64_t ahead =
       CountBelow(from, {other, Min(other + run, count)}, from[i].row + (other < own));
   to[Min(own, other) + (i - own) + ahead] = from[i];
 }
 
-// The first rounds, in shared memory.
+// The kernel for the first rounds of the sort, which run in shared memory.
 struct SortRuns {
   static constexpr int kThreads = 512;
   static constexpr int kMinBlocks = 1;
@@ -41,7 +43,7 @@ struct SortRuns {
   TF_FUSED_DEVICE void Run(int64_t block, Shared& shared) const {
     const int64_t first = block * kThreads, size = Min(count - first, kThreads);
     const int i = ThreadIndex();
-    // Bad indices sort to either end, outside every row's range.
+    // Indices that are out of range sort to either end, where they belong to no row.
     if (i < size) shared.entries[0][i] = {Clamp(index.Integer(first + i), -1, rows), first + i};
     int side = 0;
     for (int run = 1; run < size; run *= 2, side ^= 1) {

@@ -1,5 +1,6 @@
-// For each row that an index can name, the positions in the index that name it, in ascending order.
-// With it a scatter becomes a gather: every output has one owner, who adds in a fixed order.
+// The inverse of an index tensor: for each row that the index can name, the positions in the index
+// that name it, in ascending order. It turns a scatter into a gather, in which one thread writes
+// each output and adds its terms in a fixed order.
 #pragma once
 
 #include "cc/core/base/tensor.h"
@@ -13,7 +14,7 @@ struct InverseIndex {
     int64_t position;
   };
 
-  // Launches the kernels that fill it. Indices outside [0, rows) belong to no row.
+  // Launches the kernels that invert `index`. Values outside [0, rows) belong to no row.
   static InverseIndex Build(const Tensor& index, int64_t rows, Context& context);
 
   constexpr Range EntriesOf(int64_t row) const { return {starts[row], starts[row + 1]}; }

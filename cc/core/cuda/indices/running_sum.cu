@@ -1,3 +1,4 @@
+// The kernels that clear a RunningSum's copies and add them up.
 #include "cc/core/cuda/indices/running_sum.cuh"
 
 namespace tf_fused::cuda {
@@ -30,7 +31,7 @@ void RunningSum::Finish(float factor, Context& context) const {
       low += terms[0];
       high += terms[1];
     }
-    // Only odd widths need a division.
+    // An odd width has one element of padding in each row. Only then is the division needed.
     const int64_t padding = sum.pitch > sum.width ? 2 * pair / sum.pitch : 0;
     const int64_t at = 2 * pair - padding;
     sum.result.Store(at, low * factor);

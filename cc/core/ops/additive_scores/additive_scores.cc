@@ -1,3 +1,4 @@
+// The signatures and shape checks of additive scores and their gradient.
 #include "cc/core/ops/additive_scores/additive_scores.h"
 
 #include "cc/core/ops/registry.h"

@@ -1,4 +1,6 @@
-// sum(weight * tanh(query[i] + keys[j] + bias)) for every pair (i, j), and its gradient.
+// Additive (Bahdanau) attention scores, and their gradient:
+//
+//   scores[i, j] = sum over channels of weight * tanh(query[i] + keys[j] + bias)
 #pragma once
 
 #include "cc/core/base/op.h"

@@ -1,3 +1,4 @@
+// The signatures and checks of attention and its gradient, and the reading of a call's options.
 #include "cc/core/ops/attention/attention.h"
 
 #include <cmath>
@@ -160,7 +161,7 @@ Status CheckVisibility(const Call& call, const Sizes& sizes) {
 }
 
 Status CheckLogitOptions(const Call& call, const Sizes& sizes) {
-  // Float32 must hold both it and its reciprocal.
+  // Float32 must hold both the cap and its reciprocal.
   const double cap = call.attributes[kSoftCap].RealOr(1);
   TF_FUSED_REQUIRE(1e-30 <= cap && cap <= 1e30, "soft_cap is ", cap,
                    ", but must be from 1e-30 to 1e30");
@@ -213,7 +214,8 @@ Status InferBackward(const Call& call) {
   return RequireShape("upstream", call.input(kUpstream), sizes.Output());
 }
 
-// `shape` is the tensor's, or that with more axes of size 1.
+// Describes how `tensor` broadcasts to the logits. `shape` is the tensor's own, perhaps with more
+// axes of size 1.
 LogitTerm Broadcast(const Tensor& tensor, const Shape& shape, int logits_rank) {
   Shape strides;
   while (strides.rank() + shape.rank() < logits_rank) strides.push_back(0);
@@ -221,7 +223,8 @@ LogitTerm Broadcast(const Tensor& tensor, const Shape& shape, int logits_rank) {
   return {&tensor, strides.DropLast(3), strides.dim(-3), strides.dim(-2), strides.dim(-1)};
 }
 
-// An optional tensor, with `ones` put before its last axis.
+// Like Broadcast, for an optional tensor whose last axis is not that of the keys. The axes `ones`
+// are inserted before that axis, so that the others line up with the logits.
 LogitTerm BroadcastOwnAxis(const Tensor* tensor, const Shape& ones, int logits_rank) {
   if (!tensor) return {};
   return Broadcast(*tensor, tensor->shape.DropLast(1).Append(ones).Append({tensor->shape.dim(-1)}),
@@ -264,7 +267,7 @@ constexpr Attribute kAttributes[] = {{"scale", AttributeKind::kReal},
                                      {"dropout_rate", AttributeKind::kReal},
                                      {"window", AttributeKind::kIntegers, 2},
                                      {"soft_cap", AttributeKind::kReal, 2},
-                                     // Whether the statistics are a result too, with a gradient.
+                                     // Whether the log-sum-exp is a result, with a gradient.
                                      {"with_logsumexp", AttributeKind::kBool, 2},
                                      {"hidden_adds", AttributeKind::kBool, 4},
                                      {"hidden_zeroes", AttributeKind::kBool, 4}};

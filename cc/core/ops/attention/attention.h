@@ -1,4 +1,6 @@
-// softmax(cap(scale * query @ key^T) + biases) @ value over the visible keys, and its gradient.
+// Attention and its gradient, as both devices see them. Over the keys that each query sees:
+//
+//   output = softmax(cap(scale * query @ key^T) + biases) @ value
 #pragma once
 
 #include "cc/core/base/op.h"
@@ -15,13 +17,14 @@ enum Inputs {
   kMask,
   kQueryOffset,
   kSeed,
-  // The gradient op alone takes these.
+  // Only the gradient op takes the remaining inputs.
   kSavedOutput,
   kSavedStatistics,
   kUpstream,
   kDLogSumExp,
 };
-// Both ops' inputs end with these.
+// The inputs that come last in both ops. hiding.h explains hidden biases, the ceiling and faint
+// keys.
 enum Options {
   kQueryIds,
   kKeyIds,
@@ -33,8 +36,9 @@ enum Options {
   kQueryMask,
   kOptionCount
 };
-// The statistics are [..., Lq, H, 2]: each row's largest logit, and its sum of exp(logit - that).
-// Kept apart, neither can swallow the other. A sink counts as a logit.
+// The statistics are [..., Lq, H, 2]: each row's largest logit, and its sum of exp(logit -
+// largest). They are not merged into a log-sum-exp, in which a huge logit would round the sum away.
+// A sink, which is an extra logit that has no value, counts in both.
 enum Outputs { kOutput, kStatistics };
 enum Gradients { kDQuery, kDKey, kDValue, kDBiases, kDRelativeBias, kDSinks, kDHiddenBiases };
 enum Attributes {
@@ -48,11 +52,12 @@ enum Attributes {
   kHiddenZeroes
 };
 
-// Of both kinds together.
+// The most biases in a call, counting the ordinary and the hidden ones together.
 inline constexpr int kMaxBiases = 32;
 inline constexpr int kMaxGpuHeadSize = 256;
 
-// A tensor that broadcasts to the logits [..., H, Lq, Lk]: a stride is 0 where it does.
+// A tensor that broadcasts to the logits [..., H, Lq, Lk]. Its stride is 0 along each axis that it
+// broadcasts along.
 struct LogitTerm {
   const Tensor* tensor = nullptr;
   Shape leading_strides;
@@ -68,7 +73,8 @@ struct Problem {
   // Where entry `batch` of the flattened leading dimensions starts in `term`.
   int64_t BatchOffset(const LogitTerm& term, int64_t batch) const;
   int64_t QueryOffset(int64_t batch) const;
-  // Whether the query mask leaves a query no key at all, not even a hidden one. On the host.
+  // Whether the query mask leaves this query without any key, even a hidden one. This reads the
+  // mask, so it works only for tensors on the host.
   bool IsPadding(int64_t batch, int64_t query) const {
     return query_mask.tensor &&
            !query_mask.tensor->as<uint8_t>()[BatchOffset(query_mask, batch) + query];
@@ -78,13 +84,14 @@ struct Problem {
   }
   Distances DistancesOf(int64_t batch) const { return {table_size, QueryOffset(batch)}; }
   int64_t tokens() const { return batches * queries * heads; }
-  // Whether every result is zero or empty. The sizes may then be too large to walk.
+  // Whether every result is zero or empty. Kernels must then return early, because the sizes may be
+  // too large to loop over.
   bool is_trivial() const {
     return tokens() == 0 || (value_size == 0 && !with_logsumexp) || (keys == 0 && !sinks.tensor);
   }
-  // Whether some row may need keys that others skip.
+  // Whether some row may be exact, and so need the hidden or faint keys (see hiding.h).
   bool may_be_exact() const { return hiding.stays || faint.tensor; }
-  // Null if it is unwanted.
+  // The gradient of entry `bias` of `biases`, or null if it is not wanted.
   const Tensor* BiasGradient(const Call& call, int bias) const {
     return bias < own_biases ? call.wanted_output(kDBiases, bias)
                              : call.wanted_output(kDHiddenBiases, bias - own_biases);
@@ -101,8 +108,8 @@ struct Problem {
   int64_t value_size;
   double scale;
   double dropout_rate;
-  double soft_cap;  // 0 for none.
-  Window window;    // It includes the causal limit.
+  double soft_cap;  // 0 if there is no cap.
+  Window window;    // With `causal`, its right bound is 0.
   bool with_logsumexp;
   // The first `own_biases` are the ordinary ones, and the rest the hidden ones.
   InlineVector<LogitTerm, kMaxBiases> biases;
@@ -110,8 +117,10 @@ struct Problem {
   LogitTerm mask, faint;
   Hiding hiding;
   const Tensor* ceiling;
-  // Each of these has only its leading strides and its head stride. Its last axis is its own.
+  // For these four, only the leading strides and the head stride apply. Their last axis is not an
+  // axis of the logits, and is contiguous.
   LogitTerm query_ids, key_ids, relative_bias, query_mask;
+  // The length of the relative bias's last axis, or 0 if there is none.
   int64_t table_size;
   LogitTerm sinks;
   const Tensor* query_offset;

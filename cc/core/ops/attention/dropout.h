@@ -1,6 +1,6 @@
 // The integer hash that decides which attention weights are dropped. It is part of the API
-// (docs/numerics.md), and tf_fused/reference/_dropout.py must match it bit for bit.
-// Being constexpr is what lets CUDA kernels call it too.
+// (docs/numerics.md), and tf_fused/reference/_dropout.py must match it bit for bit. Its functions
+// are constexpr so that CUDA kernels can call them too.
 #pragma once
 
 #include <cstdint>
@@ -28,14 +28,14 @@ constexpr uint32_t SeedState(int64_t first, int64_t second) {
   return Absorb(Absorb(0, first), second);
 }
 
-// `row_state` is Absorb(SeedState(...), index of the row in the flattened [..., H, Lq]).
-// Either may be a vector.
+// Returns the 32 random bits of one weight. `row_state` is Absorb(SeedState(...), row), where `row`
+// is the flat index in [..., H, Lq]. Either argument may be a vector.
 template <class State, class Key>
 [[gnu::always_inline]] constexpr auto Draw(State row_state, Key key) {
   return Mix((key * kGoldenRatio) ^ row_state);
 }
 
-// A weight is kept if its draw is at least this.
+// The smallest draw for which a weight is kept.
 constexpr uint32_t Threshold(double rate) { return static_cast<uint32_t>(rate * 4294967296.0); }
 
 }  // namespace tf_fused::dropout

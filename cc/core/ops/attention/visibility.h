@@ -1,5 +1,6 @@
-// What follows from the positions of a query and a key. Being constexpr, this serves the CPU and
-// CUDA alike. Query i stands at position i + query_offset, and key j at j.
+// The rules that depend on the positions of a query and a key: the window and the relative bias.
+// Query i stands at position i + query_offset, and key j at position j. The rules are constexpr so
+// that the CPU and CUDA kernels can share them.
 #pragma once
 
 #include "cc/core/base/arithmetic.h"
@@ -16,10 +17,10 @@ struct Window {
   constexpr bool bounded() const { return left != kUnbounded || right != kUnbounded; }
 };
 
-// Which keys a query sees, in one entry of the leading dimensions.
+// Which keys the window lets each query see, in one entry of the leading dimensions.
 class Visibility {
  public:
-  // Clamping changes nothing that a query sees, and keeps every sum from overflowing.
+  // The bounds are clamped so that no sum overflows. That does not change which keys a query sees.
   constexpr Visibility(Window window, int64_t query_offset, int64_t queries, int64_t keys)
       : first_(window.left == kUnbounded || query_offset < window.left - queries
                    ? -queries
@@ -28,11 +29,11 @@ class Visibility {
                   ? keys
                   : Max(query_offset + window.right, -queries)) {}
 
-  // Those of `keys` in all that any of `queries` sees.
+  // The keys that at least one of `queries` sees. `keys` is the number of keys.
   constexpr Range KeysOf(Range queries, int64_t keys) const {
     return {Max(queries.begin + first_, 0), Min(queries.end + last_, keys)};
   }
-  // The reverse.
+  // The queries that see at least one of `keys`. `queries` is the number of queries.
   constexpr Range QueriesOf(Range keys, int64_t queries) const {
     return {Max(keys.begin - last_, 0), Min(keys.end - first_, queries)};
   }
@@ -42,20 +43,20 @@ class Visibility {
   int64_t first_, last_;
 };
 
-// Which entry of a relative bias, a table of `size`, a key gets from a query.
+// Finds the entry of a relative bias, a table of `size` entries, that a query and a key use.
 class Distances {
  public:
   constexpr Distances(int64_t size, int64_t query_offset)
       : size_(size), shift_(size / 2 - Clamp(query_offset, -kFarOff, kFarOff)) {}
 
-  // As if the table had no ends.
+  // The entry that they would use if the table had no ends.
   constexpr int64_t Unclipped(int64_t query, int64_t key) const { return key - query + shift_; }
   constexpr int64_t Entry(int64_t query, int64_t key) const {
     return Clamp(Unclipped(query, key), 0, size_ - 1);
   }
 
  private:
-  // Beyond any length and any table.
+  // Offsets are clamped to this against overflow. It is beyond any length and any table.
   static constexpr int64_t kFarOff = kMaxSize / 4;
   int64_t size_, shift_;
 };

@@ -1,3 +1,4 @@
+// The signatures and checks of block einsum and its gradient, and the planning of their products.
 #include "cc/core/ops/block_einsum/block_einsum.h"
 
 #include "cc/core/ops/registry.h"
@@ -8,7 +9,7 @@ namespace {
 
 constexpr const char* kNames[] = {"a", "b", "the result"};
 
-// An equation on the unpacked tensors.
+// A parsed equation, with the shapes that its three tensors would have if all were dense.
 struct Parsed {
   Equation equation;
   EinsumTensor packed;
@@ -17,7 +18,7 @@ struct Parsed {
   const Labels& LabelsOf(int tensor) const {
     return tensor == kResult ? equation.output : equation.operands[tensor];
   }
-  // 0 for the layout's rows, and 1 for its columns.
+  // The label of the layout's rows if `side` is 0, or of its columns if `side` is 1.
   int BlockedLabel(int side) const { return LabelsOf(packed)[LabelsOf(packed).size() - 2 + side]; }
 };
 
@@ -50,7 +51,8 @@ Status Parse(const Call& call, Parsed& parsed) {
   Shape& unpacked = parsed.shapes[packed];
   if (packed != kResult) {
     TF_FUSED_TRY(layout.RequirePacked(kNames[packed], unpacked));
-    // Left open at first, so that a misfit is reported as one.
+    // The last two sizes stay unknown at first. A dense tensor that does not fit the layout then
+    // gets CheckFit's message, and not the parser's.
     unpacked = unpacked.DropLast(3).Append({kUnknown, kUnknown});
   }
   const std::string_view text = call.attributes[kEquation].text;
@@ -66,7 +68,7 @@ Status Parse(const Call& call, Parsed& parsed) {
   return {};
 }
 
-// As the tensor lies in memory.
+// The shape of a tensor as it is stored, which for the packed one differs from its dense shape.
 Shape StoredShape(const Call& call, const Parsed& parsed, int tensor) {
   const Shape& shape = parsed.shapes[tensor];
   if (tensor != parsed.packed) return shape;
@@ -86,7 +88,8 @@ Status InferBackward(const Call& call) {
   return RequireShape("upstream", call.input(kUpstream), StoredShape(call, parsed, kResult));
 }
 
-// The one dense tensor that has a blocked label, once and at full size; or -1.
+// The dense tensor that shares the label of the layout's rows or columns. Returns -1 unless just
+// one has that label, and has it once and at its full size.
 int PartnerOf(const Parsed& parsed, int side) {
   const int label = parsed.BlockedLabel(side);
   int partner = -1, uses = 0;

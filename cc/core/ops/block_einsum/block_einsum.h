@@ -1,4 +1,5 @@
-// Einsum of two operands in which one of the three tensors is block-sparse, and its gradients.
+// Einsum of two operands in which one of the three tensors is block-sparse, and its gradients. That
+// tensor is called packed, since it stores only the blocks that its layout keeps.
 #pragma once
 
 #include "cc/core/base/arena.h"
@@ -9,14 +10,14 @@ namespace tf_fused::block_einsum {
 
 enum Inputs { kFirstOperand, kMask, kSecondOperand, kUpstream };
 enum Outputs { kOutput };
-// `packed` says which EinsumTensor has the layout.
+// The attribute `packed` says which EinsumTensor is the packed one.
 enum Attributes { kBlockSize, kNumBlocks, kEquation, kPacked };
 
 inline constexpr int kInputOf[] = {kFirstOperand, kSecondOperand, kUpstream};
 
-// The product that makes one of the three tensors from the other two. One dense tensor has the
-// layout's rows and the other its columns. If c is packed, a has the rows. If c is dense, a is the
-// packed one.
+// The product c = a * b that makes one of the three tensors from the other two. One dense tensor
+// has the label of the layout's rows, and the other that of its columns. If c is packed, a is the
+// one with the rows. If c is dense, a is the packed tensor.
 struct Plan {
   EinsumTensor a;
   EinsumTensor b;
@@ -24,13 +25,13 @@ struct Plan {
   // Whether a dense c has the layout's columns, so that blocks are used transposed.
   bool transposed;
   bool writes_diagonal;
-  // The strides of the blocked label in each dense tensor.
+  // The stride in each dense tensor of the label that it shares with the layout.
   int64_t blocked_stride[3];
-  // Labels of both c and the packed tensor.
+  // The loops over labels that both c and the packed tensor have.
   Axes batch;
-  // Labels that are summed.
+  // The loops over labels that are summed.
   Axes depth;
-  // The other labels of a dense c.
+  // The loops over the other labels of a dense c.
   Axes columns;
 };
 
@@ -42,10 +43,11 @@ struct Product {
   const Tensor& c;
 };
 
-// Fails if the equation has another form.
+// Plans the product that makes `target`. Fails if the equation lacks the form that Plan describes.
 Status MakePlan(const Call& call, EinsumTensor target, Plan& plan);
 
-// Runs the op or its gradient, on the device whose multiply(product, context) this is.
+// Runs the op or its gradient. `roles` says which tensor each output is, and multiply(product,
+// context) is the device's kernel.
 template <class Context, class Multiply>
 Status Run(const Call& call, Span<const EinsumTensor> roles, Context& context, Multiply multiply) {
   for (int i = 0; i < roles.size(); ++i) {

@@ -1,3 +1,4 @@
+// The signatures and shape checks of the ops that pack, unpack and take the softmax of blocks.
 #include "cc/core/ops/block_layout/block_layout.h"
 
 #include "cc/core/base/arithmetic.h"
@@ -46,7 +47,7 @@ Status InferPack(const Call& call) {
   return {};
 }
 
-// The shape of the packed input, with `tail` in the place of its last three sizes.
+// Gives the output the shape of the packed input, with its last three sizes replaced by `tail`.
 Status InferFromPacked(const Call& call, Shape (Layout::*tail)() const) {
   const Layout layout(call);
   TF_FUSED_TRY(layout.Check());

@@ -1,3 +1,4 @@
+// The signatures and shape checks of einsum and its gradient.
 #include "cc/core/ops/einsum/einsum.h"
 
 #include "cc/core/ops/registry.h"

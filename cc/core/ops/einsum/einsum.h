@@ -6,12 +6,13 @@
 
 namespace tf_fused::einsum {
 
-// Inputs and gradients are numbered like EinsumTensor.
+// The inputs and the gradients are in the order of EinsumTensor, which can therefore index them.
 enum Inputs { kFirstOperand, kSecondOperand, kUpstream };
 enum Outputs { kOutput };
 enum Attributes { kEquation };
 
-// Runs the op or its gradient, on the device whose multiply(product, c, context) this is.
+// Runs the op or its gradient. `roles` says which tensor each output is, and multiply(product, c,
+// context) is the device's kernel.
 template <class Context, class Multiply>
 Status Run(const Call& call, Span<const EinsumTensor> roles, Context& context, Multiply multiply) {
   for (int i = 0; i < roles.size(); ++i) {

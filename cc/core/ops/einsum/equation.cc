@@ -1,3 +1,4 @@
+// Parses an einsum equation, and checks it against the shapes of its operands.
 #include "cc/core/ops/einsum/equation.h"
 
 namespace tf_fused {
@@ -8,7 +9,7 @@ bool IsLetter(int code) { return ('a' <= code && code <= 'z') || ('A' <= code &&
 // One operand's subscripts, or the output's, as written.
 struct Term {
   Labels letters;
-  int ellipsis = -1;  // How many letters precede it.
+  int ellipsis = -1;  // How many letters precede the ellipsis, or -1 if there is none.
 
   Labels Expand(int ellipsis_rank) const {
     Labels labels;

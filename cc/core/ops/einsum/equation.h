@@ -8,8 +8,8 @@
 
 namespace tf_fused {
 
-// A label is a letter's code, or for a dimension under an ellipsis its distance from the
-// ellipsis's end. Letters start at 65, so the two never meet.
+// A label is a number that names a dimension. For a letter it is the ASCII code. For a dimension
+// under an ellipsis it is the distance from the end of the ellipsis, which is below any letter.
 inline constexpr int kLabelCount = 128;
 inline constexpr int kMaxOperands = 64;
 

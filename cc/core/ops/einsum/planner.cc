@@ -1,3 +1,4 @@
+// Sorts an einsum's labels into the loops of a product, and caches the resulting plans.
 #include "cc/core/ops/einsum/planner.h"
 
 #include <utility>
@@ -5,7 +6,8 @@
 namespace tf_fused {
 namespace {
 
-// The last plans of this thread. An op plans twice for each call, and a model repeats its calls.
+// A cache of a thread's latest plans. An op is planned twice for each call, once to count its
+// scratch, and a model repeats its calls.
 class PlanCache {
  public:
   const EinsumPlan* Find(std::string_view text, const Shape (&shapes)[2], EinsumTensor target) {
@@ -69,7 +71,7 @@ EinsumPlan MakePlan(const Equation& equation, const Shape& first, const Shape& s
                                       : loops.batch;
     group.push_back({equation.sizes[label], {a.stride[label], b.stride[label], c.stride[label]}});
   }
-  // Vectors run along columns, so the result's innermost label belongs there.
+  // Kernels run their vectors along the columns, so the result's innermost label must be a column.
   if (loops.rows.HasUnitStride(kC)) {
     loops = loops.Transposed();
     std::swap(plan.a, plan.b);

@@ -6,11 +6,11 @@
 
 namespace tf_fused {
 
-// The three tensors of an einsum. Any one of them, or rather its gradient, is a product of the
-// other two over the same labels.
+// The three tensors of an einsum. The result is a product of the two operands. An operand's
+// gradient is a product, over the same labels, of the other operand and the result's gradient.
 enum EinsumTensor { kFirst, kSecond, kResult };
 
-// What the outputs of an einsum op are, and those of its gradient op.
+// Which tensors the einsum op computes, and which ones its gradient op computes the gradients of.
 inline constexpr EinsumTensor kForwardRoles[] = {kResult};
 inline constexpr EinsumTensor kBackwardRoles[] = {kFirst, kSecond};
 
@@ -18,15 +18,16 @@ struct EinsumPlan {
   Contraction loops;
   EinsumTensor a;
   EinsumTensor b;
-  // The product writes only a diagonal of its target, whose other elements must be zeroed.
+  // Whether the product writes only a diagonal of its target. The caller must then zero the rest.
   bool writes_diagonal;
 };
 
-// The shapes hold no unknown size. Recent plans are remembered.
+// Plans the product that makes `target` or its gradient. Every size in `shapes` must be known.
 Status PlanEinsum(std::string_view text, const Shape (&shapes)[2], EinsumTensor target,
                   EinsumPlan& plan);
 
-// How one tensor holds each label. One that it lacks or broadcasts has stride 0 and is absent.
+// The stride of each label in one tensor. A label that the tensor lacks or broadcasts has stride 0
+// and is not `present`.
 struct LabelStrides {
   // `labels` name the first dimensions of `shape`.
   LabelStrides(const Labels& labels, const Shape& shape);

@@ -1,3 +1,4 @@
+// The signatures and shape checks of expert_matmul and its gradient.
 #include "cc/core/ops/expert_matmul/expert_matmul.h"
 
 #include "cc/core/ops/registry.h"

@@ -1,7 +1,9 @@
-// y[..., j, :] = x[..., j, :] @ kernels[index[..., j]] + biases[index[..., j]], and its gradients.
+// The products of a mixture of experts, and their gradients:
 //
-// A slot is one entry of `index`: one of the choices that a token has made. Slots are counted in
-// the order in which they lie, so slot s owns row s of y.
+//   y[..., j, :] = x[..., j, :] @ kernels[index[..., j]] + biases[index[..., j]]
+//
+// A slot is one entry of `index`, and so one of the K experts that a token has chosen. Slots are
+// numbered in the order in which they lie in memory, so slot s gives row s of y.
 #pragma once
 
 #include "cc/core/base/op.h"
@@ -22,7 +24,7 @@ struct Problem {
   int64_t slots_per_row;
   // Whether the kernels are [E, M, C], and not [E, C, M].
   bool transposed;
-  // Then every result is empty or zero.
+  // Whether every result is empty or zero.
   bool has_nothing_to_sum;
 };
 

@@ -1,3 +1,4 @@
+// The signatures and shape checks of index_select_cat and its gradient.
 #include "cc/core/ops/index_select_cat/index_select_cat.h"
 
 #include "cc/core/base/arithmetic.h"

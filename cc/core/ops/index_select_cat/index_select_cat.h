@@ -1,4 +1,5 @@
-// Chosen rows of several sources, flattened and joined, and the gradient of that.
+// The arguments of index_select_cat and its gradient. The op selects rows from several sources, and
+// joins them into one flat vector.
 #pragma once
 
 namespace tf_fused::index_select_cat {

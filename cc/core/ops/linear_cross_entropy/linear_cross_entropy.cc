@@ -1,3 +1,4 @@
+// The signatures and checks of linear_cross_entropy and its gradient.
 #include "cc/core/ops/linear_cross_entropy/linear_cross_entropy.h"
 
 #include "cc/core/ops/registry.h"

@@ -3,9 +3,9 @@
 //   z = cap(hidden * kernel + bias)
 //   loss = weight * (logsumexp(z) - (1 - smoothing) * z[label] - smoothing * mean(z))
 //
-// A loss that is summed or averaged has one upstream number. So the forward op can make gradients
-// for an upstream of 1 while it has the logits, and the gradient op then only scales these "unit"
-// gradients. It makes the logits again for any gradient that the forward op did not make.
+// The upstream gradient of a summed or averaged loss is one number. So while it has the logits, the
+// forward op can compute *unit gradients*, which are those for an upstream of 1. The gradient op
+// then only scales them. It computes the logits again for any gradient that has no unit gradient.
 #pragma once
 
 #include "cc/core/base/op.h"
@@ -19,7 +19,7 @@ enum Inputs {
   kBias,
   kWeights,
   kUpstream,
-  // One for each of the Gradients, in their order.
+  // The unit gradients start here, in the order of Gradients.
   kFirstUnitInput
 };
 // An output that its attribute does not ask for has the shape [0].
@@ -44,14 +44,15 @@ struct Problem {
   int64_t tokens, channels, words;
   // Whether the kernel is [words, channels].
   bool transposed;
-  // 0 for no cap.
+  // The cap on the logits, or 0 if there is none.
   double soft_cap;
   double smoothing;
-  // Null if no label is ignored.
+  // The label whose tokens are left out, or null if there is none.
   const int64_t* ignore_label;
   Reduction reduction;
 };
 
+// Whether the forward op computes the unit gradient for this one of the Gradients.
 inline bool HasUnitGradient(const Call& call, int gradient) {
   return call.attributes[kFirstWithUnit + gradient].integer != 0;
 }

@@ -1,3 +1,4 @@
+// The signatures and shape checks of the outer product mean and its gradient.
 #include "cc/core/ops/outer_product_mean/outer_product_mean.h"
 
 #include "cc/core/base/arithmetic.h"

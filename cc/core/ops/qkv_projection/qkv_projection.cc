@@ -1,3 +1,4 @@
+// The signatures and checks of QKV projection and its gradient, and the products that compute them.
 #include "cc/core/ops/qkv_projection/qkv_projection.h"
 
 #include "cc/core/ops/registry.h"
@@ -43,7 +44,7 @@ Status CheckKernel(const Call& call, int position) {
   TF_FUSED_REQUIRE(Unify(channels, kernel.dim(0)), name, " has shape ", kernel,
                    ", but must start with the ", channels, " channels of x");
   if (kernel.rank() == 3) {
-    // Grouped heads leave key and value with fewer than num_heads.
+    // Only the query's kernel must have num_heads heads. With grouped heads, the others have fewer.
     int64_t heads = kernel.dim(1);
     TF_FUSED_REQUIRE(position > 0 || num_heads == 0 || Unify(heads, num_heads), name, " has shape ",
                      kernel, ", but num_heads is ", num_heads);
@@ -118,7 +119,8 @@ constexpr Attribute kAttributes[] = {{"bias_owners", AttributeKind::kIntegers},
                                      {"num_heads", AttributeKind::kInteger},
                                      {"heads_first", AttributeKind::kBool}};
 
-// One projection, y = x @ kernel + bias. Strides are those in x, kernel and y, in that order.
+// The loops of one projection, y = x @ kernel + bias. Each loop has its strides in x, kernel and y,
+// in that order.
 class Projection {
  public:
   Projection(const Call& call, int index) : kernel_(KernelOf(call, index)) {
@@ -138,7 +140,7 @@ class Projection {
     bias_ = static_cast<int>(std::find(owners.begin(), owners.end(), kernel_) - owners.begin());
   }
 
-  // This projection's part of the kernels or the biases, or of their gradients.
+  // These find this projection's part of the kernels or the biases, or of their gradients.
   bool HasKernel(Span<Tensor> kernels) const { return kernels[kernel_].wanted; }
   bool HasBias(Span<Tensor> biases) const { return bias_ < biases.size() && biases[bias_].wanted; }
   void* Kernel(Span<Tensor> kernels) const { return Start(kernels[kernel_]); }
@@ -171,6 +173,8 @@ Contraction Loops(const Axes& rows, const Axes& columns, const Axes& depth, Role
   return loops;
 }
 
+// The products for the projections whose kernels are trained, or without `with_kernel`, for those
+// in which only the bias is. The latter have no rows, and give only their column sums.
 Products ParameterGradients(const Call& call, bool with_kernel) {
   Products products;
   for (int i = 0; i < kProjections; ++i) {

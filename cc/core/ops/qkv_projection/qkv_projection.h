@@ -6,13 +6,15 @@
 
 namespace tf_fused::qkv_projection {
 
-// `kernels` holds three tensors or one packed one. biases[i] belongs to kernels[bias_owners[i]].
+// `kernels` holds three tensors, or one with the three side by side. biases[i] belongs to
+// kernels[bias_owners[i]].
 enum Inputs { kX, kKernels, kBiases, kDQuery, kDKey, kDValue, kDResidual };
 enum Outputs { kQuery, kKey, kValue, kResidual };
 enum Gradients { kDX, kDKernels, kDBiases };
 enum Attributes { kBiasOwners, kNumHeads, kHeadsFirst };
 
-// Each of these takes a valid call, and leaves out what is not wanted.
+// Each of these four returns the products for one step of a valid call, and leaves out those whose
+// results are not wanted.
 Products Forward(const Call& call);
 Products InputGradient(const Call& call);
 // The gradients of kernels, and with them those of their biases.
@@ -24,7 +26,8 @@ using Step = Products (*)(const Call& call);
 inline constexpr Step kForward[] = {Forward};
 inline constexpr Step kBackward[] = {InputGradient, KernelGradients, LoneBiasGradients};
 
-// Runs the op or its gradient, on the device whose multiply(products, dtype, context) this is.
+// Runs the op or its gradient. `steps` is kForward or kBackward, and multiply(products, dtype,
+// context) is the device's kernel.
 template <class Context, class Multiply>
 Status Run(const Call& call, Span<const Step> steps, Context& context, Multiply multiply) {
   for (Step step : steps) multiply(step(call), call.input(kX).dtype, context);

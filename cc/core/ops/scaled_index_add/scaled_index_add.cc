@@ -1,3 +1,4 @@
+// The signatures and shape checks of scaled_index_add and its gradient.
 #include "cc/core/ops/scaled_index_add/scaled_index_add.h"
 
 #include "cc/core/ops/registry.h"

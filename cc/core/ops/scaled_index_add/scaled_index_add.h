@@ -1,4 +1,5 @@
-// input with alpha * scaling * source[i] added to row index[i], and its gradient.
+// The arguments of scaled_index_add and its gradient. The op returns `input` with alpha * scaling *
+// source[i] added to row index[i].
 #pragma once
 
 namespace tf_fused::scaled_index_add {

@@ -1,3 +1,4 @@
+// The signatures and shape checks of triangle multiplication and its gradient.
 #include "cc/core/ops/triangle_multiplication/triangle_multiplication.h"
 
 #include "cc/core/ops/registry.h"

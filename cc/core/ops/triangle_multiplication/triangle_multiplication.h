@@ -1,17 +1,20 @@
-// AlphaFold's triangle multiplication, and its gradient. With x the standardized pair:
+// AlphaFold's triangle multiplication, and its gradient. Let x be `pair`, with each position's
+// channels standardized to mean 0 and variance 1. Then:
 //
 //   left, right = mask * affine(x) * sigmoid(affine(x))
 //   product[i, j] = sum over k of left[i, k] * right[j, k], or of left[k, i] * right[k, j]
 //   output = affine(standardized product) * sigmoid(affine(x))
 //
-// An affine map is a matrix whose last row is the bias. It includes its norm's scale and offset.
+// Each affine map is given as a matrix whose last row is the bias. The caller folds the scale and
+// offset of the layer norm before it into that matrix.
 #pragma once
 
 #include "cc/core/base/op.h"
 
 namespace tf_fused::triangle_multiplication {
 
-// The columns of `projections` are left, its gate, right, its gate, and the output's gate.
+// `projections` holds all the affine maps of x, side by side: those for left, its gate, right, its
+// gate, and the output's gate.
 enum Inputs {
   kPair,
   kMask,

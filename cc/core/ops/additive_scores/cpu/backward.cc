@@ -8,12 +8,13 @@ namespace {
 
 using namespace additive;
 
-// A task owns a slice of the channels in a chunk of the batch, and so its dquery and dkeys. For
-// dweight and dbias each chunk sums into a copy of its own.
+// How the backward pass is cut into tasks. A task takes a slice of the channels in a chunk of the
+// batch, and writes that part of dquery and dkeys. Each chunk sums dweight and dbias into a copy of
+// its own.
 template <class T>
 struct BackwardTasks {
   BackwardTasks(const Problem& p, Arena& arena) : chunks(Partition::Into(p.batches, kTasks)) {
-    // Wide slices stream best, but prepared queries and their gradients must stay in L2.
+    // Wide slices use memory best, but a slice of all queries and their gradients must fit in L2.
     const int64_t widest = Clamp((1 << 14) / Max(1, p.queries), kCacheLine, 1024);
     slices = Partition::Into(
         p.channels, Max(CeilDiv(p.channels, widest), kTasks / 4 / Max(1, chunks.count())), 32);
@@ -77,14 +78,15 @@ class BackwardWorker {
   }
 
  private:
-  // Streaming parts of several cache lines in turn is slow, so narrower vectors are staged first.
+  // Whether one vector fills a cache line. If not, rows of dkeys go to `staged_` before they are
+  // streamed, because streaming parts of several lines in turn is slow.
   static constexpr bool kFillsLine = kLanes<T> * sizeof(S) == kCacheLine;
 
   S* Row(const Tensor& tensor, int64_t row) const {
     return tensor.as<S>() + row * problem_.channels + channels_.begin;
   }
 
-  // Keys that only pad the group get a zero.
+  // Loads the upstream gradients of one group of keys. Those past the last key become zero.
   void LoadUpstream(int64_t batch, int64_t key, int64_t keys) {
     const S* from = call_.input(kUpstream).as<S>() + batch * problem_.queries * problem_.keys + key;
     for (int64_t i = 0; i < problem_.queries; ++i, from += problem_.keys) {
@@ -94,6 +96,7 @@ class BackwardWorker {
     }
   }
 
+  // Writes dkeys for one group of keys, and adds the group's terms to dquery and dweight.
   template <class Route>
   TF_FUSED_INLINE void Differentiate(const Route& route, S* dkeys, int64_t row_stride,
                                      int64_t keys) const {

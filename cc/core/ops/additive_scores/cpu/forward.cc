@@ -1,4 +1,5 @@
-// Additive scores. A task owns some queries against some keys, and sums over all channels.
+// The forward pass of additive scores. A task scores some queries against some keys, and sums over
+// all channels.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/additive_scores/cpu/operands.h"
 

@@ -1,8 +1,10 @@
-// Additive scores. The cost is one tanh for each query, key and channel, by one of two routes:
+// What both passes of additive scores share on the CPU. Their cost is one tanh(a + b) for each
+// query, key and channel, where a is query + bias and b is the key. There are two routes to it:
 //
-//   direct    Tanh(a + b), good for any a and b.
+//   direct    Tanh(a + b), which is good for any a and b.
 //   factored  1 - 2 / (1 + exp(2a) * exp(2b)). The exponentials leave the inner loop, which halves
-//             it, but they overflow for large arguments and the difference cancels for small ones.
+//             its time. But they overflow for large arguments, and the difference loses digits
+//             for small ones.
 //
 // Each group of keys takes the factored route if its values and those of the queries allow it.
 #pragma once
@@ -17,13 +19,15 @@ namespace tf_fused::cpu::TF_FUSED_ISA::additive {
 
 using namespace additive_scores;
 
-// Keys that share each load of a query. Four chains also cover the latency of a multiply-add.
+// The number of keys in a group. They share each load of a query, and their four independent sums
+// hide the latency of a multiply-add.
 inline constexpr int kGroup = 4;
-// Fewer queries do not repay the keys' exponentials.
+// With fewer queries, the keys' exponentials cost more than the factored route saves.
 inline constexpr int kMinFactoredQueries = 3;
 inline constexpr float kMaxFactoredArgument = 16;
-// The factored route errs by a fixed amount (2e-7 in float32) on each term. That is a few roundings
-// of a score if the query's channels, weighted as the score weights them, average at least this.
+// The factored route errs by a fixed amount on each term (2e-7 in float32), so it needs terms that
+// are not small. The mean of min(|a|, 1) over a query's channels, weighted by |weight|, must be
+// over this. The error is then a few roundings of a score.
 inline constexpr float kMinFactoredMean = 0.25f;
 
 // The operands of tanh for some queries, one group of keys, and a slice of the channels.
@@ -33,7 +37,8 @@ class Operands {
   using T = ComputeType<S>;
   using V = Vec<T>;
 
-  // Prepared queries lie channel by channel or query by query, to suit the caller's inner loop.
+  // `queries_innermost` lays the selected queries out channel by channel, and not query by query,
+  // to suit the caller's inner loop.
   Operands(const Call& call, const Problem& problem, int64_t max_queries, int64_t max_channels,
            bool queries_innermost, Arena& arena)
       : call_(call),
@@ -80,7 +85,8 @@ class Operands {
     }
   }
 
-  // Calls use(route) for the kGroup keys from `first` on. Past the last key, that one repeats.
+  // Calls use(route) with the Direct or the Factored route for the kGroup keys from `first` on. A
+  // group that runs past the last key repeats that key.
   template <class Use>
   TF_FUSED_INLINE void WithKeys(int64_t first, const Use& use) const {
     Direct direct = {{}, kGroup * problem_.channels, arguments_};
@@ -125,7 +131,7 @@ class Operands {
     TF_FUSED_INLINE static V Activate(V query, V key) {
       return OneMinusReciprocal<kPrecision>(Fma(query, key, Splat(T{0.5})));
     }
-    // The queries take turns, which spreads the next group's loads over the whole of this one.
+    // Each query prefetches one key of the next group, which spreads those loads out over time.
     TF_FUSED_INLINE void Prefetch(int64_t query, int64_t channel) const {
       __builtin_prefetch(direct.keys[query & (kGroup - 1)] + direct.next_group + channel, 0, 2);
     }
@@ -137,7 +143,7 @@ class Operands {
     return call_.input(input).as<S>() + row * problem_.channels + channels_.begin;
   }
 
-  // Returns whether the factored route may be taken.
+  // Stores exp(2b) for a group of keys, and returns whether they are small enough to be factored.
   bool PrepareKeys(const Direct direct) const {
     const int64_t size = channels_.size();
     T* exps = key_exps_;
@@ -162,6 +168,7 @@ class Operands {
   bool may_factor_ = false;
 };
 
+// An estimate of the cycles of a forward pass, from which the number of threads is chosen.
 inline double Cycles(const Problem& p) {
   return static_cast<double>(p.batches) * p.queries * p.keys * (1 + p.channels / kLanes<float>)*8;
 }

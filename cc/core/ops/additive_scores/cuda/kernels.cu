@@ -1,5 +1,5 @@
-// Additive scores. Lanes lie along the channels, a vector each. A warp keeps a few rows of one side
-// in registers, and uses them for every row of the other side that it loads.
+// The CUDA kernels of additive scores. Each lane takes one vector of channels. A warp keeps a few
+// queries or keys in registers, and uses them against every row of the other side that it loads.
 #include "cc/core/ops/additive_scores/additive_scores.h"
 
 #include "cc/core/cuda/kernels.h"
@@ -12,10 +12,10 @@ namespace {
 using namespace additive_scores;
 
 constexpr int kWarps = 4;
-// The rows that a warp keeps, and that it loads at a time.
+// How many rows a warp keeps in registers, and how many it loads at a time.
 constexpr int kTile = 4;
 
-// The coarse one errs by about the rounding of a float16.
+// tanh(x). Half types use the card's fast instruction, which errs by about one float16 rounding.
 template <class T>
 TF_FUSED_DEVICE float Tanh(float x) {
   return kIsHalf<T> ? CoarseTanh(x) : tanhf(x);
@@ -24,7 +24,7 @@ TF_FUSED_DEVICE float Tanh(float x) {
 // The queries or the keys: [batches, length, channels].
 template <class T>
 struct Side {
-  // Rows past the end are zeros.
+  // Loads the vector that starts at `channel`. Rows past the end read as zeros.
   TF_FUSED_DEVICE Vector<T> Load(int64_t batch, int64_t row, int64_t channel) const {
     return Vector<T>::Load(data + Offset(batch, row, channel),
                            row < length ? channels - channel : 0);
@@ -36,7 +36,7 @@ struct Side {
   const T* data;
   int64_t length;
   int64_t channels;
-  // From one row to the next, in the scores.
+  // The stride in the scores from one row of this side to the next.
   int64_t score_stride;
 };
 
@@ -57,7 +57,7 @@ struct Operands {
   const T* bias;
 };
 
-// A warp owns the scores of kQueries queries against kTile keys.
+// The forward kernel. A warp computes the scores of kQueries queries against kTile keys.
 template <class T, int kQueries>
 struct Scores {
   static constexpr int kThreads = kWarps * kWarpSize;
@@ -105,9 +105,10 @@ struct Scores {
   T* scores;
 };
 
-// The gradient of one side, the kept one. A warp owns a vector's worth of channels for each lane,
-// of kRows of its rows, and a part of the other side streams by. If those are all the kept rows,
-// each streamed row's gradient is complete as well, and one pass does everything.
+// The backward kernel, for the gradient of one side. A warp holds kRows rows of that side, `kept`,
+// in registers, with one vector of channels in each lane. It loops over a part of the other side,
+// `streamed`. If the kept side has at most kRows rows, the streamed rows' gradients are complete
+// too, and one pass does everything.
 template <class T, int kRows>
 struct SideGradient {
   static constexpr int kThreads = kWarps * kWarpSize;
@@ -179,7 +180,7 @@ struct SideGradient {
   T* dstreamed;
 };
 
-// What one pass writes. Any may be null.
+// The gradients that one pass writes. Any of them may be null.
 struct Targets {
   const Tensor *kept, *streamed, *weight, *bias;
 };
@@ -193,7 +194,7 @@ void LaunchPass(const Call& call, bool keeps_queries, Targets targets, Context& 
   const Side<T> streamed = keeps_queries ? in.keys : in.query;
   const int64_t chunks = CeilDiv(problem.channels, kWarpSize * kVectorSize<T>);
   const int64_t tiles = problem.batches * CeilDiv(kept.length, kRows);
-  // A block this small counts as a quarter of one.
+  // This kernel's blocks are small, so four of them count as one when the sum is split.
   const int64_t blocks = CeilDiv(tiles * chunks, 4 * kWarps);
   const Partition parts = Partition::Into(streamed.length, PartsFor(blocks, streamed.length, 16));
   const int64_t strips = tiles * parts.count();

@@ -1,4 +1,5 @@
-// Attention's backward pass: one number for each row, and then the kernels of the wanted gradients.
+// The entry point of attention's backward pass. It first finds each row's mean (see means.cu), and
+// then launches the kernels of the wanted gradients.
 #include "cc/core/ops/attention/cuda/backward.cuh"
 
 #include "cc/core/cuda/kernels.h"
@@ -7,7 +8,8 @@
 namespace tf_fused::cuda {
 namespace {
 
-// A sink is a logit whose dweight is zero. A warp sums the rows of one slice.
+// Launches the kernel for the sinks' gradient. A sink has no value, so the gradient of its weight
+// is zero and that of its logit is -weight * mean. A warp sums the rows of one slice.
 void LaunchSinkGradient(const BackwardInputs& in, const Tensor& dsinks, Context& context) {
   const Arena::Scope scope(context.arena);
   const SplitSum sum(&dsinks, in.slices / in.heads, context);
@@ -29,7 +31,9 @@ void LaunchSinkGradient(const BackwardInputs& in, const Tensor& dsinks, Context&
   sum.Finish(context);
 }
 
-// The first trained bias of all pairs rides along. A cap's slope would be in its gradient.
+// Chooses the gradients for gradients.cu. They include that of the first trained bias that varies
+// along both queries and keys. With a soft cap they do not, since that kernel's dlogits then
+// include the cap's slope.
 MainGradients MainGradientsOf(const Call& call, const BackwardInputs& in) {
   using namespace attention;
   MainGradients main = {call.wanted_output(kDQuery), call.wanted_output(kDKey),

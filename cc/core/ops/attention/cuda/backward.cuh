@@ -1,4 +1,5 @@
-// What attention's gradient kernels share: one tile's weights and their gradients, recomputed.
+// What attention's gradient kernels share: their inputs, and the code that recomputes the weights
+// of one tile and the gradients of its logits. As elsewhere, dx is the gradient of x.
 #pragma once
 
 #include "cc/core/cuda/exponential.cuh"
@@ -6,7 +7,8 @@
 
 namespace tf_fused::cuda {
 
-// Six tiles, and the weights and their gradients, must fit in shared memory.
+// The size of a tile in the backward pass. Six tiles, the weights and their gradients must fit in
+// shared memory.
 inline constexpr int kBackwardTileBytes = 8 << 10;
 
 struct BackwardInputs : AttentionInputs {
@@ -15,8 +17,9 @@ struct BackwardInputs : AttentionInputs {
 
   DType dtype;
   HeadTensor upstream;
-  // Both by token. The second is each row's sum(weights * dweights), less the gradient of its
-  // log-sum-exp. Null stands for zeros.
+  // Both arrays are indexed by Slice::Token. `statistics` come from the forward pass.
+  // `mean_dweights` holds each row's sum(weights * dweights), less the gradient of its log-sum-exp.
+  // If it is null, zeros are used.
   const float* statistics;
   const float* mean_dweights = nullptr;
 };
@@ -39,13 +42,15 @@ TF_FUSED_DEVICE void LoadKeySide(HeadPair<Tiling>& to, const BackwardInputs& in,
   Tiling::Load(to[1], slice.KeyRows(in.value, tile));
 }
 
-// Whose gradient `dlogits` is: they differ by the soft cap.
+// What a TileGradient's `dlogits` is the gradient of: the biases, which are added after the soft
+// cap, or the scaled products before it. The two differ by the cap's slope.
 enum class Of { kBiases, kProducts };
 
-// Which keys' dlogits are wanted: all, those with the ordinary terms, or the hidden ones.
+// Which keys' dlogits are wanted: those of all keys, of the keys whose logits come from the
+// products and the ordinary biases, or of the hidden keys.
 enum class Keys { kAll, kOwn, kHidden };
 
-// This warp's rows of one tile, in two products.
+// Recomputes the weights and dlogits of this warp's 16 rows of one tile, with two products.
 template <class Tiling, Of kOf = Of::kProducts>
 struct TileGradient {
   using Elements = typename Slice<Tiling>::Elements;
@@ -70,7 +75,8 @@ struct TileGradient {
           [&](int i, int j) { tile.own[i][j] *= dropped.Has(i, j) ? 0 : in.dropout_factor; });
     };
 
-    // First all but the weight, so that the cap's slope needs no registers of its own.
+    // dlogits is weights * (dweights - mean). The second factor comes first, so that the cap's
+    // slope can be multiplied into it and needs no registers of its own.
     MultiplyAdd<Tiling::kHeadSize>(dlogits, query_side[1].From(16 * Warp(), 0), key_side[1]);
     drop(dlogits);
     // Queries past the end are hidden too.
@@ -90,7 +96,7 @@ struct TileGradient {
     });
     drop(weights);
 
-    // Last, since what is hidden may be NaN.
+    // Hidden elements are cleared last, because they may hold NaN.
     if (is_partial) {
       const uint32_t all = hidden.bits, removed = slice.Removed(hidden, query_tile, key_tile).bits;
       const bool clears_dlogits = keys == Keys::kOwn && in.hiding.replaces();
@@ -100,7 +106,7 @@ struct TileGradient {
     if (keys == Keys::kHidden) Elements{~hidden.bits}.Fill(dlogits, 0);
   }
 
-  // After dropout.
+  // The weights are those after dropout.
   typename Tiling::Logits weights;
   typename Tiling::Logits dlogits;
 };
@@ -109,10 +115,11 @@ struct TileGradient {
 void LaunchMeans(const BackwardInputs& inputs, const Tensor& output, const float* dlogsumexp,
                  float* means, Context& context);
 
-// Any may be null.
+// The gradients that gradients.cu computes together. Any of them may be null.
 struct MainGradients {
   const Tensor *dquery, *dkey, *dvalue;
-  // Of the bias with this index, which broadcasts along neither queries nor keys, without a cap.
+  // The gradient of the bias at position `bias`. That bias must vary along both queries and keys,
+  // and the call must have no soft cap.
   const Tensor* dbias;
   int bias;
 };

@@ -1,7 +1,9 @@
-// dbias = dlogits, summed over whatever the bias broadcasts along, for a bias that gradients.cu
-// does not take. A block owns a tile of the bias, and the tiles of logits that share it stream by
-// in a fixed order. For the relative bias it owns one diagonal of a slice's tiles instead, and a
-// second kernel gathers the table from those.
+// The gradients of the biases that gradients.cu does not handle. Each is dlogits, summed over the
+// axes that the bias broadcasts along. A block computes one tile of the gradient, and loops in a
+// fixed order over the tiles of logits that share it.
+//
+// For the relative bias, a block sums one diagonal of a slice's tiles instead. A second kernel then
+// gathers those sums into the gradient of the table.
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/cuda/split_sum.cuh"
 #include "cc/core/ops/attention/cuda/backward.cuh"
@@ -9,10 +11,10 @@
 namespace tf_fused::cuda {
 namespace {
 
-// A position in the logits, counted in tiles, or a number of them.
+// The position of a tile in the logits, or the number of tiles along each axis.
 struct TilePosition {
   constexpr int64_t count() const { return slice * query * key; }
-  // Position `index` of as many as this counts.
+  // Takes this as the size of a grid of tiles, and returns the position of its tile `index`.
   constexpr TilePosition operator[](int64_t index) const {
     return {index / key / query, index / key % query, index % key};
   }
@@ -28,7 +30,7 @@ struct AttentionBiasGradient {
   struct Stage {
     HeadPair<Tiling> query_side, key_side;
   };
-  // Both sides change with each step. At the widest float32 heads there is room for only one step.
+  // Each step loads both queries and keys. The widest float32 heads leave room for only one stage.
   static constexpr int kStages = 2 * sizeof(Stage) <= kMaxSharedBytes ? 2 : 1;
   union Shared {
     Stage stages[kStages];
@@ -68,8 +70,8 @@ struct AttentionBiasGradient {
     for (;; ++index) {
       const TilePosition other = sharing_tiles[Min(index, end - 1)];
       const BiasedSlice<Tiling> slice(in, in.axes.Combine(own.slice, other.slice, bias.own_axes));
-      // Along each axis, one of the two positions is 0. The first diagonal has only the last query
-      // tile.
+      // Along each axis, either `own` or `other` is 0. Diagonals are numbered from the one that
+      // holds only the first key tile of the last query tile.
       const int64_t query_tile = own.query + other.query;
       const int64_t key_tile =
           own.key + (diagonals ? other.query + 1 - sharing_tiles.query : other.key);
@@ -80,7 +82,8 @@ struct AttentionBiasGradient {
     }
   }
 
-  // Adds up the tile's rows if the bias has only one, and likewise its columns.
+  // Stores the tile's sums in dbias. It adds up the rows if the bias broadcasts along the queries,
+  // and the columns if it broadcasts along the keys.
   TF_FUSED_DEVICE void StoreFolded(Tile<float> tile, TilePosition own, int64_t part) const {
     const int rows = bias.query_stride ? kTile : 1, columns = bias.key_stride ? kTile : 1;
     for (int i = ThreadIndex(); i < rows * columns; i += kThreads) {
@@ -97,7 +100,8 @@ struct AttentionBiasGradient {
     }
   }
 
-  // Sum i is that of the tile's elements whose column is i + 1 - kTile more than their row.
+  // Stores the sum of each diagonal of the tile. Diagonal i holds the elements for which column -
+  // row is i + 1 - kTile.
   TF_FUSED_DEVICE void StoreDiagonals(Tile<float> tile, int64_t block) const {
     for (int i = ThreadIndex(); i < 2 * kTile; i += kThreads) {
       float sum = 0;
@@ -115,11 +119,12 @@ struct AttentionBiasGradient {
   TilePosition sharing_tiles;
   Partition steps;
   SplitSum dbias;
-  // For the relative bias: [slices, diagonals of tiles, 2 * kTile].
+  // Set only for the relative bias, whose sums go here: [slices, diagonals of tiles, 2 * kTile].
   float* diagonals = nullptr;
 };
 
-// A warp owns one entry of the table, and adds the diagonals that fall into it.
+// The relative bias's second kernel. A warp computes one entry of the table's gradient, by adding
+// up the diagonals that use that entry.
 struct GatherTable {
   static constexpr int kThreads = kWarpSize;
   static constexpr int kMinBlocks = 1;
@@ -131,12 +136,12 @@ struct GatherTable {
     for (int64_t other = 0; other < sharing_slices; ++other) {
       const int64_t slice = in.axes.Combine(element / size, other, in.relative_bias.own_axes);
       const attention::Distances distances(size, in.QueryOffset(slice / in.heads));
-      // Counted from the last row of the last query tile and the first key.
+      // This entry's diagonal. Diagonal 0 holds the first key of the last query tile's last row.
       const int64_t own = entry - distances.Unclipped(query_tiles * tile - 1, 0);
       const int64_t end = Min(entry == size - 1 ? kMaxSize : own + 1, (per_slice + 1) * tile);
       const float* sums = diagonals + slice * per_slice * 2 * tile;
       for (int64_t i = (entry == 0 ? 0 : Max(own, 0)) + Lane(); i < end; i += kWarpSize) {
-        // A diagonal crosses two diagonals of tiles.
+        // A diagonal of elements passes through two diagonals of tiles.
         if (i / tile < per_slice) sum += sums[i / tile * 2 * tile + i % tile];
         if (i >= tile) sum += sums[i / tile * 2 * tile - tile + i % tile];
       }

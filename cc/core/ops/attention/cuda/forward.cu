@@ -1,8 +1,9 @@
-// Attention's forward pass. A block owns a tile of queries, and keeps a running softmax as the
-// tiles of keys and values stream by. For a single tile of queries, as in decoding, the keys are
-// split over several blocks, and a second kernel merges their results.
+// Attention's forward pass. A block takes a tile of queries, and keeps a running softmax while it
+// loops over the tiles of keys and values. If there is only one tile of queries, as in decoding,
+// the keys are split into parts among several blocks, and a second kernel merges their results.
 //
-// Where hidden keys stay in the softmax, a second launch redoes the tiles that hold exact rows.
+// If hidden keys stay in the softmax, a second launch redoes the tiles of queries that hold exact
+// rows (see ../hiding.h).
 #include "cc/core/cuda/kernels.h"
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/cuda/split_sum.cuh"
@@ -13,12 +14,13 @@
 namespace tf_fused::cuda {
 namespace {
 
-// Five tiles must fit in shared memory.
+// The size of a tile in the forward pass. Five tiles must fit in shared memory.
 constexpr int kTileBytes = 16 << 10;
-// With fewer tiles of keys, a part would spend its time filling the pipeline.
+// With fewer tiles of keys in a part, a block would spend its time filling the pipeline.
 constexpr int kLeastTilesOfAPart = 4;
 
-// With several parts, these are float32 scratch, one part after the other.
+// Where the kernel writes. If the keys are split, this is float32 scratch with one copy for each
+// part.
 struct Results {
   HeadTensor output;
   float* statistics;
@@ -30,7 +32,8 @@ struct AttentionForward {
   using T = typename Tiling::T;
   static constexpr int kTile = Tiling::kTile;
   static constexpr int kThreads = Tiling::kThreads;
-  // Three blocks leave each thread 168 registers, which only the narrowest half-type heads fit in.
+  // Three blocks on a multiprocessor leave each thread 168 registers. That is enough only for the
+  // narrowest heads of a half type.
   static constexpr int kMinBlocks = Tiling::kHeadSize > 32 ? 1 : kIsHalf<T> ? 3 : 2;
   struct Tiles {
     typename Tiling::template Heads<1> query;
@@ -41,7 +44,7 @@ struct AttentionForward {
   TF_FUSED_DEVICE void Run(int64_t block, Shared& shared) const {
     const int64_t part = block % parts;
     const BiasedSlice<Tiling> slice(in, block / parts / tiles);
-    // Last first: under a causal mask it has the most to do.
+    // The last tile of queries starts first, because under a causal mask it has the most to do.
     const int64_t tile = tiles - 1 - block / parts % tiles;
     if (in.deciding && !slice.HasExactRows(tile)) return;
     Tiling::Load(shared.query[0], slice.QueryRows(in.query, tile));
@@ -50,7 +53,7 @@ struct AttentionForward {
       return part == 0 ? slice.Sink(slice.ClampedQuery(tile, i)) : -INFINITY;
     };
     RunningSoftmax<Tiling> softmax(sink(0), sink(1));
-    // Parts share what is visible, so that a cache's unused end leaves none idle.
+    // The parts divide only the visible tiles, so that a key cache's unused end leaves none idle.
     const Range visible = slice.KeyTiles(tile);
     const Range share = Partition::Into(visible.size(), parts)[part];
     const Range own = {visible.begin + share.begin, visible.begin + share.end};
@@ -64,7 +67,8 @@ struct AttentionForward {
     Store(softmax, slice, tile, part);
   }
 
-  // The main loop: whole tiles without an option. tests/cuda counts its instructions.
+  // The main loop, over the bare tiles: those that are fully visible and need no option, such as a
+  // bias. tests/cuda/check_registers.py counts its instructions.
   TF_FUSED_DEVICE void AbsorbBareTiles(RunningSoftmax<Tiling>& softmax,
                                        const BiasedSlice<Tiling>& slice, Range bare,
                                        Shared& shared) const {
@@ -158,7 +162,8 @@ struct AttentionForward {
   Results results;
 };
 
-// Whether only the window tells one tile from another, and keys and values fill aligned tiles.
+// Whether the tiles inside the window can take AbsorbBareTiles. The call must have no option but
+// the window, and its keys and values must be aligned and need no padding.
 bool HasBareTiles(const AttentionInputs& in, int head_size) {
   const auto fills = [&](const HeadTensor& tensor) {
     return tensor.size == head_size && reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
@@ -167,7 +172,8 @@ bool HasBareTiles(const AttentionInputs& in, int head_size) {
          !in.dropout_threshold && !in.has_holes() && !in.deciding;
 }
 
-// A thread owns one element of the output, and takes the parts in their order.
+// Merges the results of the parts. A thread computes one element of the output, and takes the parts
+// in order.
 void LaunchMerge(Results split, int64_t parts, AnyArray output, float* statistics,
                  Context& context) {
   const int size = split.output.size, threads = Max(size, 1);

@@ -1,10 +1,11 @@
-// dquery, dkey, dvalue and one pair bias's gradient, in FlashAttention-2's five products. A block
-// holds a tile of keys, and the queries of every head that reads them stream by.
+// Computes dquery, dkey, dvalue and the gradient of one bias, with FlashAttention-2's five
+// products. A block holds a tile of keys, and loops over the queries of every head that reads them.
 //
-// That design adds to dquery with atomics. Here no two blocks of one launch add to the same
-// element, so every sum has a fixed order. The tiles of keys are dealt out to parts, and those of
-// queries to as many classes as there are launches. In each launch every part takes another class,
-// and parts that must take the same one add to different copies.
+// FlashAttention-2 adds to dquery with atomics. Here no two blocks of one launch add to the same
+// element, so every sum has a fixed order. To that end the tiles of keys are dealt out into parts,
+// and the tiles of queries into classes. There are as many launches as classes, and each part takes
+// a different class in each launch. Parts that take the same class in one launch add to different
+// copies of dquery.
 #include "cc/core/cuda/indices/running_sum.cuh"
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/cuda/split_sum.cuh"
@@ -14,10 +15,11 @@
 namespace tf_fused::cuda {
 namespace {
 
-// With fewer tiles of queries in a class, a block would spend its time on dkey's running sum.
+// With fewer tiles of queries in a class, a block would spend its time adding to dkey in memory.
 constexpr int kLeastTilesOfAClass = 8;
 constexpr int64_t kMaxBytesOfBiasCopies = 64 << 20;
 
+// How the key heads and their tiles are divided among blocks and launches.
 struct Schedule {
   Schedule(const BackwardInputs& in, const MainGradients& wanted, int tile)
       : key_axes(in.axes),
@@ -36,7 +38,8 @@ struct Schedule {
 
   int64_t blocks() const { return runs.count() * own_heads * key_parts; }
 
-  // A block takes a run of the key heads that share a slice of the bias, and has a copy of that.
+  // Key heads that read the same slice of the bias are cut into `runs`. A block takes the heads of
+  // one run in turn, and each run adds to its own copy of the bias's gradient.
   SliceAxes key_axes;
   uint32_t own_axes;
   int64_t own_heads = 1;
@@ -47,7 +50,7 @@ struct Schedule {
   int launch = 0;
 };
 
-// One tile of one key head.
+// One turn of a block's work: a tile of keys of one key head, against one class of query tiles.
 struct Job {
   TF_FUSED_DEVICE int64_t QueryTile(int64_t step) const { return step * classes + own_class; }
 
@@ -62,17 +65,18 @@ struct AttentionGradients {
   static constexpr int kThreads = Tiling::kThreads;
   static constexpr int kMinBlocks = 1;
   static constexpr int kTile = Tiling::kTile;
-  // Two sums of more columns than this would not fit in registers, so wider heads take two blocks.
+  // The sums of dkey and dvalue fit in registers up to 128 columns. Wider heads take two blocks.
   static constexpr int kColumns = Min(Tiling::kHeadSize, 128);
   static constexpr int kColumnParts = Tiling::kHeadSize / kColumns;
-  // What fits beside those two.
+  // How many columns of dquery fit in registers beside those two sums.
   static constexpr int kQueryColumns = kColumns == 128 ? 32 : kColumns;
   struct Tiles {
     HeadPair<Tiling> key_side;
     HeadPair<Tiling> query_side[2];
-    // Warps compute these by queries and use them by keys. The widest heads leave no room to pad.
+    // Warps write these by rows of queries and read them by columns of keys. The widest heads leave
+    // no room for padding.
     SharedTiles<T, kTile, kTile, 2, (sizeof(T) * Tiling::kHeadSize < 1024)> dlogits_and_weights;
-    // The sums leave no registers for it.
+    // The job is in shared memory, because the sums leave no registers for it.
     Job job;
   };
   using Shared = WithBiasStages<Tiles>;
@@ -89,7 +93,7 @@ struct AttentionGradients {
     }
   }
 
-  // False once the block has had all its turns.
+  // Sets `job` to the block's work in this turn. Returns false once the block has had all turns.
   TF_FUSED_DEVICE bool FindJob(int64_t block, int64_t turn, Job& job) const {
     job.column = block % kColumnParts * kColumns;
     const int part = block / kColumnParts % plan.key_parts;
@@ -179,13 +183,14 @@ struct AttentionGradients {
     }
 
     if (isolates) {
-      // The next tile of queries must see the keys as they are.
+      // Isolate changed the keys in shared memory, so load them again for the next queries.
       SyncBlock();
       Tiling::Load(shared.key_side[0], slice.KeyRows(in.key, job.key_tile));
     }
   }
 
-  // A query or a key that is not finite has spoiled its own dlogits already.
+  // Keeps infinities and NaNs from the rows that do not see them (see isolation.cuh). Only the
+  // upstream gradient's are added by hand, since those of a query or a key are in dlogits already.
   TF_FUSED_DEVICE static void Isolate(const Job& job, const Slice<Tiling>& slice,
                                       int64_t query_tile, HeadPair<Tiling>& query_side,
                                       Tile<T> keys, KeySums& sums) {
@@ -214,7 +219,7 @@ struct AttentionGradients {
 
   BackwardInputs in;
   Schedule plan;
-  // Running sums, but for dkey and dvalue if there is one class.
+  // dquery points to a RunningSum. So do dkey and dvalue, unless there is only one class.
   HeadTensor dquery, dkey, dvalue;
   int64_t dquery_copy_size;
   RunningSum dbias;

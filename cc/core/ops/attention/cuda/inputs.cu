@@ -1,3 +1,4 @@
+// Prepares the inputs of the attention kernels, which includes packing the mask into bits.
 #include "cc/core/ops/attention/cuda/inputs.cuh"
 
 #include <algorithm>
@@ -18,7 +19,7 @@ LogitTerm Describe(const attention::LogitTerm& term, const attention::Problem& p
   return {AnyArray::Of(term.tensor), own_axes, slice_size, term.query_stride, term.key_stride};
 }
 
-// For a tensor whose last axis is its own.
+// Like Describe, for an optional tensor whose last axis is not an axis of the logits.
 LogitTerm DescribeRows(const attention::LogitTerm& term, const attention::Problem& problem) {
   if (!term.tensor) return {};
   LogitTerm described = Describe(term, problem);
@@ -26,6 +27,7 @@ LogitTerm DescribeRows(const attention::LogitTerm& term, const attention::Proble
   return described;
 }
 
+// Launches a kernel that finds the least and the greatest segment id among every 64 keys.
 const Range* BoundIds(const Tensor& tensor, Context& context) {
   const AnyArray ids = AnyArray::Of(&tensor);
   const int64_t keys = tensor.shape.dim(-1), words = CeilDiv(keys, 64);
@@ -42,7 +44,8 @@ const Range* BoundIds(const Tensor& tensor, Context& context) {
   return bounds;
 }
 
-// A mask that broadcasts along the keys becomes one word for each row, all ones or all zeros.
+// Launches a kernel that packs the mask into one bit for each key. A mask that broadcasts along the
+// keys becomes one word for each row, of all ones or all zeros.
 LogitTerm PackMask(const attention::Problem& problem, Context& context) {
   const LogitTerm mask = Describe(problem.mask, problem);
   const int64_t length = mask.key_stride ? problem.keys : 1;

@@ -1,5 +1,6 @@
-// Keeps an infinity or a NaN from the rows that do not see it. A weight of zero would not: so in a
-// partly hidden tile such elements are added by hand, and then zeroed before the product.
+// Keeps an infinity or a NaN away from the rows that do not see it. A weight of zero is not enough,
+// since 0 * inf is NaN. So in a partly hidden tile such elements are added by hand to the rows that
+// see them, and are then set to zero before the product.
 #pragma once
 
 #include "cc/core/ops/attention/cuda/tiling.cuh"
@@ -10,7 +11,7 @@ template <class Tiling>
 struct Isolation {
   using T = typename Tiling::T;
 
-  // Whether this thread's share of the tile holds one.
+  // Whether this thread's share of the tile holds an infinity or a NaN.
   TF_FUSED_DEVICE static bool IsNeeded(Tile<T> tile) {
     uint32_t found = 0;
     ForEachShare(tile, [&](T* at) {
@@ -21,7 +22,8 @@ struct Isolation {
     return found & kSigns;
   }
 
-  // This thread's row i of `sums` sees the tile's rows whose bits are in seen[i].
+  // Adds the tile's infinities and NaNs to the rows of `sums` that see them. This thread's row i
+  // sees row r of the tile if bit r of seen[i] is set.
   template <int kColumns>
   TF_FUSED_DEVICE static void AddWhereSeen(WarpTile<16, kColumns>& sums, Tile<T> tile,
                                            const uint64_t (&seen)[2]) {
@@ -34,7 +36,7 @@ struct Isolation {
     }
   }
 
-  // Needs a barrier before it and one after it.
+  // Sets the tile's infinities and NaNs to zero. It needs a barrier before it and one after it.
   TF_FUSED_DEVICE static void Zero(Tile<T> tile) {
     ForEachShare(tile, [&](T* at) {
       const auto vector = Vector<T>::LoadAligned(at);
@@ -45,7 +47,7 @@ struct Isolation {
   }
 
  private:
-  // An exponent of all ones carries into the sign's place.
+  // The masks for IsNeeded. Adding 1 to an exponent of all ones carries into the sign bit.
   static constexpr uint32_t kSigns = kIsHalf<T> ? 0x80008000 : 0x80000000;
   static constexpr uint32_t kLowestExponentBits = !kIsHalf<T>                  ? 0x00800000
                                                   : std::is_same_v<T, Float16> ? 0x04000400

@@ -1,4 +1,5 @@
-// A slice's logits. All kernels compute them with the code here, and so to the same bits.
+// Computes a slice's logits from the products, the soft cap and the biases. All kernels use this
+// code, so the backward pass gets the same bits as the forward pass.
 #pragma once
 
 #include "cc/core/ops/attention/cuda/slice.cuh"
@@ -21,13 +22,13 @@ class BiasedSlice : public Slice<Tiling> {
     bias_start_ = Lane() < inputs.all_biases ? this->StartIn(inputs.biases[Lane()]) : 0;
   }
 
-  // Starts loading one tile of each bias that has a place in `stage`.
+  // Starts copying one tile of each staged bias into the buffer `stage`.
   TF_FUSED_DEVICE void LoadBiases(char* stage, int64_t query_tile, int64_t key_tile) const {
     TF_FUSED_UNROLL_BY(1)
     for (int b = 0; b < in_->bias_count; ++b) {
       const LogitTerm& bias = in_->biases[b];
       if (bias.staged_at == LogitTerm::kNotStaged) continue;
-      // Every type moves as one or two units.
+      // Biases of every type are copied in units of 16 bits, two for each float32.
       using Unit = Float16;
       const int is_wide = bias.array.dtype == DType::kFloat32;
       const int64_t first = BiasTile(b, query_tile, key_tile);
@@ -53,8 +54,9 @@ class BiasedSlice : public Slice<Tiling> {
     return logits;
   }
 
-  // Makes those cap(...) + biases. If there is a cap, it calls use_slope(i, j, its derivative).
-  // If rows may be exact, the `hidden` elements get the hidden biases.
+  // Turns scaled products into logits, by applying the cap and adding the biases. With a cap, it
+  // calls use_slope(i, j, the cap's derivative) for each element. If rows may be exact, the
+  // `hidden` elements get the hidden biases.
   template <class UseSlope>
   TF_FUSED_DEVICE void ApplyTerms(Logits& logits, const char* stage, int64_t query_tile,
                                   int64_t key_tile, Elements hidden,
@@ -67,13 +69,15 @@ class BiasedSlice : public Slice<Tiling> {
         use_slope(i, j, fmaf(-tanh, tanh, 1));
       });
     }
-    // A loop, so that the code that reads a bias is there once.
+    // The first pass adds the ordinary biases, and the second the hidden ones. It is a loop so that
+    // the code that reads a bias is compiled only once.
     TF_FUSED_UNROLL_BY(1)
     for (int of_hidden = 0; of_hidden <= (in_->deciding != nullptr); ++of_hidden) {
       const int first = of_hidden ? in_->bias_count : 0;
       const int end = of_hidden ? in_->all_biases : in_->bias_count;
       const bool has_table = !of_hidden && in_->table_size;
-      // Several terms are summed before they join the logits, which they might round away.
+      // Several biases are summed first and then added to the logits. Added one by one, large
+      // biases that cancel would round the logits away.
       const bool sums_apart = of_hidden || end + has_table > 1;
       const Logits held = logits;
       if (sums_apart) logits = Logits();
@@ -124,7 +128,7 @@ class BiasedSlice : public Slice<Tiling> {
     tables += this->StartIn(term);
     TF_FUSED_UNROLL
     for (int i = 0; i < Logits::kOwnRows; ++i) {
-      // Counted from the row's first entry, positions fit in 32 bits, which saves registers.
+      // Positions are counted from the row's first entry, so 32 bits hold them, in fewer registers.
       const int64_t query = this->ClampedQuery(query_tile, i), key = key_tile * kTile;
       const int64_t position = this->PositionOf(query), first = distances.Entry(position, key);
       const int shift = Clamp(distances.Unclipped(position, key) - first, -kTile, 0);
@@ -138,7 +142,8 @@ class BiasedSlice : public Slice<Tiling> {
     }
   }
 
-  // Positions past an edge read the last one inside. They are hidden afterwards.
+  // Adds a tile of bias b to the logits. Positions past an edge read the last element inside it,
+  // and are hidden afterwards.
   template <class Bias>
   TF_FUSED_DEVICE void AddBias(Logits& logits, int b, const char* stage, int64_t query_tile,
                                int64_t key_tile) const {
@@ -171,7 +176,7 @@ class BiasedSlice : public Slice<Tiling> {
     }
   }
 
-  // Lane b has where this slice starts in bias b.
+  // In lane b, this holds the offset at which the slice starts in bias b.
   int64_t bias_start_;
 };
 

@@ -1,16 +1,17 @@
-// Each row's sum(weights * dweights), which the softmax's gradient subtracts.
+// Computes each row's mean, sum(weights * dweights), which the softmax's gradient subtracts from
+// dweights.
 //
-// It equals output . upstream. But a rounded output has lost what the subtraction would leave, if
-// the values share a mean or one key dominates. So the sum is taken from the weights, at the cost
-// of two products. In float32 its own roundings would show, so there it only corrects that
-// estimate.
+// The mean equals the dot product of the output and its upstream gradient. But if the values share
+// an offset or one key dominates, the subtraction leaves only digits that the rounded output has
+// lost. So the sum is taken from the weights, at the cost of two products. In float32 the roundings
+// of that sum would show too, so there it only corrects the estimate from the output.
 #include "cc/core/cuda/pipeline.cuh"
 #include "cc/core/ops/attention/cuda/backward.cuh"
 
 namespace tf_fused::cuda {
 namespace {
 
-// A block owns a tile of queries, and the keys stream by.
+// The kernel for the means. A block takes a tile of queries, and loops over the keys.
 template <class Tiling>
 struct AttentionMeans {
   static constexpr int kTile = Tiling::kTile;
@@ -48,7 +49,7 @@ struct AttentionMeans {
       const int64_t query = slice.OwnQuery(tile, i), token = slice.Token(query);
       if (query >= in.queries || Tiling::Logits::Column(0) != 0) continue;
       if (in.mean_dweights) {
-        // The sum left out the sink, whose dweight is zero.
+        // The estimate was subtracted under every weight but the sink's, so add back that much.
         const float sink = ShiftedExp(slice.Sink(query), in.statistics[2 * token]) *
                            InverseOrZero(in.statistics[2 * token + 1]);
         sum += fmaf(-sink, in.mean_dweights[token], in.mean_dweights[token]);

@@ -1,5 +1,6 @@
-// A slice is one head of one entry of the leading dimensions. Kernels work on square tiles of its
-// logits, 16 queries for each warp. This says where those lie, and which keys a query sees.
+// A slice is one head of one entry of the leading dimensions. Kernels work on square tiles of a
+// slice's logits, with 16 queries for each warp. This file says where the data of a tile lies, and
+// which keys each query sees.
 #pragma once
 
 #include "cc/core/ops/attention/cuda/tiling.cuh"
@@ -10,7 +11,7 @@ namespace tf_fused::cuda {
 // How much of a tile its queries see.
 enum class Cover { kHidden, kPartial, kWhole };
 
-// A step of a pipeline over one row or column of a slice's tiles.
+// A step of a Pipeline over one row or column of a slice's tiles. A hidden step ends the loop.
 struct TileStep {
   TF_FUSED_DEVICE explicit operator bool() const { return cover != Cover::kHidden; }
 
@@ -47,11 +48,11 @@ class Slice {
   TF_FUSED_DEVICE static int64_t OwnQuery(int64_t query_tile, int i) {
     return query_tile * kTile + 16 * Warp() + Logits::Row(i);
   }
-  // The same, or the last query.
+  // Like OwnQuery, but it gives the last query for a row that is past the end.
   TF_FUSED_DEVICE int64_t ClampedQuery(int64_t query_tile, int i) const {
     return Min(OwnQuery(query_tile, i), in_->queries - 1);
   }
-  // A query's position in [batches, queries, heads].
+  // The flat index of a query in [batches, queries, heads].
   TF_FUSED_DEVICE int64_t Token(int64_t query) const {
     return in_->is_folded ? Index() * in_->queries + query
                           : (batch_ * in_->queries + query) * in_->heads + head_;
@@ -62,14 +63,16 @@ class Slice {
     return in_->sinks.Real(in_->is_folded ? head_ * in_->queries + query : head_);
   }
 
-  // Whether a row weighs its hidden keys too (see ../hiding.h). Faint keys are never skipped here.
+  // Whether a row is exact, and so weighs its hidden keys too (see ../hiding.h). Faint keys do not
+  // matter here, because the CUDA kernels never skip them.
   TF_FUSED_DEVICE bool IsExact(int64_t query) const {
     if (!in_->deciding || query >= in_->queries || IsPadding(query)) return false;
     const float* row = in_->deciding + 2 * Token(query);
     return !(row[1] == 0 && in_->skips_blind_rows) &&
            !attention::Outweighs(row[0], row[1], *in_->ceiling);
   }
-  // Every lane must call it, and so KeyTiles too.
+  // Whether a tile of queries has an exact row. All lanes of a warp must call this together, and
+  // therefore KeyTiles too.
   TF_FUSED_DEVICE bool HasExactRows(int64_t query_tile) const {
     if (!in_->deciding) return false;
     uint32_t found = 0;
@@ -78,7 +81,7 @@ class Slice {
     return OrAcrossWarp(found);
   }
 
-  // Outside these tiles, the window hides everything.
+  // The key tiles that a tile of queries must visit. The window hides all others.
   TF_FUSED_DEVICE Range KeyTiles(int64_t query_tile) const {
     if (HasExactRows(query_tile)) return TilesOf({0, in_->keys});
     return TilesOf(visibility_.KeysOf(Positions(query_tile), in_->keys));
@@ -87,14 +90,15 @@ class Slice {
     if (in_->deciding) return TilesOf({0, in_->queries});
     return TilesOf(visibility_.QueriesOf({key_tile * kTile, (key_tile + 1) * kTile}, in_->queries));
   }
-  // Inside these, it hides nothing, and no key is past the end.
+  // The key tiles in which the window hides nothing from these queries, and no key is past the end.
   TF_FUSED_DEVICE Range KeyTilesInWindow(int64_t query_tile) const {
     const Range positions = Positions(query_tile);
     const Range keys = visibility_.KeysOf({positions.end - 1, positions.begin + 1}, in_->keys);
     return {CeilDiv(keys.begin, kTile), keys.end / kTile};
   }
 
-  // Every lane must call it, for a key tile among KeyTiles(query_tile).
+  // How much of a key tile these queries see. The tile must be among KeyTiles(query_tile), and all
+  // lanes of a warp must call this together.
   TF_FUSED_DEVICE Cover CoverOf(int64_t query_tile, int64_t key_tile) const {
     if (!in_->has_holes() && !in_->deciding) {
       const Range whole = KeyTilesInWindow(query_tile);
@@ -113,7 +117,7 @@ class Slice {
            : found & kSomeSeen ? Cover::kPartial
                                : Cover::kHidden;
   }
-  // The first of `tiles` that is not hidden.
+  // The first of the key tiles in `tiles` that is not wholly hidden.
   TF_FUSED_DEVICE TileStep FindKeyTile(int64_t query_tile, Range tiles) const {
     for (int64_t i = tiles.begin; i < tiles.end; ++i) {
       if (const TileStep step = {i, CoverOf(query_tile, i)}) return step;
@@ -121,7 +125,8 @@ class Slice {
     return {};
   }
 
-  // One bit for each key of a tile stands for the mask, the window, the ids and the edge alike.
+  // Returns a bit for each key of the tile, which is set if `query` sees that key. It accounts for
+  // the mask, the window, the segment ids and the end of the keys.
   TF_FUSED_DEVICE uint64_t VisibleKeys(int64_t query, int64_t key_tile) const {
     const int64_t first = key_tile * kTile, position = PositionOf(query);
     const Range keys =
@@ -134,13 +139,14 @@ class Slice {
     return in_->id_bounds ? bits & KeysOfSameId(position, first) : bits;
   }
 
-  // The keys whose values a row takes.
+  // Like VisibleKeys, for the keys whose values reach the row's output. In an exact row those can
+  // include hidden keys.
   TF_FUSED_DEVICE uint64_t ValuedKeys(int64_t query, int64_t key_tile) const {
     return !in_->hiding.zeroes && IsExact(query) ? LowBits(Min(kTile, in_->keys - key_tile * kTile))
                                                  : VisibleKeys(query, key_tile);
   }
 
-  // A bit for each of this thread's elements of a tile.
+  // A set of this thread's elements of a tile, with one bit for each.
   struct Elements {
     TF_FUSED_DEVICE bool Has(int i, int j) const { return bits >> (16 * i + j) & 1; }
     TF_FUSED_DEVICE void Fill(Logits& tile, float value) const {
@@ -160,7 +166,8 @@ class Slice {
     }
     return hidden;
   }
-  // Those of the hidden elements that are not in the softmax either.
+  // Returns those of the `hidden` elements that are left out of the softmax. That is all of them,
+  // except in exact rows.
   TF_FUSED_DEVICE Elements Removed(Elements hidden, int64_t query_tile, int64_t key_tile) const {
     TF_FUSED_UNROLL_BY(1)
     for (int i = 0; i < 2 && in_->deciding; ++i) {
@@ -191,7 +198,7 @@ class Slice {
 
  protected:
   TF_FUSED_DEVICE int64_t PositionOf(int64_t query) const { return in_->is_folded ? 0 : query; }
-  // Which of a tensor's slices this one reads, and where that starts.
+  // These give the index and the offset of the part of `term` that this slice reads.
   TF_FUSED_DEVICE int64_t EntryOf(const LogitTerm& term) const {
     return in_->axes.Project(Index(), term.own_axes);
   }
@@ -221,7 +228,8 @@ class Slice {
     return mask.array.data && !mask.array.template As<uint8_t>()[StartIn(mask) + PositionOf(query)];
   }
 
-  // Only at the boundary of a sequence does this read the keys' ids.
+  // Returns a bit for each key of the tile from `first` on, which is set if the key has the query's
+  // segment id. It reads the keys' ids only where id_bounds shows that they differ.
   TF_FUSED_DEVICE uint64_t KeysOfSameId(int64_t position, int64_t first) const {
     const int64_t id = in_->query_ids.array.Integer(StartIn(in_->query_ids) + position);
     const int64_t entry = EntryOf(in_->key_ids);

@@ -41,6 +41,7 @@ class RunningSoftmax {
     sums.ForEach([&](int i, int j) { sums.own[i][j] *= rescale[i]; });
   }
 
+  // Divides the sums by the total weight, after the last tile. A row without weight gives zeros.
   TF_FUSED_DEVICE void Normalize() {
     const auto inverse_of = [](float total) { return UnitFor(total) * InverseOrZero(total); };
     const float inverse[] = {inverse_of(total[0]), inverse_of(total[1])};
@@ -53,8 +54,9 @@ class RunningSoftmax {
   WarpTile<16, Tiling::kHeadSize> sums;
 
  private:
-  // Weights count in units of the power of two above their total. That rounds nothing, and keeps a
-  // sum below the largest value. Float16's values are too small to need it.
+  // Weights are divided by a unit, which is the next power of two above their total. That rounds
+  // nothing, and keeps a weighted sum below the largest of its values, so it cannot overflow.
+  // Float16 values are too small to need it.
   static constexpr bool kCanOverflow = !std::is_same_v<typename Tiling::T, Float16>;
   TF_FUSED_DEVICE static float UnitFor(float total) {
     return kCanOverflow ? FloatFromBits((BitsOf(fmaxf(total, 1)) & 0x7F800000) + 0x00800000) : 1;

@@ -16,8 +16,8 @@ TF_FUSED_DEVICE void StartCopy(T* shared, const T* from, int count) {
   }
 }
 
-// Heads are padded with zeros to kHeadSize. A tile has as many rows, from 16 to 64, as keep it
-// within kTileBytes.
+// The tile sizes for one type and head size. Heads are padded with zeros to kHeadSize. A tile has
+// from 16 to 64 rows, and as many as fit in kTileBytes.
 template <class Element, int kPaddedHeadSize, int kTileBytes>
 struct AttentionTiling {
   using T = Element;
@@ -28,14 +28,14 @@ struct AttentionTiling {
   template <int kCount>
   using Heads = SharedTiles<T, kTile, kHeadSize, kCount>;
 
-  // Starts loading a tile.
+  // Starts loading a tile, and pads it with zeros.
   TF_FUSED_DEVICE static void Load(Tile<T> tile, HeadRows<T> rows) {
     ForEachVector<T, kTile, kHeadSize, kThreads>([&](int row, int column) {
       StartCopy(tile.At(row, column), rows.data + row * rows.stride + column,
                 row < rows.count ? rows.size - column : 0);
     });
   }
-  // The same for aligned rows that fill it.
+  // A faster Load, for aligned rows that fill the whole tile.
   TF_FUSED_DEVICE static void LoadFull(Tile<T> tile, HeadRows<T> rows) {
     constexpr unsigned kPerRow = kHeadSize / kVectorSize<T>, kRowsAtOnce = kThreads / kPerRow;
     const int row = ThreadIndex() / kPerRow, column = ThreadIndex() % kPerRow * kVectorSize<T>;
@@ -58,7 +58,8 @@ struct AttentionTiling {
     });
   }
 
-  // Adds them to rows that are padded to whole pairs. An element is always the same thread's.
+  // Like Store, but it adds to float32 rows, which must be padded to an even length. The same
+  // thread always adds to the same element.
   template <int kColumns>
   TF_FUSED_DEVICE static void AddTo(HeadRows<float> rows, WarpTile<16, kColumns> sums,
                                     int first_column = 0) {
@@ -69,7 +70,7 @@ struct AttentionTiling {
           visit(i, j, rows.data + row * rows.stride + column);
       });
     };
-    // All loads first, since none may pass a store.
+    // All loads come first, because the compiler may not move a load ahead of a store.
     for_each_pair([&](int i, int j, const float* at) {
       const auto pair = Pair<float>::LoadAligned(at);
       sums.own[i][j] += pair[0];
@@ -80,7 +81,8 @@ struct AttentionTiling {
   }
 };
 
-// A kernel's shared memory: its tiles, and then two stages of biases in what room is left.
+// A kernel's shared memory: its tiles, and in the room that is left, the pipeline's two buffers for
+// biases.
 template <class Tiles>
 struct WithBiasStages : Tiles {
   static constexpr int kRoom = kMaxSharedBytes - sizeof(Tiles);
@@ -92,7 +94,8 @@ struct WithBiasStages : Tiles {
   alignas(16) char room[kRoom];
 };
 
-// Launches such a kernel with no more of that room than its biases take.
+// Launches a kernel whose shared memory is a WithBiasStages. It asks only for as much of the room
+// as the call's biases take.
 template <class Kernel>
 void LaunchWithBiasStages(Kernel kernel, int64_t blocks, Context& context) {
   using Shared = typename Kernel::Shared;
@@ -100,7 +103,7 @@ void LaunchWithBiasStages(Kernel kernel, int64_t blocks, Context& context) {
   Launch(kernel, blocks, context, sizeof(Shared) - Shared::kRoom + 2 * kernel.in.stage_bytes);
 }
 
-// Calls visit(tiling) with the one that fits the call's type and head sizes.
+// Calls visit(tiling) with the AttentionTiling that fits the call's type and head sizes.
 template <int kTileBytes, class Visit>
 void WithTiling(DType dtype, const AttentionInputs& inputs, const Visit& visit) {
   WithStorageType(dtype, [&](auto element) {

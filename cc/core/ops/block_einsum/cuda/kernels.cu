@@ -1,4 +1,4 @@
-// Block einsum on the product kernel, whose loops then run within one block.
+// Runs block einsum on the CUDA product kernel, with loops that cover one block of the layout.
 #include "cc/core/cuda/kernels.h"
 #include "cc/core/cuda/product.cuh"
 #include "cc/core/cuda/split_sum.cuh"

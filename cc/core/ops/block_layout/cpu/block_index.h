@@ -1,4 +1,5 @@
-// The kept blocks of a layout, listed line by line. A line is a row of blocks, or a column.
+// An index of the kept blocks of a layout, line by line. A line is a row of blocks, or with
+// `by_column` a column of blocks.
 #pragma once
 
 #include "cc/core/cpu/context.h"
@@ -9,8 +10,8 @@ namespace tf_fused::cpu::TF_FUSED_ISA {
 class BlockIndex {
  public:
   struct Entry {
-    int64_t block;   // Its position in the packed tensor.
-    int64_t across;  // Its column in a row, or its row in a column.
+    int64_t block;   // The block's position in the packed tensor.
+    int64_t across;  // The block's position along its line.
   };
 
   BlockIndex(const block_layout::Layout& layout, bool by_column, Arena& arena)
@@ -25,13 +26,13 @@ class BlockIndex {
   Range EntriesOf(int64_t line) const { return {starts_[line], starts_[line + 1]}; }
   const Entry& operator[](int64_t i) const { return entries_[i]; }
 
-  // Whether any line has a block at one of these places.
+  // Whether any line keeps a block at one of the positions `across`.
   bool UsesAny(Range across) const {
     return std::count(used_ + across.begin, used_ + across.end, true) > 0;
   }
 
-  // Piece `piece` of `pieces` runs of lines that have about the same work, if a line costs as much
-  // as one more block.
+  // Cuts the lines into `pieces` runs of about equal work, and returns run `piece`. The work of a
+  // line is the number of its blocks, plus one.
   Range BalancedLines(int64_t piece, int64_t pieces) const {
     const auto boundary = [&](int64_t i) {
       const int64_t work = CeilDiv(layout_.blocks + lines(), pieces) * i;
@@ -44,7 +45,8 @@ class BlockIndex {
   Status Build(Context& context) {
     int64_t kept = layout_.blocks;
     context.Once([&] {
-      // A counting sort. Counts go two places on, so that filling leaves each start in its own.
+      // This is a counting sort. A line's count is stored two entries later, so that after the
+      // second pass starts_[line] is where that line starts.
       std::fill_n(starts_, lines() + 2, 0);
       std::fill_n(used_, width(), false);
       kept = ForEachKept([&](int64_t line, Entry entry) {

@@ -1,4 +1,5 @@
-// Packing, unpacking and softmax on a block layout. A task is some rows of blocks.
+// The CPU kernels of packing, unpacking and softmax on a block layout. A task takes some rows of
+// blocks.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/simd/streaming.h"
 #include "cc/core/cpu/simd/transcendental.h"
@@ -9,11 +10,12 @@ namespace {
 
 using namespace block_layout;
 
-// One row of elements of the unpacked tensor.
+// Where one row of elements lies in the dense tensor and in the packed one.
 struct Row {
-  int64_t dense;  // Where it starts there.
-  int64_t
-      packed;  // Where its part of the first kept block starts. The others follow a block apart.
+  // The row's offset in the dense tensor.
+  int64_t dense;
+  // Where the row starts in its first kept block. Its other parts follow one block apart.
+  int64_t packed;
   Range entries;
 };
 
@@ -64,7 +66,7 @@ Status CopyBlocks(const Call& call, bool packs, Context& context) {
   });
 }
 
-// Calls step(offset in the packed tensor, lanes) for each vector of a row.
+// Calls step(offset in the packed tensor, number of lanes in use) for each vector of a row.
 template <class T, class Step>
 TF_FUSED_INLINE void ForEachVectorOfRow(const Row& row, int64_t size, const Step& step) {
   for (int64_t block = 0; block < row.entries.size(); ++block) {

@@ -1,3 +1,4 @@
+// The kernel that builds a BlockIndex from a layout's mask.
 #include "cc/core/ops/block_layout/cuda/block_index.cuh"
 
 #include "cc/core/cuda/launch.cuh"
@@ -6,8 +7,9 @@
 namespace tf_fused::cuda {
 namespace {
 
-// One block does it all, since a mask is small beside its tensor and a launch is not free. Each
-// thread counts the kept places in a run of its own, learns how many come before, and lists them.
+// Lists the kept blocks. One CUDA block does it all, since a mask is small and each launch has a
+// cost. Each thread counts the kept places in its own run of the mask, learns how many come before
+// that run, and then lists its own.
 struct ListBlocks {
   static constexpr int kWarps = 16;
   static constexpr int kThreads = kWarps * kWarpSize;
@@ -40,7 +42,8 @@ struct ListBlocks {
       if (!by_column) index.block_at[place] = kept ? next : BlockIndex::kAbsent;
       if (kept) index.entries[next++] = {index.block_at[place], line, across};
     });
-    // Blocks that the mask has no place for join the last row, so that no output stays unwritten.
+    // If the mask keeps fewer than num_blocks, the extra blocks join the last row, so that no
+    // output stays unwritten.
     for (int64_t i = total + ThreadIndex(); i < blocks; i += kThreads) index.entries[i] = {i, 0, 0};
     if (ThreadIndex() == 0) index.starts[index.lines] = by_column ? total : blocks;
     for (int64_t i = ThreadIndex(); i < index.lines && rows * columns == 0; i += kThreads) {
@@ -52,7 +55,8 @@ struct ListBlocks {
     return by_column ? index.block_at[place] != BlockIndex::kAbsent : mask[place] != 0;
   }
 
-  // Calls visit(line, across, place in the mask) for positions counted line by line.
+  // Calls visit(line, position along the line, offset in the mask) for each position in `run`.
+  // Positions are counted line by line.
   template <class Visit>
   TF_FUSED_DEVICE void ForEachPlace(Range run, const Visit& visit) const {
     if (run.size() <= 0) return;
@@ -67,7 +71,7 @@ struct ListBlocks {
 
   const uint8_t* mask;
   int64_t rows, columns, blocks;
-  // This pass reads the block_at that one by rows has written.
+  // Whether lines are columns. That pass reads the `block_at` that a pass by rows has written.
   bool by_column;
   BlockIndex index;
 };

@@ -1,7 +1,8 @@
-// The kept blocks of a layout, listed line by line. A line is a row of blocks, or a column.
+// An index of the kept blocks of a layout, line by line. A line is a row of blocks, or with
+// `by_column` a column of blocks.
 //
-// The mask is on the device, so nothing can raise if it disagrees with num_blocks. The results then
-// mean nothing, but every entry still names a block and a place that exist.
+// The mask is on the device, so no error can be raised if it disagrees with num_blocks. The results
+// then mean nothing, but every entry still names a block and a place that exist.
 #pragma once
 
 #include "cc/core/cuda/context.h"
@@ -11,13 +12,13 @@ namespace tf_fused::cuda {
 
 struct BlockIndex {
   struct Entry {
-    int64_t block;  // Its position in the packed tensor.
+    int64_t block;  // The block's position in the packed tensor.
     int32_t line;
-    int32_t across;  // Its column in a row, or its row in a column.
+    int32_t across;  // The block's position along its line.
   };
   static constexpr int64_t kAbsent = -1;
 
-  // Launches the kernels that fill it. By rows, entry i is block i.
+  // Launches the kernels that build the index. If lines are rows, entry i is block i.
   static BlockIndex Build(const block_layout::Layout& layout, bool by_column, Context& context);
 
   constexpr Range EntriesOf(int64_t line) const { return {starts[line], starts[line + 1]}; }
@@ -25,7 +26,7 @@ struct BlockIndex {
   int64_t lines = 0;
   int64_t* starts = nullptr;
   Entry* entries = nullptr;
-  // Shaped like the mask: the block in each place, or kAbsent.
+  // For each place in the mask, the position of its block in the packed tensor, or kAbsent.
   int64_t* block_at = nullptr;
 };
 

@@ -1,4 +1,4 @@
-// Packing, unpacking and softmax on a block layout.
+// The CUDA kernels of packing, unpacking and softmax on a block layout.
 #include "cc/core/cuda/exponential.cuh"
 #include "cc/core/cuda/kernels.h"
 #include "cc/core/cuda/launch.cuh"
@@ -24,7 +24,8 @@ struct Blocks {
   BlockIndex index;
 };
 
-// Fills `output`, as runs of one block's width, from where source(run) points. Null gives zeros.
+// Fills `output` in runs of `width` elements. It copies each run from the address that source(run)
+// returns, or writes zeros if that is null.
 template <class T, class Source>
 void CopyRuns(const Tensor& output, int64_t width, Context& context, const Source& source) {
   const int64_t vectors = CeilDiv(width, kVectorSize<T>);
@@ -77,7 +78,7 @@ Status CopyBlocks(const Call& call, Context& context) {
   return {};
 }
 
-// One row of the unpacked tensor, as it lies in the packed one. It belongs to a warp.
+// Where one row of the dense matrix lies in the packed tensor. One warp works on each row.
 template <class T>
 struct PackedRow {
   TF_FUSED_DEVICE PackedRow(const Blocks& blocks, int64_t row) : size(blocks.size) {
@@ -104,7 +105,7 @@ int64_t RowCount(const Blocks& blocks, const Tensor& packed) {
   return blocks.count ? packed.shape.DropLast(3).elements() * blocks.rows * blocks.size : 0;
 }
 
-// The passes after the first find the row in the cache.
+// Takes the softmax of each row in three passes, of which the last two find the row in the cache.
 template <class T>
 void Softmax(const Blocks& blocks, const Call& call, Context& context) {
   const T* logits = call.input(kTensor).as<T>();

@@ -1,4 +1,4 @@
-// Einsum on the matrix engine.
+// Runs einsum and its gradients on the CPU's matrix engine.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/ops/einsum/einsum.h"

@@ -1,4 +1,4 @@
-// Einsum on the product kernels.
+// Runs einsum and its gradients on the CUDA product kernels.
 #include "cc/core/cuda/kernels.h"
 #include "cc/core/cuda/product.cuh"
 #include "cc/core/cuda/split_sum.cuh"

@@ -1,7 +1,9 @@
-// expert_matmul sorts the slots by expert, and makes one product for each expert that has any.
+// The CPU kernels of expert_matmul. They sort the slots (see ../expert_matmul.h) by expert, and
+// make one product for each expert that has any.
 //
-// Tasks cut rows and columns, never a sum. An expert's route depends on its number of slots, and
-// not on a task's share of them. So the bits do not depend on the thread count.
+// Tasks divide rows and columns, but never a sum. The choice of kernel for an expert depends on its
+// number of slots, and not on a task's share of them. So the bits of the results do not depend on
+// the thread count.
 #include "cc/core/cpu/kernels.h"
 
 #include "cc/core/ops/expert_matmul/cpu/row_products.h"

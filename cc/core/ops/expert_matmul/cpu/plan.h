@@ -1,4 +1,5 @@
-// What the passes of a call share: where rows and kernels lie, and how tasks are laid out.
+// What the passes of expert_matmul share: where rows and kernels lie, and how work is cut into
+// tasks. Here a kernel is an expert's matrix of weights.
 #pragma once
 
 #include "cc/core/ops/expert_matmul/cpu/products.h"
@@ -6,7 +7,8 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::experts {
 
-// Columns are cut in whole panels and cache lines of any type.
+// Columns are cut in multiples of this, which is a whole number of packed panels and of cache lines
+// in every type.
 inline constexpr int64_t kColumnUnit = 64;
 
 // The positions 0, stride, 2 * stride, and so on.
@@ -20,7 +22,7 @@ inline Positions Multiples(int64_t count, int64_t stride, Context& context) {
   return {count, offsets, runs};
 }
 
-// The channels of x, or the outputs: one of the two sides of a kernel.
+// One of the two dimensions of an expert's kernel: the channels of x, or the outputs.
 struct Side {
   Side(int64_t size, int64_t other_size, bool is_inner, Positions rows, Context& context)
       : rows(rows),
@@ -30,9 +32,12 @@ struct Side {
 
   int64_t size() const { return in_row.count; }
 
-  // Where each place's row starts in the tensors that have this side: x and dx, or y and dy.
+  // Where each slot's row starts in the tensors that have this dimension, which are x and dx, or y
+  // and dy. The slots are in sorted order.
   Positions rows;
+  // The offsets along this dimension, within such a row and within a kernel.
   Positions in_row, in_kernel;
+  // Whether this is the kernel's last dimension, and so is contiguous there.
   bool is_inner;
 };
 
@@ -58,14 +63,15 @@ struct Plan {
   const Tensor& kernels;
   Routing routing;
   Side channels, outputs;
-  // At most this many experts have slots.
+  // An upper bound on the number of experts that have slots.
   int64_t busy_experts;
 };
 
-// Tasks as a grid of parts of the rows by ranges of the columns.
+// A division of the work into tasks. Each task takes one part of the rows and one range of the
+// columns.
 struct Grid {
-  // Neighbours pack the same operand, so blocks are best about square. No cut is needed between
-  // the `matrices`, each of which is `height` by `width`.
+  // Makes about `tasks` tasks from `matrices` results of `height` by `width`. Tasks that share a
+  // result pack the same operand again, which costs least if their blocks are about square.
   Grid(int64_t tasks, int64_t matrices, int64_t height, int64_t width) {
     const int64_t each = CeilDiv(tasks, matrices);
     const int64_t cuts = std::llround(std::sqrt(1.0 * each * width / Max(1, height)));
@@ -81,9 +87,10 @@ struct Grid {
   Partition columns;
 };
 
-// Threads start late and run unevenly, so each gets several tasks.
+// The number of tasks to aim for. Threads start late and run unevenly, so each gets several.
 inline int64_t TasksFor(int workers, int each) { return workers > 1 ? each * workers : 1; }
 
+// Whether to write a result, whose rows are `width` long, with stores that bypass the cache.
 template <class Math>
 bool Streams(const Tensor& result, int64_t width) {
   const int size = SizeOf(result.dtype);

@@ -1,5 +1,6 @@
-// One task's product for one expert, by the engine's packed or streaming kernel. Every side of
-// every tensor is a table of offsets, so scattered rows are read and written where they lie.
+// Computes one task's product for one expert, with the matrix engine's packed or streaming kernel.
+// Every dimension of every tensor is addressed through a table of offsets, so scattered rows are
+// read and written where they lie.
 #pragma once
 
 #include "cc/core/cpu/matmul/blocking.h"
@@ -9,7 +10,7 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::experts {
 
-// The largest product that a task may be given.
+// The sizes of a product. The classes below size their scratch by those of the largest one.
 struct Extents {
   int64_t rows, depth, columns;
 };
@@ -20,7 +21,7 @@ inline Block Slice(Block block, Range lines, Range depth) {
   return block;
 }
 
-// The order of each sum depends on the depth alone.
+// A product that packs both operands. The order of each sum depends on the depth alone.
 template <class Math>
 class PackedProduct {
  public:
@@ -38,7 +39,8 @@ class PackedProduct {
         sums_(most.depth > kDepthLimit ? arena.Take<T>(most_rows_, most_columns_)
                                        : arena.Take<T>(kStripRows, kTileWidth)) {}
 
-  // With `end_of_b`, what follows b up to there is likely to be the next one, and is prefetched.
+  // Writes a * b to `to`. If `end_of_b` is given, the memory between b and it is likely to hold the
+  // next b, and is prefetched.
   void Multiply(const Block& a, const Block& b, const Destination& to,
                 const void* end_of_b = nullptr) {
     Report(Route::kExpertsPacked);
@@ -68,7 +70,7 @@ class PackedProduct {
   static constexpr int kTileWidth = Blocking<Math>::kTileWidth;
   static constexpr int64_t kDepthLimit = kBlockEdge * Math::kDepthPerWord;
 
-  // One block of depth. The last has a destination.
+  // Multiplies one block of the depth. `to` is null except for the last, which writes the result.
   void AddStep(const Block& a, const Block& b, Into into, const Destination* to) {
     const int64_t height = a.lines.count, words = WordsFor<Math>(a.depth.count);
     const Range depth = {0, a.depth.count};
@@ -81,7 +83,7 @@ class PackedProduct {
       PackPanels<Math>(part, PanelsFrom(0, words));
       if (end_of_b_) WantWhatFollows(part, end_of_b_, wanted_);
       for (int64_t row = 0; row < height; row += kStripRows) {
-        // Rows are packed just before their first use, and kept only if another block follows.
+        // Rows are packed just before their first use, and kept only if more columns follow.
         const Matrix<Word> strip = packed_a.From(blocks.count() > 1 ? row : row % kPackRows);
         if (block == 0 && row % kPackRows == 0) {
           PackRows<Math>(Slice(a, {row, Min(row + kPackRows, height)}, depth), strip);
@@ -106,7 +108,7 @@ class PackedProduct {
     if (!block) return multiply(nullptr);
     const Destination to = TF_FUSED_ISA::Slice(*block, rows, columns);
     PrefetchForWrite(to);
-    // The microkernel writes only the operands' own type.
+    // The microkernel writes only the operands' type, so other types go through `sums`.
     if (to.dtype == dtype) return multiply(&to);
     multiply(nullptr);
     WriteSums(sums, to);
@@ -124,7 +126,8 @@ class PackedProduct {
   Wanted wanted_;
 };
 
-// For a few rows against a b whose columns are adjacent, as in decoding.
+// A product that reads b in place, without packing it. It suits a few rows of a, as in decoding,
+// and needs the columns of b to be adjacent in memory.
 template <class S>
 class StreamedProduct {
  public:

@@ -17,7 +17,8 @@ using namespace expert_matmul;
 struct Share {
   double begin, end;
 
-  // That part of `whole`, in multiples. The shares of neighbouring tasks give neighbouring ranges.
+  // Returns that part of `whole`, cut at multiples of `multiple`. The shares of neighbouring tasks
+  // give neighbouring ranges.
   Range Of(Range whole, int64_t multiple) const {
     const int64_t units = CeilDiv(whole.size(), multiple);
     const auto at = [&](double part) {
@@ -27,7 +28,7 @@ struct Share {
   }
 };
 
-// Whether there is work for an expert that has no slot.
+// Whether a pass skips or visits the experts that have no slot.
 enum class Idle { kSkipped, kVisited };
 
 class Routing {
@@ -35,7 +36,7 @@ class Routing {
   // Reading or writing an expert's kernel takes about as long as multiplying this many rows by it.
   static constexpr int64_t kRowsPerKernel = 16;
 
-  // Every index must name an expert.
+  // Sorts the slots. Every entry of `index` must name an expert.
   Routing(const Problem& problem, const Tensor& index, Context& context)
       : problem_(problem),
         starts_(context.arena.Take<int64_t>(problem.experts + 2)),
@@ -46,7 +47,7 @@ class Routing {
 
   Range PlacesOf(int64_t expert) const { return {starts_[expert], starts_[expert + 1]}; }
 
-  // Only those whose slots read these rows of x, which must have channels.
+  // The places of those of an expert's slots that read these rows of x. x must have channels.
   Range PlacesOf(int64_t expert, Range rows) const {
     const auto first_of = [&](int64_t row) {
       const int64_t *begin = in_x_ + starts_[expert], *end = in_x_ + starts_[expert + 1];
@@ -55,12 +56,13 @@ class Routing {
     return {first_of(rows.begin), first_of(rows.end)};
   }
 
-  // Where each place's row starts.
+  // For each place, the offset of its row in x or in y.
   Positions RowsOfX() const { return {problem_.slots, in_x_}; }
   Positions RowsOfY() const { return {problem_.slots, in_y_}; }
 
-  // Lays the experts' work end to end, cuts it into even parts, and calls visit(expert, share) for
-  // all that lies in one of them. So tasks are even however uneven the routing is.
+  // Lays the experts' work end to end, and cuts it into `parts` even parts. Then it calls
+  // visit(expert, share) for each expert with work in `part`. So tasks are even, however uneven the
+  // routing is.
   template <class Visit>
   void ForEachShare(int64_t part, int64_t parts, Idle idle, const Visit& visit) const {
     const int64_t visited = idle == Idle::kVisited ? problem_.experts : busy_experts_;
@@ -77,8 +79,8 @@ class Routing {
   }
 
  private:
-  // A counting sort. Each expert's next free place is kept one entry later, and ends there as the
-  // start of the next expert.
+  // Sorts the slots by counting. While they are placed, starts_[expert + 1] is that expert's next
+  // free place, and so it ends as the start of the next expert.
   void Sort(const Tensor& index) {
     std::fill_n(starts_, problem_.experts + 2, 0);
     for (int64_t slot = 0; slot < problem_.slots; ++slot) ++starts_[index.IntegerAt(slot) + 2];

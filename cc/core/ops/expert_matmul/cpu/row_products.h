@@ -5,7 +5,8 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::experts {
 
-// Multiplies rows that have the side `from` by their experts' kernels, into rows of the side `to`.
+// Multiplies rows of `input` by their experts' kernels. It sums over the dimension `from`, and
+// gives rows along the dimension `to`.
 template <class S, class Math>
 class RowProducts {
  public:
@@ -17,7 +18,7 @@ class RowProducts {
         packed_({plan.problem.slots, from.size(), to.size()}, arena),
         streamed_({to.is_inner ? plan.problem.slots : 0, from.size(), to.size()}, arena) {}
 
-  // `result` has all places and all columns.
+  // Writes these places and columns of `result`, which describes the whole output.
   void Multiply(int64_t expert, Range places, Range columns, const Destination& result) {
     if (places.size() <= 0 || columns.size() <= 0) return;
     const Block a = {input_.data, input_.dtype, from_.rows.Slice(places), from_.in_row,
@@ -43,7 +44,7 @@ class RowProducts {
   StreamedProduct<S> streamed_;
 };
 
-// For a result in which each slot owns a row.
+// Computes a result that has one row for each slot: y, or dx if slots do not share rows of x.
 template <class S, class Math>
 void WriteRows(const Plan& plan, const Tensor& input, const Side& from, const Side& to,
                const Tensor* biases, const Tensor& result, Context& context) {
@@ -60,7 +61,7 @@ void WriteRows(const Plan& plan, const Tensor& input, const Side& from, const Si
               grid.PartOf(task), grid.parts, Idle::kSkipped, [&](int64_t expert, Share share) {
                 if (biases) rows.bias = {biases->as<S>() + expert * to.size(), 0, 1};
                 const Range places = plan.routing.PlacesOf(expert);
-                // The longer side is cut, so that little is packed twice.
+                // Tasks divide the longer side of a product, so that little is packed twice.
                 places.size() > columns.size()
                     ? products.Multiply(expert, share.Of(places, kStripRows), columns, rows)
                     : products.Multiply(expert, places, share.Of(columns, kColumnUnit), rows);
@@ -70,8 +71,8 @@ void WriteRows(const Plan& plan, const Tensor& input, const Side& from, const Si
   });
 }
 
-// For the gradient of an x whose rows several slots read. A task owns some tokens and channels,
-// and adds the experts' terms to them in order.
+// Computes dx if several slots read each row of x. A task takes some tokens and channels, and adds
+// the experts' terms to them in order.
 template <class S, class Math>
 void SumRows(const Plan& plan, const Tensor& upstream, const Tensor& dx, Context& context) {
   using T = ComputeType<S>;

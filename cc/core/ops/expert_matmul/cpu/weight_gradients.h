@@ -5,7 +5,7 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::experts {
 
-// An expert's slots are the depth of its product.
+// Computes each expert's x^T @ upstream, or its transpose, which sums over the expert's slots.
 template <class Math>
 void WriteKernelGradients(const Plan& plan, const Tensor& x, const Tensor& upstream,
                           const Tensor& dkernels, Context& context) {
@@ -43,7 +43,7 @@ template <class S>
 void WriteBiasGradients(const Plan& plan, const Tensor& upstream, const Tensor& dbiases,
                         Context& context) {
   using T = ComputeType<S>;
-  // Rows are added in chains, which keeps long sums accurate.
+  // Rows are summed in chains of kChain, and then the chains, which keeps long sums accurate.
   constexpr int64_t kChain = 256, kWidth = 512;
   const Side& outputs = plan.outputs;
   const Partition stretches = {outputs.size(), kWidth};

@@ -1,8 +1,9 @@
-// The experts' products on the product kernel. The slots are grouped by expert. They are the ragged
-// rows of y and dx, and the ragged depth of dkernels and dbiases.
+// Runs expert_matmul on the CUDA product kernel, with the slots grouped by expert. In the terms of
+// cuda/product.cuh, the slots are the ragged rows of y and dx, and the ragged depth of dkernels and
+// dbiases.
 //
-// Nothing can raise on a device, so a slot whose index is out of range is in no group. Its row of y
-// is zeros, and it adds to no gradient.
+// A device cannot raise an error, so a slot whose index is out of range is put in no group. Its row
+// of y is zeros, and it adds to no gradient.
 #include <utility>
 
 #include "cc/core/cuda/kernels.h"
@@ -15,15 +16,15 @@ namespace {
 
 using namespace expert_matmul;
 
-// About as many results as it takes to fill a card with tiles.
+// About how many elements a result needs for its tiles to fill a card.
 constexpr int64_t kEnoughResults = kEnoughBlocks / 2 * 128 * 128;
 
-// One side of every expert's kernel: its channels or its outputs.
+// One of the two dimensions of an expert's kernel: the channels of x, or the outputs.
 struct Side {
   int64_t size;
-  // Along this side, in a kernel.
+  // The stride of this dimension in a kernel.
   int64_t stride;
-  // In the tensor that has a row of this size for each slot, as x has for the channels.
+  // How many slots share a row in the tensor that has this dimension, which is x or y.
   int64_t slots_per_row;
 };
 
@@ -35,7 +36,7 @@ struct Experts {
         channels{problem.channels, problem.transposed ? 1 : problem.outputs, problem.slots_per_row},
         outputs{problem.outputs, problem.transposed ? problem.channels : 1, 1} {}
 
-  // The expert of a slot, or -1.
+  // The expert of a slot, or -1 if its index is out of range.
   TF_FUSED_DEVICE int64_t Of(int64_t slot) const {
     const int64_t expert = index.Integer(slot);
     return 0 <= expert && expert < groups.count ? expert : -1;
@@ -51,7 +52,7 @@ struct Experts {
 struct RowProduct {
   AnyArray source;
   Side from, to;
-  // May be absent.
+  // `biases.data` is null if there are none.
   AnyArray biases;
   AnyArray result;
 };
@@ -65,8 +66,8 @@ ProductPlan RaggedPlan(const Product& product, Ragged ragged, Groups groups, int
   return plan;
 }
 
-// For these columns of the result. A piece is one tile high, so that blocks have equal work however
-// uneven the routing is.
+// Plans the product for these columns of the result. Each piece of a group is one tile high, so
+// that blocks have equal work however uneven the routing is.
 ProductPlan PlanRows(const Experts& experts, const RowProduct& product, Range columns) {
   const auto& [source, from, to, biases, result] = product;
   const int64_t height = TileSide(experts.groups.positions / experts.groups.count);
@@ -74,7 +75,7 @@ ProductPlan PlanRows(const Experts& experts, const RowProduct& product, Range co
   loops.rows.push_back({height, {from.size, 0, to.size}});
   loops.columns.push_back({columns.size(), {0, to.stride, 1}});
   loops.depth.push_back({from.size, {1, from.stride, 0}});
-  // The counting run has no pointers.
+  // The pointer is null in the counting run, and must then not be offset.
   const char* kernels = experts.kernels.As<char>();
   if (kernels) kernels += columns.begin * to.stride * SizeOf(result.dtype);
   ProductPlan plan = RaggedPlan({loops, source.data, kernels, result.data, biases.data},
@@ -84,7 +85,7 @@ ProductPlan PlanRows(const Experts& experts, const RowProduct& product, Range co
   return plan;
 }
 
-// A warp looks at each slot.
+// Writes zeros to the rows of the slots whose index is out of range. One warp takes each slot.
 void ClearRowsWithoutExpert(const Experts& experts, const RowProduct& product, Context& context) {
   LaunchThreads(experts.groups.positions * kWarpSize, context, [=] __device__(int64_t thread) {
     const int64_t slot = thread / kWarpSize, width = product.to.size;
@@ -93,7 +94,7 @@ void ClearRowsWithoutExpert(const Experts& experts, const RowProduct& product, C
   });
 }
 
-// Completes some columns of the result from `sums`, which is [parts, slots, columns].
+// Adds up `sums`, which is [parts, slots, columns], and the biases into some columns of the result.
 void AddSlots(const Experts& experts, const RowProduct& product, Range columns, const float* sums,
               int64_t parts, Context& context) {
   const int64_t slots = experts.groups.positions, sharing = product.to.slots_per_row;
@@ -122,7 +123,7 @@ void MultiplyRows(const Experts& experts, const RowProduct& product, Context& co
       width, Max(CeilDiv(width, sharing), kEnoughResults / slots), TileSide(width));
   for (int64_t pass = 0; pass < passes.count(); ++pass) {
     const ProductPlan plan = PlanRows(experts, product, passes[pass]);
-    // In decoding, most pieces are gaps.
+    // In decoding most piece numbers are gaps, and at most `slots` of them have work.
     const int64_t tiles = Min(plan.matrices(), slots) * TilesAlong(plan.columns());
     const int64_t parts = PartsForTiles(tiles, product.from.size);
     if (parts == 1 && sharing == 1) {
@@ -137,7 +138,8 @@ void MultiplyRows(const Experts& experts, const RowProduct& product, Context& co
   }
 }
 
-// Completes the matrices of the long groups from `sums`, which is [long pieces, rows, columns].
+// Adds up `sums`, which is [long pieces, rows, columns], into the results of the experts that were
+// cut into several pieces.
 void AddLongPieces(const ProductPlan& plan, const float* sums, AnyArray result, Context& context) {
   const Groups groups = plan.groups;
   const int64_t columns = plan.columns(), size = plan.rows() * columns;
@@ -154,11 +156,11 @@ void AddLongPieces(const ProductPlan& plan, const float* sums, AnyArray result, 
   });
 }
 
-// A tensor with a row for each slot, or for every few.
+// A tensor with one row for every `slots_per_row` slots.
 struct SlotRows {
   const void* data;
   int64_t width;
-  // From one row to the next.
+  // The stride from one row to the next. It is 0 if all slots read the same row.
   int64_t stride;
   int64_t slots_per_row;
 };

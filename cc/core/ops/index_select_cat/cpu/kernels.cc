@@ -1,4 +1,5 @@
-// index_select_cat copies rows bit for bit, and its gradient scatters them back.
+// The CPU kernels of index_select_cat. The op copies rows bit for bit, and its gradient scatters
+// them back.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/index_select_cat/index_select_cat.h"
 #include "cc/core/ops/scaled_index_add/cpu/scatter.h"

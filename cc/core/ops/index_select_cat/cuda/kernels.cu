@@ -1,4 +1,5 @@
-// index_select_cat gathers, and its gradient scatters. An index out of range gathers zeros.
+// The CUDA kernels of index_select_cat. The op gathers rows, and its gradient scatters them back.
+// An index out of range gathers zeros.
 #include "cc/core/cuda/kernels.h"
 #include "cc/core/ops/index_select_cat/index_select_cat.h"
 #include "cc/core/ops/scaled_index_add/cuda/scatter.cuh"
@@ -15,7 +16,8 @@ void Gather(Rows<T> source, AnyArray index, Rows<T> output, Context& context) {
   });
 }
 
-// Calls visit(its rows, its index, its rows in `joined`) for each wanted one of `tensors`.
+// Calls visit(the tensor's rows, its index, its selected rows in `joined`) for each of `tensors`
+// that is wanted.
 template <class Visit>
 void ForEachSelection(Span<Tensor> tensors, Span<Tensor> indices, const Tensor& joined,
                       const Visit& visit) {

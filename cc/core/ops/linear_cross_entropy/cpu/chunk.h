@@ -1,8 +1,8 @@
 // What the threads share while they work on a chunk of tokens, and how that work is cut.
 //
-// A chunk is some tokens, and a block is some words. A slab is consecutive blocks, which share one
-// partial sum of the gradient of `hidden`. These three cuts decide the order of sums, so none of
-// them follows the thread count.
+// A chunk is a run of tokens, and a block is a run of words of the vocabulary. A slab is a run of
+// blocks, which share one partial sum of the gradient of `hidden`. These three cuts decide the
+// order of sums, so none of them depends on the thread count.
 #pragma once
 
 #include "cc/core/cpu/matmul/pack.h"
@@ -11,25 +11,26 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::cross_entropy {
 
-// Each chunk reads the kernel twice and passes once over its gradient, so chunks should be long.
-// With their padding, their summaries and the slabs' sums, the logits of this many tokens take just
-// under the memory of 512 tokens' logits alone.
+// The most tokens in a chunk. Each chunk reads the kernel twice and passes once over its gradient,
+// so chunks should be long. At this length a chunk's scratch (the padded logits, their summaries
+// and the slabs' sums) is just under the size of the plain logits of 512 tokens.
 inline constexpr int64_t kChunkTokens = 36 * kStripRows;
-// One chain of the microkernel, where words are the depth.
+// The most words in a block. The microkernel sums this many terms in one chain (kChainWords).
 inline constexpr int64_t kBlockWords = 512;
-// So the slabs' sums are at most an eighth as large as the logits, unless there is only one.
+// Slabs average at least this many words for each channel. So the slabs' sums are at most an eighth
+// as large as the logits, unless there is only one slab.
 inline constexpr int64_t kSlabWordsPerChannel = 8;
 // The longest side of anything that is packed at once.
 inline constexpr int64_t kLongestSide = 2 * kChainWords;
 
-// Where the gradients are summed. One that is not wanted has no target.
+// The array in which a gradient is summed. `data` is null if the gradient is not wanted.
 template <class T>
 struct Target {
   bool wanted = false;
   T* data = nullptr;
 };
 
-// The offsets 0, stride, 2 * stride, ..., as packing takes them.
+// A table of the offsets 0, stride, 2 * stride and so on, in the form that packing takes.
 class Strided {
  public:
   Strided(int64_t stride, Context& context) : offsets_(context.arena.Take<int64_t>(kLongestSide)) {
@@ -43,7 +44,7 @@ class Strided {
   int64_t* offsets_;
 };
 
-// The kernel in either order, as the right operand of a product.
+// Gives blocks of the kernel as the right operand of a product, whether it is [C, V] or [V, C].
 class KernelView {
  public:
   KernelView(const Tensor& kernel, bool transposed, Context& context)
@@ -81,7 +82,7 @@ class KernelView {
   Strided rows_;
 };
 
-// The columns of a right operand, of that depth, that are packed at once into part of L2.
+// How many columns of a right operand of this depth to pack at once, so that they stay in L2.
 template <class Math>
 int64_t ColumnsInCache(int64_t depth) {
   const int64_t bytes = Max(1, WordsFor<Math>(depth)) * sizeof(typename Math::Word);
@@ -89,7 +90,7 @@ int64_t ColumnsInCache(int64_t depth) {
   return Clamp(BytesForPackedB() / bytes / kPanel * kPanel, kPanel, kBlockWords);
 }
 
-// Calls visit(piece) for the pieces of `range`, each of `step` but the last.
+// Cuts `range` into pieces of `step`, of which the last may be shorter, and calls visit(piece).
 template <class Visit>
 TF_FUSED_INLINE void ForEachStep(Range range, int64_t step, const Visit& visit) {
   for (int64_t begin = range.begin; begin < range.end; begin += step) {
@@ -97,7 +98,7 @@ TF_FUSED_INLINE void ForEachStep(Range range, int64_t step, const Visit& visit) 
   }
 }
 
-// Asks for the rows that a strip's sums go to, which then arrive while it is multiplied.
+// Prefetches the rows that a product is about to write, so that they arrive while it is computed.
 template <class T>
 TF_FUSED_INLINE void PrefetchRows(Matrix<T> matrix, int64_t rows, int64_t columns) {
   for (int64_t i = 0; i < rows; ++i) {
@@ -131,7 +132,8 @@ struct Chunk {
                                    (problem.channels + 16) / kLanes<T>)),
         offsets(context.arena.Take<int64_t>(capacity)) {}
 
-  // Some of its tokens and channels, as lines of the one or the other.
+  // These give parts of the chunk's `hidden` for packing: some tokens with the channels as the
+  // depth of the sum, or some channels with the tokens as the depth.
   Block LinesOfTokens(Range rows) const {
     return {hidden.data,
             hidden.dtype,
@@ -149,7 +151,7 @@ struct Chunk {
 
   int64_t size() const { return places.size(); }
   int64_t token(int64_t row) const { return tokens.At(places.begin + row); }
-  // Logits lie block after block.
+  // The logits of one block of words. `logits` holds the blocks one after another.
   Matrix<T> BlockIn(T* logits, int64_t block) const {
     return {logits + block * capacity * row_stride, row_stride};
   }
@@ -166,7 +168,7 @@ struct Chunk {
   int64_t row_stride;
   int workers;
 
-  // The present chunk: its places among the sorted tokens, and where each token starts in `hidden`.
+  // The current chunk's places in the order of Tokens, and each of its tokens' offsets in `hidden`.
   Range places = {};
   int64_t* offsets;
 };

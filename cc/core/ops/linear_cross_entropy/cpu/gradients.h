@@ -1,5 +1,6 @@
-// The other two products. A task turns its slab's logits into their gradients, a block at a time,
-// and multiplies each block into both gradients while it is in the cache.
+// The two products that give the gradients of `hidden` and of the kernel. A task takes a slab (see
+// chunk.h), one block of words at a time. It turns the block's logits into their gradients, and
+// uses those in both products while they are in the cache.
 #pragma once
 
 #include "cc/core/ops/linear_cross_entropy/cpu/logits.h"
@@ -12,8 +13,8 @@ class GradientSums {
   using T = typename Math::Sum;
   using Word = typename Math::Word;
 
-  // The targets of the kernel and the bias are sums over all chunks. Each chunk writes its own rows
-  // of `dhidden`, which may be of a half type.
+  // `dkernel` and `dbias` are summed over all chunks. Each chunk writes its own rows of `dhidden`,
+  // which may be of a half type.
   GradientSums(const Chunk<Math>& chunk, const Logits<Math>& logits, const Tensor* dhidden,
                Target<T> dkernel, Target<T> dbias, Context& context)
       : chunk_(chunk),
@@ -36,7 +37,8 @@ class GradientSums {
 
   void SetRow(int64_t row, RowGradient<T> gradient) const { rows_[row] = gradient; }
 
-  // For after the chunk's logits are made and its rows are set.
+  // Adds the current chunk's share to the gradients. Logits::Make must have run, and SetRow for
+  // each row.
   void AddChunk(Context& context) const {
     const Chunk<Math>& c = chunk_;
     if (dkernel_.wanted) PackHidden(context);
@@ -58,7 +60,7 @@ class GradientSums {
 
   // One thread's scratch.
   struct Room {
-    // Those of one block's products.
+    // The gradients of one block of hidden * kernel + bias, before the soft cap.
     Matrix<Operand> gradients;
     Matrix<Word> transposed;
     Word* panels;
@@ -77,10 +79,10 @@ class GradientSums {
   }
   int64_t columns() const { return ColumnsInCache<Math>(Max(chunk_.capacity, chunk_.blocks.step)); }
 
-  // Threads also share a slab, by groups of channels. Each of them makes the gradients of the
-  // logits for itself, so this takes the cut that should finish first.
+  // Cuts the channels into groups, so that several threads can share a slab. Each of them computes
+  // the gradients of the logits again, so this picks the cut that should finish first.
   Partition ChooseGroups() const {
-    // The time that making them takes, in channels.
+    // Computing those gradients takes about as long as multiplying them for this many channels.
     constexpr double kOverhead = 32;
     const int workers = chunk_.workers;
     Partition best = Partition::Into(channels_, 1, kPanelWidth<Math>);
@@ -95,7 +97,8 @@ class GradientSums {
     return best;
   }
 
-  // The chunk's tokens as the depth: of the right operand for a transposed kernel, else the left.
+  // Packs the chunk's `hidden` for the kernel's gradient, which sums over tokens. It is the right
+  // operand if the kernel is transposed, and otherwise the left.
   void PackHidden(Context& context) const {
     const Partition pieces = {channels_, kPanelWidth<Math>};
     context.ParallelFor(pieces.count(), chunk_.workers, [&](int64_t task) {
@@ -139,7 +142,7 @@ class GradientSums {
 
   // sums[tokens, channels] += gradients[tokens, words] * kernel[words, channels]
   void AddToHidden(Range words, Range channels, const Room& room, Matrix<T> sums, Into into) const {
-    // Rows of operands are already what the microkernel reads.
+    // The rows of gradients need no packing, because the microkernel reads them as they are.
     const Matrix<Word> left = {reinterpret_cast<Word*>(room.gradients.data),
                                room.gradients.row_stride / Math::kDepthPerWord};
     const Panels<Word> panels = PanelsOfDepth<Math>(room.panels, words.size());
@@ -183,7 +186,8 @@ class GradientSums {
             Along::kLines};
   }
 
-  // The target's rows are not padded, so each strip goes through `sums`.
+  // target += left * right, summed over the chunk's tokens. The microkernel needs padded rows and
+  // the target's are not, so each strip of rows goes through `sums`.
   void AddOverTokens(Matrix<Word> left, Panels<Word> right, int64_t rows, int64_t columns,
                      Matrix<T> target, Matrix<T> sums) const {
     ForEachStep({0, rows}, kStripRows, [&](Range strip) {
@@ -196,7 +200,7 @@ class GradientSums {
     });
   }
 
-  // The first chunk overwrites.
+  // Adds `from` to `to`, or for the first chunk overwrites `to`.
   TF_FUSED_INLINE void AddRow(const T* from, T* to, int64_t size) const {
     const bool adds = chunk_.places.begin > 0;
     ForEachVector<T>(size, [&](int64_t j, int64_t count) TF_FUSED_LAMBDA {
@@ -204,7 +208,7 @@ class GradientSums {
     });
   }
 
-  // Adds up the slabs' sums, in order.
+  // Adds up the slabs' sums, in order, into the chunk's rows of dhidden.
   void WriteHiddenGradient(Context& context) const {
     const Chunk<Math>& c = chunk_;
     const Partition strips = {c.size(), kStripRows};
@@ -229,7 +233,7 @@ class GradientSums {
   const Tensor* dhidden_;
   Target<T> dkernel_, dbias_;
   int64_t channels_;
-  // Of blocks, and of channels.
+  // `slabs_` cuts the blocks of words, and `groups_` cuts the channels.
   Partition slabs_, groups_;
   Strided gradient_rows_;
   RowGradient<T>* rows_;

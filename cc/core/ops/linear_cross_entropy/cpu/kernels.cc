@@ -1,5 +1,6 @@
-// Both ops are one sweep over the active tokens, a chunk at a time: the chunk's logits, each
-// token's loss, and then, if any gradient is wanted, the chunk's share of the gradients.
+// The CPU kernels of linear_cross_entropy and its gradient. Both are one sweep over the active
+// tokens (see tokens.h), a chunk at a time. The sweep computes the chunk's logits, each token's
+// loss, and then, if any gradient is wanted, the chunk's share of the gradients.
 #include "cc/core/cpu/kernels.h"
 
 #include "cc/core/cpu/routes.h"
@@ -32,12 +33,12 @@ void Scale(const T* from, const Tensor* factor, const Tensor& to, Context& conte
     const T scale = factor ? *factor->as<T>() : 1;
     WithStorageTypeOf<T>(to.dtype, [&](auto tag) {
       using S = TF_FUSED_TYPE_OF(tag);
-      // The gradients of a float64 call are all float64.
+      // This skips a pairing that cannot occur, since a float64 call has only float64 gradients.
       if constexpr (std::is_same_v<ComputeType<S>, T>) {
         WriteRow(to.as<S>() + piece.begin, piece.size(), stream,
                  [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
                    const Vec<T> x = Load(from + piece.begin + i, count);
-                   // What an idle token left at 0 stays so, even if the factor is infinite.
+                   // A token without weight keeps its 0, even if the factor is infinite.
                    return x == 0 ? x : x * scale;
                  });
       }
@@ -87,7 +88,7 @@ class Sweep {
   }
 
  private:
-  // A gradient of a half type is summed in scratch.
+  // Returns where to sum a gradient: in the result itself, or in scratch if that has a half type.
   Target<T> TargetFor(int gradient) const {
     const Tensor* result = results_.gradients[gradient];
     if (!result) return {};
@@ -102,7 +103,7 @@ class Sweep {
     if (target.data != result->data) Scale(target.data, nullptr, *result, context_);
   }
 
-  // Calls visit() with `chunk_` set and its logits made.
+  // For each chunk of `places`, sets `chunk_` to it, computes its logits, and calls visit().
   template <class Visit>
   void ForEachChunk(Range places, const Visit& visit) {
     const Partition chunks = Partition::AtMost(places.size(), kChunkTokens, kStripRows);
@@ -118,7 +119,7 @@ class Sweep {
     });
   }
 
-  // Writes each token's prediction, and calls visit(row, summary).
+  // For each token of the chunk, writes its prediction if wanted, and calls visit(row, summary).
   template <class Visit>
   void ForEachRow(const Visit& visit) const {
     constexpr double kCyclesPerSummary = 50;
@@ -165,7 +166,7 @@ Status RunSweep(const Call& call, const Tensor* upstream, const Results& results
     using Math = decltype(math);
     Tokens<typename Math::Sum> tokens(call, problem, context.arena);
     TF_FUSED_TRY(tokens.Sort(upstream, context));
-    // Without words, only labels that are ignored have passed.
+    // With an empty vocabulary, the check of the labels has passed only if all are ignored.
     if (problem.tokens == 0 || problem.words == 0) return ZeroOutputs(call, context);
     Sweep<Math>(call, problem, tokens, results, context).Run();
     return {};

@@ -1,4 +1,4 @@
-// The first product: a chunk's logits, and what its losses need to know of them.
+// Computes a chunk's logits, hidden * kernel + bias, and the summaries of them that the loss needs.
 #pragma once
 
 #include "cc/core/cpu/matmul/route.h"
@@ -13,7 +13,8 @@ class Logits {
   using T = typename Math::Sum;
   using Word = typename Math::Word;
 
-  // Unless they are kept, each block's logits are gone once it is summarized.
+  // `keeps` says whether the logits are kept for the gradients. If not, each block of them is
+  // overwritten once it is summarized.
   Logits(const Chunk<Math>& chunk, bool keeps, Arena& arena)
       : chunk_(chunk),
         keeps_(keeps),
@@ -31,7 +32,7 @@ class Logits {
     context.ParallelFor(strips.count(), c.workers, [&](int64_t task) {
       PackRows<Math>(c.LinesOfTokens(strips[task]), hidden_.From(strips[task].begin));
     });
-    // The tokens are cut too only where there are too few blocks to share out.
+    // Tasks divide the tokens too, but only if there are too few blocks of words for the threads.
     const int64_t cuts = Min(CeilDiv(4 * c.workers - 3, c.blocks.count()), CeilDiv(c.capacity, 48));
     const Partition rows = Partition::Into(c.size(), cuts, kStripRows);
     context.ParallelForWithScratch(c.blocks.count() * cuts, c.workers, [&](Arena& arena) {
@@ -45,7 +46,7 @@ class Logits {
     });
   }
 
-  // These are for after Make. Only an active token has a label's logit.
+  // These three give the results of Make. Only an active token is sure to have a label_logit.
   RowSummary SummaryOf(int64_t row) const {
     return chunk_.softmax.Merge(summaries_ + row, chunk_.capacity, chunk_.blocks);
   }
@@ -100,7 +101,7 @@ class Logits {
     }
   }
 
-  // A few tokens do not repay packing a kernel that can be read in place.
+  // Whether to read the kernel in place. For a few tokens, packing it costs more than it saves.
   bool Streams() const {
     return chunk_.size() <= kMostStreamedRows && !chunk_.problem.transposed &&
            SizeOf(chunk_.hidden.dtype) == sizeof(T);

@@ -17,18 +17,18 @@ struct Summary {
   T total;
   // The sum of (largest - logit) / V, for label smoothing.
   T shortfall;
-  // Where in the block the largest first occurs.
+  // The position in the block of the first largest logit.
   T first;
 };
 
-// The same of all its logits.
+// The same summary for all of a token's logits.
 struct RowSummary {
   double largest, total, shortfall;
   int64_t first;
 };
 
-// The gradient of a token's logit is scale * exp(logit - largest) - spread, less `at_label` at its
-// label.
+// The numbers from which the gradients of a token's logits follow. Each gradient is scale *
+// exp(logit - largest) - spread, and that of the label is smaller by `at_label`.
 template <class T>
 struct RowGradient {
   T largest, scale, spread, at_label;
@@ -43,11 +43,11 @@ class Softmax {
         smoothing_(problem.smoothing),
         share_(1.0 / Max(1, problem.words)) {}
 
-  // Turns a row of products into logits, in place. Both arrays are padded to whole vectors, and the
-  // row's padding becomes -inf.
+  // Turns a row of products into logits, in place, and returns their summary. `row` and `bias` are
+  // padded to whole vectors, and the row's padding becomes -inf.
   Summary<T> Summarize(T* row, const T* bias, int64_t size) const {
     const T largest = cap_ ? MakeLogits<true>(row, bias, size) : MakeLogits<false>(row, bias, size);
-    // In a block of banned words every term is to be 0, not NaN.
+    // A bias of -inf bans a word. If a whole block is banned, its terms must be 0 and not NaN.
     const T shift = largest == -kInfinity<T> ? 0 : largest;
     const Vec<T> share = Splat(static_cast<T>(share_)), none = Splat(static_cast<T>(size));
     Vec<T> total = {}, shortfall = {}, first = none, index = LaneIndices<Vec<T>>();
@@ -61,7 +61,7 @@ class Softmax {
     return {largest, SumOfLanes(total), SumOfLanes(shortfall), -LargestLane(-first)};
   }
 
-  // The summary of block b is summaries[b * stride].
+  // Merges the summaries of a token's blocks. That of block b is summaries[b * stride].
   RowSummary Merge(const Summary<T>* summaries, int64_t stride, Partition blocks) const {
     RowSummary row = {-kInfinity<double>, 0, 0, 0};
     for (int64_t b = 0; b < blocks.count(); ++b) {
@@ -79,9 +79,10 @@ class Softmax {
     return row;
   }
 
-  // Every term is measured from the largest logit, so an offset common to all costs no digits.
+  // Returns a token's loss. Every term is measured from the largest logit, so an offset that all
+  // logits share costs no digits.
   double Loss(const RowSummary& row, T label_logit) const {
-    // A term without weight is left out, because it is infinite if a word is banned.
+    // A term whose factor is 0 is left out, because a banned word can make it infinite.
     return std::log(row.total) +
            (smoothing_ < 1 ? (1 - smoothing_) * (row.largest - label_logit) : 0) +
            (smoothing_ > 0 ? smoothing_ * row.shortfall : 0);
@@ -93,8 +94,8 @@ class Softmax {
             static_cast<T>(factor * (1 - smoothing_))};
   }
 
-  // Writes the gradients of a row of products, padded with zeros, and adds them to `sums`. `label`
-  // counts from the start of the block, and may lie outside it.
+  // Writes the gradients of a row's logits before the cap, padded with zeros, and adds them to
+  // `sums`. `label` counts from the start of the block, and may lie outside it.
   template <class S>
   void Differentiate(const T* logits, int64_t size, RowGradient<T> row, int64_t label, S* gradients,
                      T* sums) const {
@@ -105,7 +106,7 @@ class Softmax {
     ForEachVector<T>(size, [&](int64_t j, int64_t count) TF_FUSED_LAMBDA {
       const Vec<T> z = Load(logits + j);
       Vec<T> gradient = Exp(z - row.largest) * row.scale - (index == target ? on_label : off_label);
-      // The cap's slope, 1 - tanh^2. It is exactly 0 at the cap, and for a banned word.
+      // Multiply by the cap's slope, 1 - tanh^2. It is exactly 0 at the cap and for a banned word.
       if (cap) gradient *= Larger(Vec<T>{}, (cap - z) * inverse_cap * ((cap + z) * inverse_cap));
       gradient = Padded(gradient, count, 0);
       Store(gradients + j, gradient);
@@ -119,7 +120,7 @@ class Softmax {
     return count >= kLanes<T> ? x : SelectByBits(LowBits(count), x, Splat(padding));
   }
 
-  // Returns the largest that is not NaN.
+  // Adds the bias and applies the cap, in place. Returns the largest logit that is not NaN.
   template <bool kCapped>
   TF_FUSED_INLINE T MakeLogits(T* row, const T* bias, int64_t size) const {
     const T cap = cap_, inverse_cap = inverse_cap_;
@@ -139,7 +140,7 @@ class Softmax {
 
   T cap_, inverse_cap_;
   double smoothing_;
-  // 1 / V.
+  // 1 / V, where V is the number of words.
   double share_;
 };
 

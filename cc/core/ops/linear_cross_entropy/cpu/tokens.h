@@ -1,4 +1,4 @@
-// Which tokens count, and how much.
+// Finds which tokens count toward the loss, and how much each counts.
 #pragma once
 
 #include "cc/core/cpu/context.h"
@@ -9,8 +9,9 @@ namespace tf_fused::cpu::TF_FUSED_ISA::cross_entropy {
 
 using namespace linear_cross_entropy;
 
-// A token's factor multiplies its loss: its weight, over the sum of the weights for a mean, and
-// times the upstream gradient if there is one. A token is active unless its factor is 0.
+// Holds each token's factor, which multiplies its loss. The factor is the token's weight, divided
+// by the sum of the weights for a mean, and times the upstream gradient if there is one. A token is
+// idle if its factor is 0, and otherwise active.
 template <class T>
 class Tokens {
  public:
@@ -22,7 +23,8 @@ class Tokens {
         order_(arena.Take<int64_t>(problem.tokens)),
         active_(problem.tokens) {}
 
-  // Checks the labels, and finds the active tokens. While scratch is counted, all are active.
+  // Checks the labels, and puts the active tokens first. In the run that only counts scratch, all
+  // tokens count as active.
   Status Sort(const Tensor* upstream, Context& context) {
     Status status;
     context.Once([&] {
@@ -37,7 +39,7 @@ class Tokens {
     return status;
   }
 
-  // Places in the order in which the tokens are worked on.
+  // The places of the active and of the idle tokens in that order. At gives the token at a place.
   Range active() const { return {0, active_}; }
   Range idle() const { return {active_, problem_.tokens}; }
   int64_t At(int64_t place) const { return order_[place]; }
@@ -50,7 +52,7 @@ class Tokens {
     return problem_.ignore_label && label(token) == *problem_.ignore_label;
   }
 
-  // `strides` are the weights' own, which are 0 where they broadcast.
+  // Reads a token's weight. `strides` are those of the weights, which are 0 where they broadcast.
   T WeightOf(int64_t token, const Shape& strides) const {
     int64_t offset = 0;
     for (int axis = -1; axis >= -strides.rank(); --axis) {

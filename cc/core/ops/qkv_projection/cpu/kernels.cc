@@ -1,4 +1,4 @@
-// QKV projection on the matrix engine.
+// Runs the query, key and value projections and their gradients on the CPU's matrix engine.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/ops/qkv_projection/qkv_projection.h"

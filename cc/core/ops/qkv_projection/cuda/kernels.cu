@@ -1,4 +1,4 @@
-// QKV projection on the product kernels.
+// Runs the query, key and value projections and their gradients on the CUDA product kernels.
 #include "cc/core/cuda/kernels.h"
 #include "cc/core/cuda/product.cuh"
 #include "cc/core/ops/qkv_projection/qkv_projection.h"

@@ -1,4 +1,4 @@
-// scaled_index_add scatters, and its gradient gathers.
+// The CPU kernels of scaled_index_add. The op scatters rows, and its gradient gathers them.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/scaled_index_add/cpu/scatter.h"
 #include "cc/core/ops/scaled_index_add/scaled_index_add.h"
@@ -6,8 +6,13 @@
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
-// dsource[i] = factors * upstream[index[i]] and dscaling = alpha * sum(upstream[index] * source).
-// Rows are cut into lines of one period of the factors. A task takes a stretch of many lines.
+// Computes both gradients in one pass:
+//
+//   dsource[i] = factors * upstream[index[i]]
+//   dscaling = alpha * sum(upstream[index] * source)
+//
+// Rows are cut into lines, which are each one period of the Factors long. A task takes a chunk of
+// the lines, and the same stretch of columns in each.
 template <class S>
 void GatherScaled(const Call& call, Context& context) {
   using namespace scaled_index_add;
@@ -63,7 +68,8 @@ void GatherScaled(const Call& call, Context& context) {
     FinishStreaming();
   });
   if (!dscaling) return;
-  // Chunks first and repeats after them: one long chain of additions would lose accuracy.
+  // Add up the chunks first, and then the repeats of the scaling within a period. One long chain of
+  // additions would lose accuracy.
   const Tensor total = {AccumulatorOf(dscaling->dtype), {period}, sums};
   const bool repeats = chunks.count() > 0 && period > factors.distinct();
   if (repeats) SumCopies(sums, chunks.count(), period, total, context);

@@ -1,6 +1,6 @@
-// Scatters rows, for scaled_index_add and for the gradient of index_select_cat. It is one pass over
-// the output, so a row that several indices name is summed by its one owner, in index order and in
-// the compute type.
+// Scatters rows, for scaled_index_add and for the gradient of index_select_cat. It makes one pass
+// over the output. If several indices name a row, one thread adds up their terms for each element,
+// in the order of the index and in the compute type.
 #pragma once
 
 #include "cc/core/cpu/routes.h"
@@ -27,7 +27,7 @@ Status CheckIndex(Name name, const Tensor& index, int64_t rows, Context& context
   return status;
 }
 
-// Calls visit(row, columns) for the parts of the flat `piece` that lie in each row.
+// Calls visit(row, columns) for each row that overlaps `piece`, a range of flat offsets.
 template <class Visit>
 TF_FUSED_INLINE void ForEachRowIn(Range piece, int64_t row_size, const Visit& visit) {
   for (int64_t row = piece.begin / row_size; row * row_size < piece.end; ++row) {
@@ -36,7 +36,8 @@ TF_FUSED_INLINE void ForEachRowIn(Range piece, int64_t row_size, const Visit& vi
   }
 }
 
-// alpha * scaling along a row. Short scalings are repeated, so that they too fill whole vectors.
+// The values of alpha * scaling along a row. A short scaling is repeated, so that it too fills
+// whole vectors. `distinct` is the length of the scaling, and `period` that of the repeated array.
 template <class S>
 class Factors {
  public:
@@ -82,7 +83,7 @@ class Scatter {
  public:
   using T = ComputeType<S>;
 
-  // A null `base` stands for zeros. It may be the output's own buffer.
+  // `base` may be the output's own buffer. A null `base` stands for zeros.
   Scatter(const S* base, const Tensor& index, const S* source, const Factors<S>& factors,
           const Tensor& output)
       : base_(base),
@@ -112,7 +113,8 @@ class Scatter {
  private:
   static constexpr int64_t kNone = -1;
 
-  // Gives each output row the list of its source rows, in ascending order.
+  // Links the source rows of each output row into a list, in ascending order. The list starts at
+  // first_[row] and goes on through next_.
   void LinkSources() {
     std::fill_n(first_, output_.shape[0], kNone);
     for (int64_t i = index_.shape[0] - 1; i >= 0; --i) {

@@ -1,4 +1,5 @@
-// scaled_index_add scatters, and its gradient gathers. An index out of range gathers zeros.
+// The CUDA kernels of scaled_index_add. The op scatters rows, and its gradient gathers them. An
+// index out of range gathers zeros.
 #include "cc/core/cuda/kernels.h"
 #include "cc/core/cuda/split_sum.cuh"
 #include "cc/core/cuda/warp.cuh"
@@ -7,8 +8,9 @@
 namespace tf_fused::cuda {
 namespace {
 
-// dsource = factors * upstream[index], and dscaling = alpha * sum(source * upstream[index]), in one
-// pass. The source is seen as lines of `width`, and a block owns some columns of some lines.
+// Computes dsource = factors * upstream[index] and dscaling = alpha * sum(source * upstream[index])
+// in one pass. It sees the source as lines of `width` elements, and a block takes some columns of
+// some lines.
 template <class T>
 struct ScatterGradient {
   static constexpr int kThreads = 256;
@@ -54,7 +56,7 @@ struct ScatterGradient {
   AnyArray index;
   Factors<T> factors;
   int64_t width;
-  // Side by side on one line.
+  // How many threads work side by side on one line.
   int lanes;
   int64_t column_blocks;
   Partition lines;

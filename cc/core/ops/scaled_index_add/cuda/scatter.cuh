@@ -1,5 +1,5 @@
-// Scatters rows, 16 bytes for each thread, for scaled_index_add and for the gradient of
-// index_select_cat. Nothing can raise on a device, so an index out of range scatters nothing.
+// Scatters rows, for scaled_index_add and for the gradient of index_select_cat. Each thread writes
+// 16 bytes. A device cannot raise an error, so an index out of range scatters nothing.
 #pragma once
 
 #include "cc/core/cuda/indices/inverse_index.cuh"
@@ -9,6 +9,7 @@
 
 namespace tf_fused::cuda {
 
+// A tensor seen as `count` rows of `size` elements.
 template <class T>
 struct Rows {
   static Rows Of(const Tensor& tensor) {
@@ -16,7 +17,7 @@ struct Rows {
   }
   constexpr int64_t vectors_per_row() const { return CeilDiv(size, kVectorSize<T>); }
 
-  // Up to `limit` elements. A row that does not exist is zeros.
+  // Loads up to `limit` elements of a row, from column `at` on. A row out of range reads as zeros.
   TF_FUSED_DEVICE Vector<T> Load(int64_t row, int64_t at, int64_t limit = kVectorSize<T>) const {
     if (row < 0 || row >= count) return {};
     return Vector<T>::Load(data + row * size + at, Min(limit, size - at));
@@ -31,7 +32,7 @@ struct Rows {
   int64_t size;
 };
 
-// alpha * scaling, along a row in which the scaling repeats.
+// The values of alpha * scaling along a row, in which the scaling repeats every `period` elements.
 template <class T>
 struct Factors {
   static Factors Of(const Call& call) {
@@ -53,14 +54,14 @@ struct Factors {
     for (int k = 0; k < kVectorSize<T>; ++k) factors[k] = scaling ? common * scales[k] : common;
   }
 
-  // Either may be absent.
+  // An absent alpha or scaling counts as 1.
   AnyArray alpha;
   const T* scaling;
   int64_t period;
 };
 
-// output = input + factors * the rows of source that name it, in one pass over the output. `input`
-// may be `output`, or have no rows.
+// Adds factors * source[i] to row index[i] of `input`, and writes that to `output` in one pass.
+// `input` may be `output` itself. If it has no rows, it stands for zeros.
 template <class T>
 void Scatter(Rows<T> input, const Tensor& index, Rows<T> source, Factors<T> factors, Rows<T> output,
              Context& context) {
