@@ -34,11 +34,11 @@ def main() -> int:
     for key, value in machine.describe().items():
         print(f"{key}: {value}")
     devices = [device.name.removeprefix("/device:") for device in tf.config.list_logical_devices()]
-    # Where stock ops stand in on a GPU, TF32 would make them look wrong.
+    # Where a GPU runs stock ops for lack of a kernel, TF32 would fail the check of values.
     tf.config.experimental.enable_tensor_float_32_execution(False)
     failures = sum(map(values.print_table, devices))
     if arguments.time:
-        # It is TensorFlow's default, so the baselines get it.
+        # TF32 is TensorFlow's default, so the stock versions are timed with it.
         tf.config.experimental.enable_tensor_float_32_execution(True)
         dtype = tf.as_dtype(arguments.dtype) if arguments.dtype else None
         failures += sum(timing.print_table(device, dtype) for device in devices)

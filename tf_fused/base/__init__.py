@@ -1,1 +1,1 @@
-"""What every other folder rests on: the compiled library, arguments, shapes and equations."""
+"""What all other folders use: the compiled library, arguments, shapes, equations and seeds."""

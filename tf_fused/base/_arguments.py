@@ -1,7 +1,7 @@
-"""Each op's public arguments as the inputs and attributes of its native op.
+"""Converts each op's public arguments to the inputs and attributes of its native op.
 
-Both backends start here, or for attention in `_attention_arguments`. Shapes are not checked: the
-core has those rules.
+The kernels and the reference both start from these. Attention's are in `_attention_arguments`.
+Shapes are not checked here, because the C++ core has those rules.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from tf_fused.base import _conversion as convert
 from tf_fused.base._block_pattern import BlockPattern
 from tf_fused.base._conversion import TensorLike
 
-# By name. An optional input is a list of at most one tensor.
+# A native op's inputs and attributes, by name. An optional input is a list of at most one tensor.
 Arguments: TypeAlias = dict[str, Any]
 
 
 def qkv_projection(
     x: TensorLike, kernels: Any, biases: Any, num_heads: int | None, heads_first: bool
 ) -> Arguments:
-    # A list of rows of numbers is one packed kernel, and any other list is three kernels.
+    # A nested list of numbers is one packed kernel. Any other list holds three separate kernels.
     separate = isinstance(kernels, (list, tuple)) and not (
         kernels and isinstance(kernels[0], (list, tuple)) and _holds_numbers(kernels[0])
     )
@@ -173,7 +173,10 @@ def block_layout(layout: BlockPattern, **tensors: TensorLike) -> Arguments:
 def block_einsum(
     equation: str, a: TensorLike, b: TensorLike, layouts: Sequence[BlockPattern | None]
 ) -> tuple[BlockPattern, Arguments]:
-    """`layouts` are those of a, b and the result."""
+    """Returns the one layout that is given, and the op's arguments.
+
+    `layouts` has an entry for `a`, for `b` and for the result, which is None for a dense tensor.
+    """
     given = [(i, layout) for i, layout in enumerate(layouts) if layout is not None]
     if len(given) != 1:
         raise ValueError(

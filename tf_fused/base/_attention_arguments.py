@@ -1,4 +1,4 @@
-"""Attention's public arguments as the inputs and attributes of its native op."""
+"""Converts attention's public arguments to the inputs and attributes of its native op."""
 
 from __future__ import annotations
 
@@ -93,7 +93,10 @@ def _hiding(hiding: Hiding | None, dtype: tf.DType) -> Arguments:
 
 
 def query_and_key_ids(segment_ids: Any) -> list[tf.Tensor]:
-    """Only a tuple is a pair: a list of two rows is a batch of two."""
+    """Converts `segment_ids` to two tensors: the queries' ids and the keys'.
+
+    Only a tuple counts as such a pair. A list of two rows is the ids of a batch of two.
+    """
     entries = segment_ids if isinstance(segment_ids, tuple) else ()
     if all(isinstance(entry, numbers.Number) for entry in entries):
         return [_ids("segment_ids", segment_ids)] * 2
@@ -113,7 +116,7 @@ def _ids(name: str, ids: TensorLike) -> tf.Tensor:
 
 
 def _term(name: str, term: TensorLike, dtype: tf.DType) -> tf.Tensor:
-    # Plain data does not take a half type, in which -1e9 would become -inf.
+    # Arrays and lists become float32 beside a half type, since -1e9 is -inf in float16.
     return convert.to_typed(name, term, (dtype, tf.float32), convert.accumulator_of(dtype))
 
 

@@ -1,4 +1,4 @@
-"""The data of a `BlockLayout`, which is all that the ops on one need."""
+"""The data of a `BlockLayout` without its ops, so that the ops can import it."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""Broadcasts whose gradients are summed in float32.
+"""Broadcasting ops whose gradients are summed in float32.
 
-TensorFlow may sum them in the tensor's own type, where 256 + 1 is 256 in bfloat16. These keep the
-stock forward op and save nothing wide. In float32 and float64 they are the stock op alone.
+The gradient of a broadcast tensor is a long sum. TensorFlow may add it up in the tensor's own type,
+and in bfloat16 256 + 1 is 256. These functions run the stock op forward, and keep no float32 copy
+for the backward pass. In float32 and float64 they are just the stock op.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ def is_half(x: tf.Tensor) -> bool:
 
 @unconverted
 def broadcast(name: str, x: tf.Tensor, shape: list[Size]) -> tf.Tensor:
+    """Broadcasts `x` to `shape`. Errors call it `name`."""
     if not is_half(x) or (x.shape.is_fully_defined() and _is_known_to_be(shape, x.shape)):
         return expand(name, x, shape)
     return with_gradient_for(expand(name, x, shape), x)
@@ -30,26 +32,27 @@ def broadcast(name: str, x: tf.Tensor, shape: list[Size]) -> tf.Tensor:
 
 @unconverted
 def add(x: tf.Tensor, term: tf.Tensor) -> tf.Tensor:
-    """`x + term`, which has the shape of `x`."""
+    """Returns `x + term`, where `term` broadcasts to the shape of `x`."""
     return _add(x, tf.convert_to_tensor(term)) if is_half(x) else x + term
 
 
 @unconverted
 def multiply(x: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-    """`x * factor`, which has the shape of `x`."""
+    """Returns `x * factor`, where `factor` broadcasts to the shape of `x`."""
     return _multiply(x, tf.convert_to_tensor(factor)) if is_half(x) else x * factor
 
 
 @unconverted
 def where(condition: tf.Tensor, x: tf.Tensor, otherwise: tf.Tensor) -> tf.Tensor:
-    """`tf.where`, whose result has the shape of `x`."""
+    """Returns `tf.where(condition, x, otherwise)`, where the others broadcast to `x`."""
     return (_where if is_half(x) else tf.where)(condition, x, otherwise)
 
 
-# ForwardAccumulator takes its tangents from the forward ops, so none of them may stop a gradient.
+# The functions below must not use tf.stop_gradient: ForwardAccumulator ignores a custom gradient,
+# and differentiates the ops inside.
 @tf.custom_gradient
 def with_gradient_for(copies: tf.Tensor, source: tf.Tensor) -> _WithGradient:
-    """`copies`, a broadcast or a cast of `source`, whose gradient goes straight to that."""
+    """Returns `copies`, a broadcast or a cast of `source`, and sends their gradient to `source`."""
 
     def gradient(upstream: tf.Tensor) -> tuple[None, tf.Tensor]:
         return None, _summed_like(source, widened(tf.convert_to_tensor(upstream)))
@@ -87,12 +90,13 @@ def _where(condition: tf.Tensor, x: tf.Tensor, otherwise: tf.Tensor) -> _WithGra
 
 
 def _summed_like(x: tf.Tensor, terms: tf.Tensor) -> tf.Tensor:
+    """Sums `terms` over the axes along which `x` was broadcast, and casts to the type of `x`."""
     if x.shape.is_fully_defined() and terms.shape.rank is not None:
         shape = x.shape.as_list()
         padded = [1] * (terms.shape.rank - len(shape)) + shape
         axes = [axis for axis, size in enumerate(padded) if size == 1]
     else:
-        # XLA can reshape a bounded axis to an int32 size only.
+        # Where XLA knows only an upper bound for a size, it can reshape with int32 sizes only.
         shape = tf.shape(x, tf.int32)
         axes = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(terms, tf.int32))[0]
     return tf.cast(tf.reshape(tf.reduce_sum(terms, axes), shape), x.dtype)

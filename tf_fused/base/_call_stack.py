@@ -1,7 +1,7 @@
-"""Finds the passes of `tf.recompute_grad`, the traces around them, and tapes, on the call stack.
+"""Reads from the call stack which recomputations, traces and tapes enclose the running code.
 
-TensorFlow has no hook for these. A pass or a trace is a frame of a private function, and all that
-this package knows of those frames is here.
+TensorFlow has no API for that. But each pass of `tf.recompute_grad`, and each trace, is a frame of
+one of its private functions. All that this package knows of those frames is here.
 """
 
 from __future__ import annotations
@@ -19,7 +19,10 @@ from tensorflow.python.ops import control_flow_v2_func_graphs as bodies
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """One of a recomputed function's two runs, which share the `args` and `kwargs` of a call."""
+    """One of the two runs of a function under `tf.recompute_grad`.
+
+    Both runs of a call see the same `args` and `kwargs` objects, so those identify the call.
+    """
 
     frame: FrameType
 
@@ -28,18 +31,23 @@ class Pass:
         return self.frame.f_code.co_name == "inner"
 
     def record(self, seed: tf.Tensor) -> None:
+        """Keeps a seed of the first pass for the second."""
         state = self.frame.f_locals
-        # This replaces the seeds of an earlier call that had the same address.
+        # An id may be reused, so this replaces the seeds of any earlier call that had it.
         seeds = self._seeds_by_call()[id(state["kwargs"])] = state.setdefault("recorded seeds", [])
         seeds.append(seed)
 
     def replay(self) -> tf.Tensor | None:
+        """Returns the next seed that the first pass recorded, or None if there is no more."""
         state = self.frame.f_locals
         recorded = self._seeds_by_call().get(id(state["kwargs"]), ())
         return next(state.setdefault("seeds to replay", iter(recorded)), None)
 
     def _seeds_by_call(self) -> dict[int, list[tf.Tensor]]:
-        """They are kept on an argument, and so go when that does."""
+        """Returns the recorded seeds, by the id of each call's `kwargs`.
+
+        They are stored on a tensor among the call's arguments, so that they are freed with it.
+        """
         state = self.frame.f_locals
         tensors = (x for x in tf.nest.flatten(state["args"]) if isinstance(x, tf.Tensor))
         return vars(next(tensors, state["current_var_scope"])).setdefault("_tf_fused_seeds", {})
@@ -47,25 +55,29 @@ class Pass:
 
 @dataclasses.dataclass(frozen=True)
 class Function:
-    """The trace of a `tf.function`, which may be called later from anywhere."""
+    """A `tf.function` that is being traced. Its graph may later be called from anywhere."""
 
     graph: tf.Graph
 
 
 @dataclasses.dataclass(frozen=True)
 class Body:
-    """The trace of a branch, or of a loop's body, which has a `counter`."""
+    """A branch or a loop's body that is being traced. A loop's `counter` counts its iterations."""
 
     graph: tf.Graph
     counter: tf.Tensor | None
 
     def outside(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which new ops go to the graph around the branch or the loop."""
         return self.graph.outer_graph.as_default()
 
 
 @dataclasses.dataclass(frozen=True)
 class VectorizedBody:
-    """The ops that `graph` gains beyond `earlier_ops` are made again for the whole batch."""
+    """The function of a `tf.vectorized_map`, while it is traced for entry `counter` of the batch.
+
+    TensorFlow will rewrite each op of `graph` for the whole batch, except for `earlier_ops`.
+    """
 
     graph: tf.Graph
     counter: tf.Tensor
@@ -73,6 +85,7 @@ class VectorizedBody:
 
     @contextlib.contextmanager
     def outside(self) -> Iterator[None]:
+        """Makes the ops that are added in this context run once, not once for each entry."""
         count = len(self.graph.get_operations())
         yield
         self.earlier_ops.update(self.graph.get_operations()[count:])
@@ -82,7 +95,7 @@ Scope = Pass | Function | Body | VectorizedBody
 
 
 def scopes() -> list[Scope]:
-    """Innermost first."""
+    """Returns the passes and the traces that enclose the running code, innermost first."""
     found: list[Scope] = []
     for frame in _frames():
         match frame.f_globals.get("__name__"), frame.f_code.co_name:
@@ -97,7 +110,10 @@ def scopes() -> list[Scope]:
 
 
 def trace_opened_a_tape() -> bool:
-    """Whether the code being traced holds a tape in a variable, as it must to ask for gradients."""
+    """Whether the code that is being traced has a gradient tape of its own.
+
+    This looks for a tape in a local variable, where code must keep one to ask for gradients.
+    """
     for frame in _frames():
         if frame.f_code.co_name == "func_graph_from_py_func":
             break

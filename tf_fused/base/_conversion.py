@@ -19,18 +19,19 @@ _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 
 def accumulator_of(dtype: tf.DType) -> tf.DType:
+    """Returns the accumulation type for `dtype`: the type in which its sums are added up."""
     return tf.float64 if dtype == tf.float64 else tf.float32
 
 
 def is_plain_data(value: TensorLike) -> bool:
-    """Whether `value` takes its type from the tensors beside it."""
+    """Whether `value` is a number, a list or an array, which take the type of the other inputs."""
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
     return isinstance(value, (np.ndarray, np.generic, list, tuple, int, float))
 
 
 def to_tensor(name: str, value: TensorLike, dtype: tf.DType | None = None) -> tf.Tensor:
-    """Converts to a tensor of known rank. `dtype` applies to plain data only."""
+    """Converts `value` to a tensor of known rank. Only plain data is converted to `dtype`."""
     if not isinstance(value, tf.Tensor):
         try:
             if dtype is not None and isinstance(value, (np.ndarray, np.generic)):
@@ -52,6 +53,7 @@ def to_typed(
     allowed: tuple[tf.DType, ...],
     plain_type: tf.DType | None = None,
 ) -> tf.Tensor:
+    """Converts `value` to a tensor of an `allowed` type. Plain data becomes `plain_type`."""
     tensor = to_tensor(name, value, plain_type)
     if tensor.dtype not in allowed:
         names = " or ".join(dict.fromkeys(dtype.name for dtype in allowed))
@@ -60,7 +62,10 @@ def to_typed(
 
 
 def to_floats(values: Mapping[str, TensorLike]) -> list[tf.Tensor]:
-    """Converts to tensors of one float type: that of the tensors, else of the first float array."""
+    """Converts the named values to tensors of one float type.
+
+    That is the type of the tensors among them, else that of the first float array, else float32.
+    """
     tensors = {name: to_tensor(name, x) for name, x in values.items() if not is_plain_data(x)}
     if tensors:
         leader = next(iter(tensors))
@@ -84,7 +89,7 @@ def to_floats(values: Mapping[str, TensorLike]) -> list[tf.Tensor]:
 
 
 def to_numbers(values: Mapping[str, TensorLike]) -> list[tf.Tensor]:
-    """`to_floats`, but tensors may be integer or complex, and so may complex arrays."""
+    """Like `to_floats`, but also takes integer and complex tensors, and complex arrays."""
     values = {name: x if is_plain_data(x) else to_tensor(name, x) for name, x in values.items()}
     leaders = [name for name, x in values.items() if isinstance(x, tf.Tensor)] or [
         name for name, x in values.items() if isinstance(x, np.ndarray) and x.dtype.kind == "c"
@@ -92,7 +97,7 @@ def to_numbers(values: Mapping[str, TensorLike]) -> list[tf.Tensor]:
     dtype = tf.as_dtype(values[leaders[0]].dtype) if leaders else tf.float32
     if not (dtype.is_integer or dtype.is_complex):
         return to_floats(values)
-    # An array of floats beside integers would lose its fractions.
+    # A float array is not cast to an integer type, since it would lose its fractions.
     kinds = "iufc" if dtype.is_complex else "iu"
     tensors = []
     for name, x in values.items():
@@ -139,7 +144,7 @@ def to_real(name: str, value: Any) -> float:
 
 
 def to_soft_cap(value: Any) -> str:
-    """The attribute `soft_cap`, which is empty for no cap."""
+    """Converts a soft cap to the op's string attribute, which is empty for no cap."""
     if value is not None and to_real("soft_cap", value) <= 0:
         raise ValueError(f"soft_cap is {value}, but must be over 0, or None for no cap")
     return "" if value is None else repr(float(value))

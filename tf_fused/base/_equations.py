@@ -1,4 +1,4 @@
-"""Einsum equations in explicit form: one letter for each dimension, and a stated output."""
+"""Parses einsum equations, and splits an einsum into products of two operands."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ import opt_einsum
 
 from tf_fused import _core
 
-# Stands in for an unknown size while the order of contraction is chosen.
+# The size that is assumed for an unknown one when the products are put in order.
 _TYPICAL_SIZE = 128
 # Launching one more op costs about as much as this many multiply-adds.
 _WORK_OF_AN_OP = 1 << 20
 
 
 def spell_out(equation: str, shapes: Sequence[Iterable[int | None]]) -> tuple[list[str], str]:
-    """Returns the letters of each operand and of the output; raises ValueError on a bad one."""
+    """Returns the letters of each operand and of the output, with one for every dimension.
+
+    Ellipses and an implicit output are written out. A bad equation raises a ValueError.
+    """
     operands, output = _core.parse_einsum(equation, shapes)
     labels = sorted({label for operand in operands for label in operand})
     if len(labels) > len(string.ascii_letters):
@@ -27,7 +30,7 @@ def spell_out(equation: str, shapes: Sequence[Iterable[int | None]]) -> tuple[li
             f"einsum equation {equation!r} spans {len(labels)} different dimensions, but the "
             f"limit is {len(string.ascii_letters)}"
         )
-    # Written letters are kept, so that later messages still use the caller's names.
+    # The caller's letters are kept, so that later error messages use them.
     unused = (letter for letter in string.ascii_letters if ord(letter) not in labels)
     letters = {label: chr(label) if chr(label).isalpha() else next(unused) for label in labels}
 
@@ -39,7 +42,7 @@ def spell_out(equation: str, shapes: Sequence[Iterable[int | None]]) -> tuple[li
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One product of two operands or earlier results."""
+    """One product of two tensors. `plan_pairs` says how `first` and `second` number them."""
 
     first: int
     second: int
@@ -49,9 +52,11 @@ class Step:
 def _after_lone_sums(
     own: dict[str, int], others: list[dict[str, int]], output: str
 ) -> dict[str, int]:
-    """An operand's sizes without the labels that it alone sums over, if summing those first pays.
+    """Returns the sizes that an operand has left after summing the letters that only it has.
 
-    Left to the product, such a sum is repeated for each element that the others add.
+    `own` and `others` map the operands' letters to sizes. Inside a product, such a sum would be
+    repeated for each element of the other operands' own axes. If that costs less than one more op,
+    the sum is left to the product, and `own` is returned.
     """
     rest = {letter: size for sizes in others for letter, size in sizes.items() if size > 1}
     kept = {c: size for c, size in own.items() if size == 1 or c in output or c in rest}
@@ -61,9 +66,10 @@ def _after_lone_sums(
 
 @functools.lru_cache(maxsize=1024)
 def plan_pairs(equation: str, shapes: tuple[tuple[int | None, ...], ...]) -> tuple[Step, ...]:
-    """An einsum as products of two, in opt_einsum's order.
+    """Splits an einsum into products of two tensors, in the order that opt_einsum chooses.
 
-    Positions count the operands, then a scalar one, then the steps' results.
+    The steps number their tensors: first the operands, then the scalar 1, then each step's result.
+    A product with that scalar sums or transposes a single operand.
     """
     terms, output = spell_out(equation, shapes)
     count = len(terms)
@@ -104,5 +110,5 @@ def plan_pairs(equation: str, shapes: tuple[tuple[int | None, ...], ...]) -> tup
 
 
 def only_copies(terms: Sequence[str], output: str) -> bool:
-    """Whether it is a transposition or a diagonal, with no arithmetic."""
+    """Whether an einsum only transposes its operand or takes a diagonal, with no arithmetic."""
     return len(terms) == 1 and set(terms[0]) == set(output)

@@ -1,4 +1,4 @@
-"""Hiding keys with finite numbers, as stock programs do. It is private to this package."""
+"""A private option of attention that hides keys with finite numbers, as stock programs do."""
 
 from __future__ import annotations
 
@@ -10,19 +10,22 @@ import tensorflow as tf
 
 @dataclasses.dataclass(frozen=True)
 class Hiding:
-    """What becomes of the keys that a mask, causality, the window or the segment ids hide.
+    """Says how attention treats the keys that a mask, causality, a window or segment ids hide.
+
+    The public op removes those keys. A stock program gives them a very negative logit, such as
+    -1e9, which is not always the same. `fuse` passes this to get that program's results.
 
     Attributes:
-      ceiling: A scalar of the accumulation type, which takes no gradient. The caller promises that
-        no hidden or faint key's logit is larger; NaN promises nothing. A row whose other logits
-        lie far enough above it skips those keys, whose weights are then exactly 0.
-      biases: If there are none, hidden keys are removed. Otherwise they stay in the softmax, and
-        their logit is the sum of these, from left to right. Each is like an ordinary bias, and the
-        two lists share one limit on their length.
-      adds: Whether a hidden key's usual logit is added to that sum.
+      ceiling: An upper bound, which the caller promises, on the logits of hidden and faint keys.
+        A query whose other logits lie far enough above it skips those keys, since their weights
+        are exactly 0. It is a scalar of the accumulation type with no gradient; NaN is no bound.
+      biases: The terms of a hidden key's logit, which are added from left to right. If there are
+        none, hidden keys are removed. They are shaped and typed like ordinary biases, and count
+        toward the limit on the number of those.
+      adds: Whether a hidden key's usual logit is added to those terms.
       zeroes: Whether hidden keys' weights become 0 after the softmax, as in Keras's `Softmax`.
-      faint: Bool, shaped like a mask. True for keys that are visible, but under the ceiling. Like
-        the ceiling, it saves work and changes no result for finite inputs.
+      faint: Bool, shaped like a mask. True for keys that are visible, but whose logits are at most
+        the ceiling. It only saves work, and changes no result for finite inputs.
       query_mask: Bool `[..., Lq]`, which broadcasts along the leading dimensions. Where it is
         False a query has no key at all, not even a hidden one, and so gives zeros at no cost.
     """

@@ -28,7 +28,7 @@ def _read_build_record() -> tuple[str, dict[str, Any]]:
 
 
 def _source() -> str:
-    """What pip installed this package from, if it can be built again."""
+    """Returns the argument with which pip would build this package again, or a placeholder."""
     origin: dict[str, Any] = {}
     for distribution in importlib.metadata.distributions(name="tf_fused"):
         origin = origin or json.loads(distribution.read_text("direct_url.json") or "{}")
@@ -61,7 +61,10 @@ raw_ops = tf.load_op_library(_path)
 
 
 def _with_at_most_one_residual(raw_op: Callable[..., Any]) -> Callable[..., Any]:
-    """TensorFlow makes as many outputs as this attribute says before the op can object."""
+    """Wraps the raw QKV op so that it refuses a `num_residual` over 1.
+
+    The op's own check comes too late: TensorFlow first makes that many outputs.
+    """
     position = list(inspect.signature(raw_op).parameters).index("num_residual")
 
     @functools.wraps(raw_op)
@@ -82,7 +85,10 @@ for _name in ("tf_fused_qkv_projection", "TfFusedQkvProjection"):
 
 
 def _with_empty_defaults(raw_op: Callable[..., Any], added: list[str]) -> Callable[..., Any]:
-    """A graph may leave out a list of inputs that was added to an op. So may Python, then."""
+    """Wraps a raw op so that its list inputs named in `added` default to empty lists.
+
+    These inputs are newer than the op. Saved graphs may leave them out, and so may Python callers.
+    """
     earlier = [name for name in inspect.signature(raw_op).parameters if name not in added]
 
     @functools.wraps(raw_op)

@@ -1,7 +1,7 @@
-"""Gives a composition of ops a gradient of its own, and tells which inputs a tape records.
+"""Gives a group of ops one custom gradient, and tells which tensors a tape records.
 
-`tf.custom_gradient` alone would not do. An eager tape keeps every tensor that is made inside it,
-and `ForwardAccumulator` takes its tangents from the inner ops, which it cannot do for a loop.
+`tf.custom_gradient` alone is not enough. An eager tape would keep every tensor that the group
+makes, and `ForwardAccumulator` would differentiate the ops inside, which fails for a loop.
 """
 
 from __future__ import annotations
@@ -15,16 +15,16 @@ from tensorflow.python.eager import record
 
 from tf_fused.base._call_stack import trace_opened_a_tape
 
-# From which inputs need a gradient, and an upstream gradient for each result, to a gradient or None
-# for each input.
+# A gradient function. It takes a flag for each input, True if that needs a gradient, and then an
+# upstream gradient for each result. It returns a gradient or None for each input.
 Backward: TypeAlias = Callable[..., list[tf.Tensor | None]]
 
 
 def taped(tensors: Sequence[tf.Tensor]) -> list[bool]:
-    """Whether a tape records each of them, and will do so whenever this code runs.
+    """Returns for each tensor whether a tape records it, and will whenever this code runs.
 
-    A tape that is open around a trace sees the trace's variables too. It does not count, because
-    the trace may be called again without it.
+    A tape that is open around a trace records the trace's variables too. It does not count, because
+    the traced function may be called again without it.
     """
     recorded = [record.should_record_backprop([tensor]) for tensor in tensors]
     counts = any(recorded) and (tf.executing_eagerly() or trace_opened_a_tape())
@@ -34,18 +34,19 @@ def taped(tensors: Sequence[tf.Tensor]) -> list[bool]:
 def with_own_gradient(
     forward: Callable[..., tuple[list[tf.Tensor], Backward]], inputs: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Calls `forward(*inputs)`, which returns its results and their `Backward`, hidden from tapes.
+    """Returns the results of `forward(*inputs)`, which tapes record as a single op.
 
-    `forward` must read no tensor but its arguments. Its `Backward` must open no tape, since one
-    that is opened while `ForwardAccumulator` calls it records nothing.
+    `forward` returns a list of results and their `Backward`, and must read no tensor but its
+    arguments. The `Backward` must open no tape, since a tape that is opened while
+    `ForwardAccumulator` calls it records nothing.
     """
-    # This captures a tensor of an outer graph while the tapes can see that happen.
+    # The identity captures any tensor of an outer graph now, while the tapes still record.
     inputs = [x if tf.executing_eagerly() else tf.identity(x) for x in inputs]
     recorded = [record.should_record_backprop([x]) for x in inputs]
     every = [True] * len(inputs)
     backwards: list[Backward] = []
 
-    # This part is for `tf.gradients`, and so for a trace that is differentiated later.
+    # The custom gradient serves `tf.gradients`, and so a trace that is differentiated later.
     @tf.custom_gradient
     def call(*arguments: tf.Tensor) -> tuple[list[tf.Tensor], Backward]:
         results, backward = forward(*arguments)

@@ -19,7 +19,7 @@ def eager_device() -> tf.DeviceSpec:
 
 
 def eager_mode() -> contextlib.AbstractContextManager[None]:
-    """It works in a program that has turned eager execution off, too."""
+    """Returns a context that runs ops eagerly, even if the program turned eager execution off."""
     return context.eager_mode()
 
 
@@ -32,13 +32,17 @@ def is_tracing_for_xla() -> bool:
 
 
 def is_tracing_outermost_for_xla() -> bool:
-    """Whether XLA's program starts with this very graph, so that its arguments have fixed sizes."""
+    """Whether the graph being traced is the outermost one that XLA compiles.
+
+    Only that graph's arguments are sure to have exact sizes, rather than upper bounds.
+    """
     graph = tf.compat.v1.get_default_graph()
     if not graph.building_function:
         return False
     if control_flow_util.InXlaContext(graph):
         return True
-    # A call marks the caller's graph instead, which then began without the mark.
+    # When a compiled function is called, TensorFlow marks the caller's graph as XLA's instead. If
+    # the caller's first op lacks that mark, the caller is not itself compiled.
     caller = graph.outer_graph
     if not control_flow_util.InXlaContext(caller):
         return False
@@ -49,13 +53,17 @@ def is_tracing_outermost_for_xla() -> bool:
 
 
 def may_be_differentiated_twice(tensors: list[tf.Tensor]) -> bool:
-    """Whether several tapes watch them, or a persistent one."""
+    """Whether several tapes, or a persistent one, watch these tensors."""
     kind = gradients_util.PossibleTapeGradientTypes(tensors)
     return kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
 
 
 def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps AutoGraph out, even as an argument of a `tf.function`, which unwraps what it can."""
+    """A decorator that keeps AutoGraph from converting `function`.
+
+    `do_not_convert` alone fails when the function is passed straight to `tf.function`, which
+    follows `__wrapped__` to the original.
+    """
     wrapper = tf.autograph.experimental.do_not_convert(function)
     wrapper.__signature__ = inspect.signature(function)
     del wrapper.__wrapped__
@@ -63,4 +71,5 @@ def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def definition_of(op_type: str) -> Any:
+    """Returns the `OpDef` of a registered op."""
     return op_def_registry.get(op_type)

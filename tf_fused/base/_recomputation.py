@@ -1,8 +1,8 @@
 """Gives the second pass of `tf.recompute_grad` the random seeds of the first.
 
-The first pass records its seeds, and the second replays them. A seed that is needed further in is
-drawn in the pass too, and handed down: to a function through a slot, and to a loop mixed with its
-counter.
+The first pass records its seeds, and the second replays them. A seed for an op in a nested trace is
+drawn by the pass too, and handed down. A `tf.function` gets it through a slot (see `_seed_slots`),
+and a loop's body mixes it with the loop's counter.
 """
 
 from __future__ import annotations
@@ -16,9 +16,11 @@ from tf_fused.base._call_stack import Function, Pass, Scope, VectorizedBody
 from tf_fused.base._private import unconverted
 from tf_fused.base._seed_slots import EMPTY, Draw, add_slot, fill_slots_with
 
-# Names Keras's trace for shapes, which a layer that is not yet built runs in the first pass alone.
+# The name of the graph that Keras traces to infer shapes. An unbuilt layer makes that trace in the
+# first pass only, so its seeds must not be recorded.
 _SCRATCH_GRAPH = "scratch_graph"
-# Names the op of a seed that needs no further care. Unlike an attribute, a name is saved.
+# The name of the op that marks a seed as the same in both passes. A SavedModel keeps an op's name,
+# but would drop a Python attribute.
 _SETTLED = "settled_seed"
 _ODD_FACTOR = 0x9E3779B1
 
@@ -36,12 +38,16 @@ def is_recomputing() -> bool:
 
 @unconverted
 def seed_for_both_passes(draw: Draw) -> tf.Tensor:
-    """`draw()`, or under recomputation a seed that comes from it and is the same in both passes."""
+    """Returns a seed from `draw`. Under `tf.recompute_grad`, both passes get the same one."""
     return _seed(_scopes(), draw)
 
 
 def given_seed_for_both_passes(seed: tf.Tensor) -> tf.Tensor:
-    """A caller's seed cannot be replaced by one of ours. It is replayed, or else refused."""
+    """Returns the user's own seed, or in a second pass the one that the first pass was given.
+
+    A seed that is drawn inside a nested trace cannot be replayed, and must not be replaced by one
+    of ours. It makes the second pass raise.
+    """
     if tf.is_symbolic_tensor(seed) and _is_settled(seed.op):
         return seed
 
@@ -60,9 +66,10 @@ def given_seed_for_both_passes(seed: tf.Tensor) -> tf.Tensor:
 
 
 def checked(seed: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
-    """Refuses a second pass through a loaded graph that draws its seed and has no slot for one.
+    """Returns `upstream`, or a tensor that fails if a second pass has drawn `seed` anew.
 
-    It fails when it runs, since a forward call may trace the gradient. Under XLA it gives NaN.
+    That happens in a loaded graph that draws its seed and has no slot for one. The failure comes at
+    run time, because a mere forward call may trace the gradient. Under XLA the result is NaN.
     """
     if _is_drawn_in_its_graph(seed) and any(
         isinstance(scope, Pass) and not scope.is_first for scope in _call_stack.scopes()
@@ -77,6 +84,7 @@ def _scopes() -> list[Scope]:
 
 
 def _seed(scopes: Sequence[Scope], draw: Draw) -> tf.Tensor:
+    """Returns the seed that `scopes` hand down, or a new one if they hand down none."""
     handed = _handed_down(scopes, draw)
     if handed is None:
         return tf.cast(draw(), tf.int64)
@@ -86,13 +94,15 @@ def _seed(scopes: Sequence[Scope], draw: Draw) -> tf.Tensor:
 
 
 def _ends_in_a_slot(scopes: Sequence[Scope]) -> bool:
+    """Whether the seed comes from a function's slot, and so may turn out to be `EMPTY`."""
     return isinstance(next(x for x in scopes if isinstance(x, Pass | Function)), Function)
 
 
 def _handed_down(scopes: Sequence[Scope], draw: Draw | None) -> tf.Tensor | None:
-    """The seed that `scopes` dictate. It is None, or `EMPTY` when it runs, outside recomputation.
+    """Returns the seed for an op inside `scopes`, which is the same in both passes.
 
-    Without `draw`, this only makes every second pass around it fail, now or in a later call.
+    Outside recomputation it is None, or a tensor that holds `EMPTY` at run time. If `draw` is None
+    there is no seed to hand down, and this makes any second pass raise, now or in a later call.
     """
     if not scopes:
         return None
@@ -104,7 +114,7 @@ def _handed_down(scopes: Sequence[Scope], draw: Draw | None) -> tf.Tensor | None
             return _handed_down(outer, None)
         raise ValueError(_REMEDY)
     if tf.executing_eagerly() or scope.graph is not tf.compat.v1.get_default_graph():
-        # As in tf.init_scope, the op is no part of that trace.
+        # The op is being made outside that trace, as happens under tf.init_scope.
         return None
     if isinstance(scope, Function):
         slot = add_slot(scope.graph, draw)
@@ -118,6 +128,7 @@ def _handed_down(scopes: Sequence[Scope], draw: Draw | None) -> tf.Tensor | None
 
 
 def _replayed(scope: Pass, draw: Draw) -> tf.Tensor:
+    """Draws and records a seed in the first pass, and returns the same one in the second."""
     seed = None if scope.is_first else scope.replay()
     if seed is None:
         seed = draw()
@@ -127,7 +138,7 @@ def _replayed(scope: Pass, draw: Draw) -> tf.Tensor:
 
 
 def settled(seed: tf.Tensor) -> tf.Tensor:
-    """Marks a seed that is to be used as it is, in any pass."""
+    """Marks a seed as the same in both passes, so that it is neither replayed nor refused."""
     return tf.identity(seed, _SETTLED) if tf.is_symbolic_tensor(seed) else seed
 
 
@@ -136,6 +147,7 @@ def _is_settled(op: tf.Operation) -> bool:
 
 
 def _is_drawn_in_its_graph(seed: tf.Tensor, earlier_ops: Collection[tf.Operation] = ()) -> bool:
+    """Whether `seed` comes from a random op of its own graph, other than `earlier_ops`."""
     if not tf.is_symbolic_tensor(seed):
         return False
     pending, seen = [seed.op], {seed.op}
@@ -145,7 +157,7 @@ def _is_drawn_in_its_graph(seed: tf.Tensor, earlier_ops: Collection[tf.Operation
             continue
         if op.type.startswith("Random") or op.type == "RngReadAndSkip":
             return True
-        # Keras's generator counts in a variable.
+        # Keras's seed generator is no random op: it reads a variable, and then updates it.
         if op.type == "ReadVariableOp" and any(
             other.type.startswith("Assign") for other in op.inputs[0].consumers()
         ):

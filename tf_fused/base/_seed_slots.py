@@ -1,8 +1,8 @@
-"""Lets a traced function be handed its seeds, although its Python code does not run again.
+"""Lets each call hand a traced function its seeds, although its Python code does not run again.
 
-A slot is a constant that the function captures. It stays an input through nesting, gradients, XLA
-and SavedModels, so a call can pass another value in its place. TensorFlow has no hook for that, so
-this wraps the one private method that every call of a traced function goes through.
+The function captures a constant for each seed, called a slot. A captured tensor stays an input
+through nesting, gradients, XLA and SavedModels, so a call can pass a seed in its place. TensorFlow
+has no hook for that, so this wraps the private method that all such calls go through.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 
 Draw: TypeAlias = Callable[[], tf.Tensor]
 
-# SavedModels hold these three numbers. A slot is known by its value, which is all that they keep.
+# SavedModels hold the next three numbers, so they must never change. A slot is recognized by its
+# size and its value, since nothing else about it is saved.
 EMPTY = 0x7466_6675_7365_6401
 _NOT_OURS = EMPTY + 1
 # TensorFlow copies a constant of up to 128 elements into the graph instead of capturing it.
@@ -29,9 +30,10 @@ def random_seed() -> tf.Tensor:
 
 
 def add_slot(graph: tf.Graph, draw: Draw | None) -> tf.Tensor:
-    """Two integers, which are `EMPTY` unless a call fills them from `draw`.
+    """Adds a slot to `graph`, and returns its two integers.
 
-    Without `draw`, the slot only tells calls that the function draws a seed that is not ours.
+    They are `EMPTY` unless a call fills them with a seed from `draw`. If `draw` is None, the slot
+    only tells callers that the function draws a seed of the user's, which cannot be replayed.
     """
     with tf.init_scope():
         slot = tf.constant(np.full(_SIZE, EMPTY if draw else _NOT_OURS, np.int64))
@@ -40,7 +42,10 @@ def add_slot(graph: tf.Graph, draw: Draw | None) -> tf.Tensor:
 
 
 def fill_slots_with(seed_for: Callable[[Draw | None], tf.Tensor | None]) -> None:
-    """From now on, a call asks `seed_for` about each of its slots. None leaves one empty."""
+    """Makes every later call of a traced function fill each slot with `seed_for(draw)`.
+
+    `draw` is the one that the slot was added with. A result of None leaves the slot empty.
+    """
     call = ConcreteFunction._call_flat
 
     @functools.wraps(call)
@@ -63,7 +68,7 @@ def _slots_among(captures: Sequence[Any]) -> list[tuple[int, Draw | None]]:
         if isinstance(x, tf.Tensor) and x.dtype == tf.int64 and x.shape == [_SIZE]:
             value = tf.get_static_value(x)
             if value is not None and value[0] in (EMPTY, _NOT_OURS):
-                # A function that was loaded no longer knows its layers' generators.
+                # A loaded function has lost its layers' generators, and uses the global one.
                 default = random_seed if value[0] == EMPTY else None
                 slots.append((position, getattr(x, "draw_seed", default)))
     return slots

@@ -16,13 +16,14 @@ from tf_fused import _core
 from tf_fused.base._arguments import Arguments
 from tf_fused.base._conversion import accumulator_of
 
-# A Python int if it is known while tracing, and otherwise a scalar, by default int64.
+# The size of an axis: a Python int if it is known while tracing, and otherwise a scalar tensor, by
+# default int64.
 Size: TypeAlias = Any
 
 
 @contextlib.contextmanager
 def failing_like_a_kernel() -> Iterator[None]:
-    """In eager mode, a shape that the core refuses is an InvalidArgumentError on both backends."""
+    """In eager mode, turns a ValueError into the InvalidArgumentError that a kernel would raise."""
     try:
         yield
     except ValueError as error:
@@ -38,7 +39,10 @@ def check(op: str, arguments: Arguments) -> None:
 
 
 def check_size(name: str, sizes: Sequence[Size]) -> None:
-    """For a tensor that the reference is about to make. Stock ops abort if its size overflows."""
+    """Refuses a tensor with too many elements before the reference makes it.
+
+    A stock op would abort the process if the count overflowed.
+    """
     known = [size if isinstance(size, int) else None for size in sizes]
     with failing_like_a_kernel():
         if math.prod(size or 1 for size in known) > 1 << _core.ELEMENT_BITS:
@@ -49,7 +53,10 @@ def check_size(name: str, sizes: Sequence[Size]) -> None:
 
 
 def sizes_of(tensor: tf.Tensor, dtype: tf.DType = tf.int64) -> list[Size]:
-    """Under XLA, only int32 sizes can reshape or broadcast along an axis that is only bounded."""
+    """Returns the `Size` of each axis. Those that are unknown while tracing have type `dtype`.
+
+    Where XLA knows only an upper bound for a size, it can reshape or broadcast with int32 only.
+    """
     if tensor.shape.is_fully_defined():
         return tensor.shape.as_list()
     dynamic = tf.shape(tensor, dtype)
@@ -61,7 +68,10 @@ def as_shape(sizes: Sequence[Size]) -> tf.Tensor:
 
 
 def with_sizes(name: str, tensor: tf.Tensor, expected: Sequence[Size]) -> tf.Tensor:
-    """Checks at run time what `check` could not, where stock ops would silently broadcast."""
+    """Returns `tensor`, after a check at run time of the sizes that `check` could not know.
+
+    Without that check, stock ops would silently broadcast a wrong size of 1.
+    """
     sizes = sizes_of(tensor)
     if all(isinstance(size, int) for size in (*sizes, *expected)):
         return tensor
@@ -73,11 +83,12 @@ def with_sizes(name: str, tensor: tf.Tensor, expected: Sequence[Size]) -> tf.Ten
 
 
 def widened(tensor: tf.Tensor) -> tf.Tensor:
+    """Casts a half type to float32, and leaves float32 and float64 as they are."""
     return tf.cast(tensor, accumulator_of(tensor.dtype))
 
 
 def expand(name: str, tensor: tf.Tensor, shape: list[Size]) -> tf.Tensor:
-    """tf.broadcast_to, which stops at rank 5, for any rank."""
+    """Broadcasts `tensor` to a shape of any rank. `tf.broadcast_to` stops at rank 5."""
     sizes = sizes_of(tensor)
     own = zip(sizes, shape[len(shape) - len(sizes) :], strict=True)
     tensor = with_sizes(name, tensor, [one_or(size, target) for size, target in own])
@@ -93,7 +104,7 @@ def expand(name: str, tensor: tf.Tensor, shape: list[Size]) -> tf.Tensor:
 
 
 def one_or(size: Size, target: Size) -> Size:
-    """What `size` must be to broadcast to `target`."""
+    """Returns the size that an axis needs to broadcast to `target`: 1 if it is 1, else `target`."""
     if isinstance(size, int):
         return 1 if size == 1 else target
     return tf.where(tf.equal(size, 1), size, tf.cast(target, tf.int64))

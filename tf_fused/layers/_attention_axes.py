@@ -1,4 +1,4 @@
-"""Attention over any axes, as attention over one."""
+"""Runs attention over several axes, or an inner one, by reshaping them into one axis."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def attend_over(
     mask: tf.Tensor | None,
     **options: Any,
 ) -> tf.Tensor:
-    """`attention_with_hiding` among all the positions along `axes` of `[..., H, D]` tensors.
+    """Runs `attention_with_hiding` among all positions along `axes` of `[..., H, D]` tensors.
 
     The biases and the mask broadcast to `[other axes..., H, query axes..., key axes...]`.
     """
@@ -58,7 +58,10 @@ def _merge_positions(tensor: tf.Tensor, batch_rank: int) -> tf.Tensor:
 
 
 def _merge_pairs(tensor: tf.Tensor, query_grid: list[Any], key_grid: list[Any]) -> tf.Tensor:
-    """`[..., query axes..., key axes...]` to `[..., Lq, Lk]`, with 1 for a side that is shared."""
+    """Reshapes a bias or a mask from `[..., query axes..., key axes...]` to `[..., Lq, Lk]`.
+
+    `Lq` or `Lk` stays 1 if all of its axes have size 1.
+    """
     count = len(query_grid)
     tensor = tensor[(None,) * max(0, 2 * count - tensor.shape.rank) + (...,)]
     leading = sizes_of(tensor, tf.int32)[: -2 * count]
@@ -76,7 +79,11 @@ def _merge_pairs(tensor: tf.Tensor, query_grid: list[Any], key_grid: list[Any]) 
 
 
 def _stretch(tensor: tf.Tensor, axis: int, size: Size) -> tf.Tensor:
-    """Broadcasts one axis. tf.broadcast_to stops at rank 5, and XLA cannot bound a quotient."""
+    """Broadcasts one axis to `size`.
+
+    `tf.broadcast_to` stops at rank 5. Tiling by `size // own` fails where XLA knows only an upper
+    bound for a size, so an axis of unknown size is gathered.
+    """
     own = sizes_of(tensor, tf.int32)[axis]
     if isinstance(own, int) and isinstance(size, int) and own == size:
         return tensor

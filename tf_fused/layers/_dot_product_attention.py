@@ -1,4 +1,4 @@
-"""The fused path that the stand-ins for Keras's two multi-head layers share."""
+"""The code that the stand-ins for Keras's two multi-head attention layers share."""
 
 from __future__ import annotations
 
@@ -25,16 +25,23 @@ from tf_fused.ops.qkv_projection import qkv_projection
 
 @dataclasses.dataclass(frozen=True)
 class _BiasedMask:
-    """Carries biases through Keras's own `call`, which hands the mask on to the softmax unseen."""
+    """A mask together with biases, which is passed to Keras's own `call` as `attention_mask`.
+
+    Keras hands it on unread to methods that `DotProductStandIn` overrides, and those unpack it.
+    """
 
     mask: tf.Tensor | None
     biases: list[tf.Tensor]
-    # Of a dropout to apply in place of Keras's, which draws anew when it is recomputed.
+    # The rate of a dropout that replaces Keras's, which would draw anew under recomputation.
     dropout_rate: float = 0
 
 
 class DotProductStandIn(StandIn):
-    """Keras builds the sublayers and the masks; `call` joins them with the kernels."""
+    """The base of the stand-ins for `MultiHeadAttention` and `GroupQueryAttention`.
+
+    Keras's class builds the sublayers and the masks, and `call` runs the kernels on them. Where the
+    kernels cannot compute a call, or would be slower, it runs Keras's code.
+    """
 
     _REPLACED_METHODS = (
         "_build_attention",
@@ -70,7 +77,10 @@ class DotProductStandIn(StandIn):
 
     @property
     def autocast(self) -> bool:
-        """Off, as it would turn a bias of -1e9 into -inf, unless another `call` relies on it."""
+        """Whether Keras casts the arguments, which it does only for a subclass's own `call`.
+
+        This class's `call` casts for itself, since Keras would turn a bias of -1e9 into -inf.
+        """
         return self.__dict__.get("autocast", True) and type(self).call is not DotProductStandIn.call
 
     @autocast.setter
@@ -115,8 +125,9 @@ class DotProductStandIn(StandIn):
         if segment_ids is not None:
             attention_mask = _within_segments(attention_mask, segment_ids, *inputs[:2])
             options["attention_mask"] = attention_mask
-        # A layer that could have run the kernels keeps their promises: its dropout is replayed, and
-        # in a stand-in, a query that sees no key attends to nothing.
+        # If Keras's code runs only because it is faster, it must behave as the kernels do: dropout
+        # is replayed under recomputation, and a query that sees no key attends to nothing. The
+        # second does not hold for a layer that `fuse` switched, which keeps Keras's results.
         rate = self._dropout_rate(training) if kernels_fit else 0
         if not (biases or rate or (kernels_fit and is_masked and not self._was_switched)):
             return super().call(
@@ -130,7 +141,7 @@ class DotProductStandIn(StandIn):
                 f"attention_bias cannot be used, because {type(self).__name__} overrides "
                 f"{', '.join(customized)}"
             )
-        # Keras goes through `_masked_softmax` for certain only when it is asked for the scores.
+        # Keras may bypass `_masked_softmax` unless it is asked for the scores.
         options["attention_mask"] = _BiasedMask(attention_mask, biases, rate)
         training = False if rate else training
         results = super().call(*inputs, return_attention_scores=True, training=training, **options)
@@ -146,7 +157,7 @@ class DotProductStandIn(StandIn):
         return super().compute_output_spec(*args, **kwargs)
 
     def _kernels_fit(self, input_rank: int) -> bool:
-        """Whether the kernels compute what this layer does."""
+        """Whether the kernels can compute this layer, given its options and any overrides."""
         axes = self._attended_axes()
         return (
             bool(axes)
@@ -162,7 +173,7 @@ class DotProductStandIn(StandIn):
         self, input_rank: int, inputs: Sequence[tf.Tensor], hides_keys: bool
     ) -> bool:
         """Whether Keras's own code is the better choice for these queries and keys."""
-        # Keras's code refuses this option on TensorFlow.
+        # With `flash_attention=True`, Keras's code raises on TensorFlow.
         if self._flash_attention:
             return False
         (count, size), axes = self._head_count_and_size(), self._attended_axes()
@@ -184,13 +195,21 @@ class DotProductStandIn(StandIn):
         return axes == set(range(logits_rank - len(self._attended_axes()), logits_rank))
 
     def _keras_makes_scores(self, projected: tf.Tensor) -> bool:
-        """Otherwise it calls `dot_product_attention`, where a query with no key averages all."""
+        """Whether Keras would compute the attention weights with its own `Softmax` layer.
+
+        Otherwise it calls `dot_product_attention`, which gives a query that sees no key the mean of
+        all values.
+        """
         return self._configured_dropout() > 0 or projected.shape.rank != 4
 
     def _serves_own_call(
         self, projected: Sequence[tf.Tensor], mask: Any, training: bool | None, causal: bool
     ) -> bool:
-        """A subclass's `call` may use any scores that Keras would return."""
+        """Whether the kernels serve a `_compute_attention` that a subclass's own `call` makes.
+
+        They return no scores. So a layer that `fuse` switched keeps Keras's code wherever that
+        would return scores, since the subclass may use them.
+        """
         rank = len(projected[0].shape) - 1
         needs_scores = self._was_switched and self._keras_makes_scores(projected[0])
         if needs_scores or not self._kernels_fit(rank):
@@ -200,7 +219,10 @@ class DotProductStandIn(StandIn):
     def _mask_for_keras(
         self, projected: Sequence[tf.Tensor], mask: Any, training: bool | None, causal: bool
     ) -> _BiasedMask | None:
-        """One that makes Keras's code keep a stand-in's promises, if a subclass's call needs it."""
+        """Returns a mask that makes Keras's code behave as the kernels do, or None if needless.
+
+        This is for a subclass's own `call`. `DotProductStandIn.call` does the same for itself.
+        """
         query, _, value = projected
         rate = self._dropout_rate(training)
         is_needed = not self._was_switched and (mask is not None or rate)
@@ -227,7 +249,7 @@ class DotProductStandIn(StandIn):
         is_sequence = query.shape.rank == 3
         window = self._window() if is_sequence else None
         if masks["attention_mask"] is not None and (use_causal_mask or query_mask is not None):
-            # Keras casts a mask when it joins it with another.
+            # Keras casts the mask to bool when it joins it with another, so this does too.
             masks["attention_mask"] = tf.cast(masks["attention_mask"], tf.bool)
         if window:
             mask = _joined(**masks)
@@ -257,7 +279,7 @@ class DotProductStandIn(StandIn):
         return self._output_dense(heads)
 
     def _window(self) -> tuple[int, int] | None:
-        """Keras's sliding window, unless a subclass shapes its own."""
+        """Returns Keras's sliding window as `(left, right)`; None if absent or overridden."""
         width = getattr(self, self._WINDOW_ATTRIBUTE, None)
         method = "_compute_sliding_window_mask"
         if (
@@ -313,7 +335,8 @@ class DotProductStandIn(StandIn):
             return heads
         of_padding = tf.zeros([], heads.dtype)
         if hiding:
-            # All of a padded query's logits are the fill, so one mean serves every such query.
+            # Keras gives all keys of a padded query the same logit, so each such query gets the
+            # mean of the values.
             total = tf.reduce_sum(widened(value), 1, keepdims=True)
             mean = total / tf.cast(tf.maximum(tf.shape(value)[1], 1), total.dtype)
             of_padding = tf.cast(tf.repeat(mean, heads.shape[2] // value.shape[2], 2), heads.dtype)
@@ -325,7 +348,7 @@ class DotProductStandIn(StandIn):
         return seed_for_both_passes(self._dropout_layer.seed_generator.next)
 
     def _hiding_of_keras(self, query: tf.Tensor, query_mask: tf.Tensor | None) -> Hiding:
-        """The number that Keras gives a hidden key, and whether it then zeroes its weight."""
+        """Returns how Keras hides a key: the logit it gives it, and if it zeroes its weight."""
         uses_softmax_layer = self._keras_makes_scores(query)
         if uses_softmax_layer:
             dtype = tf.as_dtype(self._softmax.compute_dtype)
@@ -337,7 +360,7 @@ class DotProductStandIn(StandIn):
         return Hiding(fill, [fill], zeroes=uses_softmax_layer, query_mask=query_mask)
 
     def _align_mask(self, mask: tf.Tensor | None, logits_rank: int) -> tf.Tensor | None:
-        """By Keras's rule, the axes that a mask lacks are the heads and those just before them."""
+        """Expands a mask to the logits' rank as Keras does: just before the queries' axes."""
         if mask is None:
             return None
         mask = tf.cast(mask, tf.bool)
@@ -376,11 +399,12 @@ class DotProductStandIn(StandIn):
 
 
 def _as_the_softmax_layer_reads(mask: tf.Tensor) -> tf.Tensor:
+    """Converts a mask to bool as Keras's `Softmax` layer does: over 0.5 is True."""
     return mask if mask.dtype == tf.bool else tf.greater(mask, tf.cast(0.5, mask.dtype))
 
 
 def _joined(attention_mask: tf.Tensor | None, **key_masks: tf.Tensor | None) -> tf.Tensor | None:
-    """Keras's `_compute_attention_mask`, which cannot be asked to leave out its window."""
+    """Joins the masks as Keras's `_compute_attention_mask` does, but leaves out the window."""
     masks = [tf.cast(mask, tf.bool)[:, None] for mask in key_masks.values() if mask is not None]
     if attention_mask is None:
         return functools.reduce(tf.logical_and, masks) if masks else None
@@ -388,7 +412,7 @@ def _joined(attention_mask: tf.Tensor | None, **key_masks: tf.Tensor | None) -> 
 
 
 def _restricted(attention_mask: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
-    """`pairs` has no axis of heads, while `attention_mask` may."""
+    """Returns `attention_mask & pairs`. The first may have an axis of heads; `pairs` has none."""
     attention_mask = tf.cast(attention_mask, tf.bool)
     has_heads = attention_mask.shape.rank == 4
     return attention_mask & (tf.expand_dims(pairs, -3) if has_heads else pairs)
@@ -397,6 +421,8 @@ def _restricted(attention_mask: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
 def _within_segments(
     attention_mask: tf.Tensor | None, segment_ids: Any, query: tf.Tensor, value: tf.Tensor
 ) -> tf.Tensor:
+    """Returns `attention_mask`, narrowed to the pairs of query and key that have the same id."""
+
     def per_token(ids: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         ids = ids[None] if ids.shape.rank == 1 else ids
         if not ids.shape.is_compatible_with([None, x.shape[1]]):
@@ -409,7 +435,7 @@ def _within_segments(
 
 
 def _is_plain(projection: keras.layers.Layer, compute_dtype: str) -> bool:
-    """Whether a call would only apply `kernel`, which includes any LoRA update, and `bias`."""
+    """Whether calling `projection` would only apply `kernel`, with any LoRA update, and `bias`."""
     return (
         type(projection) is keras.layers.EinsumDense
         and projection.compute_dtype == compute_dtype

@@ -14,7 +14,7 @@ from tf_fused.layers._masks import get_keras_mask
 
 
 def checked_mask(mask: tf.Tensor, x: tf.Tensor, name: str) -> tf.Tensor:
-    """As bool. Its sizes may be 1."""
+    """Returns `mask` as bool, after checking that it broadcasts to `x` without its channels."""
     mask, positions = tf.cast(mask, tf.bool), x.shape[:-1]
     if mask.shape.rank != positions.rank or any(
         own not in (None, 1, full) and full is not None
@@ -28,7 +28,10 @@ def checked_mask(mask: tf.Tensor, x: tf.Tensor, name: str) -> tf.Tensor:
 
 
 class NormedProjections(keras.layers.Layer):
-    """A layer whose op takes affine maps: matrices that end in a row of biases."""
+    """The base of the layers that normalize and project their input inside one op.
+
+    The op takes each projection as an affine map: a matrix whose last row is the bias.
+    """
 
     def _channels_of(self, name: str, shape: Sequence[int | None], layout: str) -> int:
         if len(shape) < 3 or shape[-1] is None:
@@ -41,7 +44,7 @@ class NormedProjections(keras.layers.Layer):
         return [self._add(f"{name}_{x}", (channels,), start) for x, start in starts.items()]
 
     def _add_linear(self, name: str, shape: tuple[int, ...], role: str) -> list[keras.Variable]:
-        """As AlphaFold starts a "linear" layer, a "gate" or a "final" one."""
+        """Adds a kernel and a bias, initialized as in AlphaFold for "linear", "gate" or "final"."""
         kernel = "lecun_normal" if role == "linear" else "zeros"
         bias = "ones" if role == "gate" else "zeros"
         return [
@@ -50,11 +53,14 @@ class NormedProjections(keras.layers.Layer):
         ]
 
     def _add(self, name: str, shape: tuple[int, ...], initializer: str) -> keras.Variable:
-        # The ops compute in float32 in any case.
+        # The weights are not cast to a half type, since the ops compute in float32 anyway.
         return self.add_weight(shape, initializer, autocast=False, name=name)
 
     def _affine_map(self, linears: Sequence[Sequence[Any]], norm: Sequence[Any] = ()) -> tf.Tensor:
-        """Of these layers side by side, after the scale and offset of `norm`."""
+        """Returns one affine map for the `(kernel, bias)` pairs in `linears`, side by side.
+
+        If `norm` gives a layer norm's scale and offset, the map applies those first.
+        """
 
         def read(weight: Any) -> tf.Tensor:
             return tf.cast(weight, accumulator_of(tf.as_dtype(self.compute_dtype)))

@@ -1,4 +1,4 @@
-"""What every layer that stands in for one of Keras's has in common."""
+"""The base of the stand-ins: subclasses of Keras's layers that run the kernels instead."""
 
 from __future__ import annotations
 
@@ -13,27 +13,30 @@ from tf_fused.fusion.analysis.origins import have_given_shapes
 
 
 class StandIn(keras.layers.Layer):
-    """Goes before the Keras layer among a stand-in's bases.
+    """The base of a stand-in, which must come before the Keras layer in its list of bases.
 
-    A stand-in has that layer's class name, which weight files use as a key, and no state of its
-    own, so that `fuse` can turn a live Keras layer into one.
+    A stand-in has that layer's class name, because weight files use the name as a key. It has no
+    state of its own, so that `fuse` can switch a live Keras layer to it by changing its class.
     """
 
     _KERAS_CLASS: ClassVar[type]
-    # Its methods whose work the kernels take over.
+    # The methods of the Keras class whose work the kernels take over.
     _REPLACED_METHODS: ClassVar[tuple[str, ...]]
-    # Likewise its sublayers: each one's attribute and class.
+    # The sublayers whose work the kernels take over: each one's attribute and class.
     _REPLACED_SUBLAYERS: ClassVar[tuple[tuple[str, type], ...]] = ()
 
     @property
     def _was_switched(self) -> bool:
-        """By `fuse`. Then it gives what Keras gave, even where a stand-in's result differs."""
+        """Whether `fuse` made this layer a stand-in. If so, it keeps all of Keras's results.
+
+        Such a layer still reports Keras's class as its `__class__`.
+        """
         return self.__class__ is not type(self)
 
     def _runs_the_code_of_keras(
         self, op: str, inputs: Sequence[tf.Tensor], operands: Sequence[Any], **facts: Any
     ) -> bool:
-        """Asks `choose`. Otherwise the layer calls `op`, with those operands."""
+        """Whether `choose` prefers Keras's code to a call of `op` on these `operands`."""
         return choose(
             op,
             operands,
@@ -47,7 +50,7 @@ class StandIn(keras.layers.Layer):
 
     @classmethod
     def _customized_sublayers(cls, layer: keras.layers.Layer) -> list[str]:
-        """Those that `layer` has swapped for something else."""
+        """Returns the replaced sublayers that `layer` has changed: the kernels would skip them."""
         return [
             name
             for name, kind in cls._REPLACED_SUBLAYERS
@@ -57,7 +60,7 @@ class StandIn(keras.layers.Layer):
 
     @classmethod
     def _customized_methods(cls, layer: keras.layers.Layer) -> list[str]:
-        """The replaced methods that `layer` overrides: the kernels would skip its changes."""
+        """Returns the replaced methods that `layer` overrides: the kernels would skip them."""
         additions = [
             base
             for base in type(layer).__mro__

@@ -15,7 +15,7 @@ from tf_fused.layers._masks import get_keras_mask, set_keras_mask
 
 
 def cast_inputs(tensors: Sequence[tf.Tensor], dtype: str) -> list[tf.Tensor]:
-    """Keeps Keras masks, and gives one result for a tensor that is listed twice."""
+    """Casts the tensors, and keeps their Keras masks. One that is listed twice is cast once."""
     results = {}
     for tensor in tensors:
         if id(tensor) not in results:
@@ -25,7 +25,7 @@ def cast_inputs(tensors: Sequence[tf.Tensor], dtype: str) -> list[tf.Tensor]:
 
 
 def to_biases(name: str, biases: Any, compute_dtype: str) -> list[tf.Tensor]:
-    """One bias or a list of them, in types that `attention` takes. Wide ones stay wide."""
+    """Converts one bias, or a list, for `attention`. No bias is rounded to a half type."""
     dtype = tf.as_dtype(compute_dtype)
     tensors = []
     for bias in biases if isinstance(biases, (list, tuple)) else [biases]:
@@ -41,7 +41,7 @@ def to_biases(name: str, biases: Any, compute_dtype: str) -> list[tf.Tensor]:
 
 
 def share_batch(tensors: Sequence[tf.Tensor], batch_rank: int) -> list[tf.Tensor]:
-    """Repeats leading dimensions of size 1, as of a learned query: the ops need equal ones."""
+    """Broadcasts leading axes of size 1, as a learned query has, since the ops need equal sizes."""
     results = list(tensors)
     for axis in range(batch_rank):
         full = next((x for x in tensors if x.shape[axis] != 1), None)
@@ -54,7 +54,7 @@ def share_batch(tensors: Sequence[tf.Tensor], batch_rank: int) -> list[tf.Tensor
 
 
 def with_batch(x: tf.Tensor, shape: list[Size]) -> tf.Tensor:
-    """Broadcasts to int32 sizes, the only ones that XLA can keep bounded."""
+    """Broadcasts `x` to a `shape` of int32 sizes, which XLA needs if it knows only their bounds."""
     if x.shape.rank > 5:
         # tf.broadcast_to stops at rank 5.
         sizes = [size if isinstance(size, int) else tf.cast(size, tf.int64) for size in shape]
@@ -66,7 +66,7 @@ def with_batch(x: tf.Tensor, shape: list[Size]) -> tf.Tensor:
 def masked_softmax(
     logits: tf.Tensor, mask: tf.Tensor | None, axes: Sequence[int] = (-1,)
 ) -> tf.Tensor:
-    """In at least float32. As in `attention`, a row with nothing to see gives zeros."""
+    """Returns the softmax in at least float32. As in `attention`, a hidden row gives zeros."""
     logits = tf.cast(logits, accumulator_of(logits.dtype))
     if mask is not None:
         logits = tf.where(mask, logits, tf.constant(-np.inf, logits.dtype))

@@ -35,10 +35,13 @@ class AdditiveAttention(StandIn, keras.layers.AdditiveAttention):
 
 
 def _with_batch_of(x: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
-    """Repeats the leading sizes that turn out to be 1. If none does, this copies nothing."""
+    """Broadcasts to `other` those leading axes of `x` whose size turns out to be 1 at run time.
+
+    If there are none, this copies nothing.
+    """
     own, others = tf.shape(x)[:-2], tf.shape(other)[:-2]
-    # Under XLA this gives the bounds. So a bounded size, which tf.broadcast_to would not repeat,
-    # stays as it is, and the op checks it.
+    # Where XLA knows only an upper bound for a size, broadcast_dynamic_shape gives the bound. So
+    # such a size, which tf.broadcast_to could not repeat, stays as it is, and the op checks it.
     is_one = tf.cast(tf.equal(tf.broadcast_dynamic_shape(own, own), 1), own.dtype)
     batch = is_one * others + (1 - is_one) * own
     return with_batch(x, tf.unstack(batch, x.shape.rank - 2) + sizes_of(x, tf.int32)[-2:])

@@ -43,11 +43,11 @@ class BahdanauAttention(keras.layers.Layer):
         self.key_dense = keras.layers.Dense(self.units, name="key", **options)
 
     def build(self, query_shape: Any = None, values_shape: Any = None) -> None:
-        """`project_keys` comes before any query; `query_dense` then builds on its first call."""
+        """Creates the weights. If `project_keys` is called first, `query_dense` is built later."""
         for projection, shape in ((self.query_dense, query_shape), (self.key_dense, values_shape)):
             if shape is not None:
                 projection.build(shape)
-        # Not autocast, so that the norm is taken in full precision.
+        # These are not cast to a half type, so that the norm is taken in full precision.
         vector = (self.units,)
         self.weight = self.add_weight(vector, "glorot_uniform", autocast=False, name="weight")
         if self.normalize:
@@ -57,7 +57,7 @@ class BahdanauAttention(keras.layers.Layer):
 
     def project_keys(self, values: tf.Tensor) -> tf.Tensor:
         """`[B, Tk, V]` to the `keys` of later calls, `[B, Tk, units]`."""
-        # As a call of this layer, or a functional model would save `key_dense` as a second one.
+        # This calls the layer itself, or a functional model would save `key_dense` a second time.
         return self(query=None, values=values)[0]
 
     def call(
@@ -69,7 +69,7 @@ class BahdanauAttention(keras.layers.Layer):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         _check_rank("values", values, (3,), "[B, Tk, V]")
         if query is None:
-            # Two results, because a functional model expects as many of every call of one layer.
+            # A functional model expects every call of a layer to have as many results, here two.
             keys = self.key_dense(values)
             return keys, tf.identity(keys)
         _check_rank("query", query, (2, 3), "[B, Q] or [B, Tq, Q]")
@@ -110,18 +110,18 @@ class BahdanauAttention(keras.layers.Layer):
         return (*query_shape[:-1], channels), (*query_shape[:-1], keys)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        """Unlike the shapes alone, a trace checks the inputs and builds `query_dense`."""
+        """Traces `call`, which checks the inputs and builds `query_dense` as shapes would not."""
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
 
     def compute_mask(self, query: tf.Tensor | None, previous_mask: Any) -> Any:
-        """The results lie along the queries, whereas `previous_mask` may be that of the values."""
+        """Gives both results the query's mask. `previous_mask` may be that of the values."""
         return [None if query is None else get_keras_mask(query)] * 2
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "units": self.units, "normalize": self.normalize}
 
     def get_build_config(self) -> dict[str, Any] | None:
-        """Read off the kernels, because `build` may have seen no query."""
+        """Returns the input shapes, read from the kernels since `build` may have seen no query."""
         if not self.built:
             return None
         projections = {"query_shape": self.query_dense, "values_shape": self.key_dense}

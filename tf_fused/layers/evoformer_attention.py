@@ -61,7 +61,8 @@ class EvoformerAttention(keras.layers.Layer):
             raise ValueError(f"x has shape {input_shape}, but its last dimension must be known")
         self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: channels})
         heads = (self.num_heads, self.head_dim)
-        # Glorot's rule for the matrix [C, H * D]. Keras's initializer would see a convolution.
+        # This is Glorot's rule for a matrix [C, H * D]. Keras's own initializer would take the
+        # three axes for a convolution's kernel.
         limit = math.sqrt(6 / (channels + math.prod(heads)))
 
         def projection(name: str) -> keras.Variable:
@@ -90,7 +91,7 @@ class EvoformerAttention(keras.layers.Layer):
         x = cast(x) if axis == rank - 2 else tf.transpose(cast(x), [*order, rank - 1])
 
         kernels = [cast(self.query_kernel), cast(self.key_kernel), cast(self.value_kernel)]
-        # The gate reads the returned `x`, whose gradient the projection's backward op then adds.
+        # The gate reads the returned `x`, so the projection's backward op adds in its gradient.
         query, key, value, x = qkv_projection(x, kernels, with_residual=True)
         biases = to_biases("biases", biases, self.compute_dtype)
         heads = attention(query, key, value, biases, mask=mask)
@@ -98,7 +99,7 @@ class EvoformerAttention(keras.layers.Layer):
             gate = einsum("...c,chd->...hd", x, cast(self.gate_kernel))
             heads *= tf.sigmoid(_broadcasting.add(gate, cast(self.gate_bias)))
 
-        # The product writes the axes in their first order, which saves transposing them back.
+        # The product writes the axes in the input's order, which saves transposing them back.
         labels = string.ascii_uppercase[: rank - 1]
         moved = "".join(labels[i] for i in order)
         output = einsum(f"{moved}hd,hdc->{labels}c", heads, cast(self.output_kernel))
@@ -106,10 +107,10 @@ class EvoformerAttention(keras.layers.Layer):
         return add(output, cast(self.output_bias))
 
     def compute_mask(self, x: tf.Tensor, previous_mask: Any) -> Any:
-        """Later layers count a mask's entries, so one that broadcasts goes on in full."""
+        """Returns the mask broadcast to its full shape, since later layers count its entries."""
         if previous_mask is None:
             return None
-        # Not with ones_like, which under XLA takes a bounded size at its bound.
+        # Not ones_like: where XLA knows only an upper bound for a size, that op uses the bound.
         return keras.ops.logical_or(previous_mask, keras.ops.zeros_like(x[..., 0], "bool"))
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:

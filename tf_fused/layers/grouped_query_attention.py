@@ -47,13 +47,13 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
         training: bool | None = None,
         use_causal_mask: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """Where a subclass with a `call` of its own, such as one with a cache, comes in."""
+        """Runs the kernels for a subclass that has its own `call`, such as one with a cache."""
         call = (query, key, value), attention_mask, training, use_causal_mask
         if not self._return_attention_scores:
             if self._serves_own_call(*call):
                 return self._attend(*call), None
             if mask := self._mask_for_keras(*call):
-                # Keras goes through `_masked_softmax` for certain only when asked for the scores.
+                # Keras may bypass `_masked_softmax` unless it is asked for the scores.
                 self._return_attention_scores = True
                 try:
                     return super()._compute_attention(query, key, value, mask, False)[0], None

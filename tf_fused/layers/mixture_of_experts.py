@@ -1,4 +1,4 @@
-"""A feed-forward block of which each token runs only the parts that a router chooses."""
+"""A feed-forward block in which each token runs only the experts that a router chooses."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from tf_fused.ops.expert_matmul import expert_matmul
 
 
 class _Routing(NamedTuple):
-    # `[..., E]`.
+    """The router's decision for each token."""
+
+    # `[..., E]`: the router's softmax over all experts.
     probabilities: tf.Tensor
-    # `[..., top_k, E]`: the index as zeros and ones.
+    # `[..., top_k, E]`: `index` in one-hot form.
     chosen: tf.Tensor
-    # Both `[..., top_k]`.
+    # Both `[..., top_k]`: the chosen experts, and the weights of their results.
     index: tf.Tensor
     shares: tf.Tensor
 
@@ -85,7 +87,8 @@ class MixtureOfExperts(keras.layers.Layer):
         self.down_kernel = self._add_kernels("down_kernel", (self.hidden_dim, channels))
 
     def _add_kernels(self, name: str, matrix: tuple[int, int]) -> keras.Variable:
-        # Glorot's for each expert. Keras multiplies both fans by the leading size.
+        # This is Glorot's rule for each expert. The scale cancels the number of experts, by which
+        # Keras multiplies both fans.
         initializer = keras.initializers.VarianceScaling(self.num_experts, "fan_avg", "uniform")
         return self.add_weight((self.num_experts, *matrix), initializer, name=name)
 
@@ -100,7 +103,8 @@ class MixtureOfExperts(keras.layers.Layer):
         x = widened(x)
         logits = einsum("...c,ce->...e", x, tf.cast(self.router_kernel, x.dtype))
         probabilities = tf.nn.softmax(logits)
-        # The values are read apart, since top_k has no gradient for a size that XLA only bounds.
+        # The shares come from a product, since top_k's values have no gradient where XLA knows only
+        # an upper bound for a size.
         index = tf.math.top_k(tf.stop_gradient(probabilities), self.top_k).indices
         chosen = tf.one_hot(index, self.num_experts, dtype=x.dtype)
         shares = einsum("...ke,...e->...k", chosen, probabilities)
@@ -125,7 +129,7 @@ class MixtureOfExperts(keras.layers.Layer):
         return einsum("...k,...kc->...c", tf.cast(routing.shares, x.dtype), results)
 
     def _imbalance(self, routing: _Routing, mask: tf.Tensor | None) -> tf.Tensor:
-        """`E * sum(f * p)`, which is 1 for an even routing, and 0 if the mask leaves no token."""
+        """Returns the balance loss without its factor: 1 for an even routing, 0 for no token."""
         terms = [tf.reduce_sum(routing.chosen, -2), routing.probabilities]
         tokens = routing.index.shape[:-1]
         if mask is not None:

@@ -43,7 +43,7 @@ class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
     def _resolve_query_mask(
         self, inputs: Sequence[tf.Tensor], query_mask: tf.Tensor | None
     ) -> tf.Tensor | None:
-        """Keras's layer heeds only the query's own mask, and strips its inputs of theirs."""
+        """Returns the mask that the query carries, and clears all inputs' masks, as Keras does."""
         attached = get_keras_mask(inputs[0])
         for tensor in inputs:
             set_keras_mask(tensor, None)
@@ -59,7 +59,7 @@ class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
         return_attention_scores: bool = False,
         use_causal_mask: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """Where a subclass with a `call` of its own, such as one with a cache, comes in."""
+        """Runs the kernels for a subclass that has its own `call`, such as one with a cache."""
         call = (query, key, value), attention_mask, training, use_causal_mask
         if not return_attention_scores:
             if self._serves_own_call(*call):

@@ -74,7 +74,7 @@ class StochasticDepth(keras.layers.Layer):
         batch, *sample_shape = sizes_of(x)
         count = self._kept_count(batch)
         seed = seed_for_both_passes(self.seed_generator.next)
-        # As keras.random.shuffle draws, which takes no tensor for a seed.
+        # This draws as keras.random.shuffle does, which cannot be given a tensor as its seed.
         draws = tf.random.stateless_uniform([batch], tf.cast(seed % (tf.int32.max - 1), tf.int32))
         kept = tf.argsort(draws)[:count]
         samples = tf.reshape(index_select_cat([x], [kept]), [count, *sample_shape])
@@ -88,7 +88,7 @@ class StochasticDepth(keras.layers.Layer):
         share = 1 - self.drop_rate
         if isinstance(batch, int):
             return min(batch, max(1, int(batch * share)))
-        # In float64, to round as Python does.
+        # The product is in float64, so that it rounds as in the Python code above.
         count = tf.cast(tf.cast(batch, tf.float64) * tf.constant(share, tf.float64), batch.dtype)
         return tf.minimum(batch, tf.maximum(count, 1))
 

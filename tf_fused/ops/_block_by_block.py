@@ -12,15 +12,15 @@ from tf_fused.base._block_pattern import BlockPattern
 from tf_fused.base._library import raw_ops
 from tf_fused.base._shapes import as_shape, sizes_of, widened, with_sizes
 
-# The result's position after the two operands, in the terms and in the attribute `packed`.
+# The result's number, in `terms` and in the attribute `packed`. The operands are 0 and 1.
 RESULT = 2
 
 
 def block_by_block(terms: list[str], arguments: Arguments, layout: BlockPattern) -> tf.Tensor:
-    """Runs a dense einsum with one more label.
+    """Computes a block einsum as a dense einsum with one more label, which numbers the kept blocks.
 
-    That label counts the kept blocks. Dense operands are gathered along it, and a dense result is
-    scattered from it.
+    The matching blocks of a dense operand are gathered first, and those of a dense result are
+    scattered afterward. `terms` has the letters of `a`, of `b` and of the result.
     """
     packed, size = arguments["packed"], layout.block_size
     row, column = terms[packed][-2], terms[packed][-1]
@@ -29,7 +29,7 @@ def block_by_block(terms: list[str], arguments: Arguments, layout: BlockPattern)
     block = next(letter for letter in string.ascii_letters if letter not in "".join(terms))
     operands = [widened(arguments["a"]), widened(arguments["b"])]
     if row == column:
-        # Only blocks on the diagonal hold any of it.
+        # The equation reads the matrix's diagonal, which only the diagonal blocks hold.
         operands[packed] *= (rows == columns)[:, None, None]
 
     spelled = []
@@ -55,12 +55,13 @@ def block_by_block(terms: list[str], arguments: Arguments, layout: BlockPattern)
     return tf.cast(result, arguments["a"].dtype)
 
 
-# For each blocked axis, every kept block's position along it, and its length.
+# For each axis that the layout cuts into blocks: every kept block's position along it, and the
+# length of the axis.
 _Positions = list[tuple[np.ndarray, int]]
 
 
 def _block_elements(positions: _Positions, size: int) -> np.ndarray:
-    """`[num_blocks, size, ...]`: each block's indices into the flattened blocked axes."""
+    """Returns `[num_blocks, size, ...]`: the flat index of each element of each kept block."""
     flat = np.zeros(len(positions[0][0]), np.int64)
     for starts, length in positions:
         within = starts.reshape(-1, *[1] * flat.ndim) * size + np.arange(size)

@@ -1,4 +1,4 @@
-"""Which blocks of a matrix are kept, and the ops on those alone."""
+"""`BlockLayout`: which blocks of a matrix are kept, with methods that work on those alone."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Calls a gradient op, using what the two ops' signatures say about each other.
+"""Registers gradients, and calls a gradient op with arguments taken from its forward op.
 
 The gradient of `Name` is `NameGrad`. It shares inputs and attributes with `Name` by their names,
 and its output `dx` is the gradient of the input `x`.
@@ -27,9 +27,9 @@ def _first_input(op: tf.Operation) -> dict[str, Any]:
 def gradient_of(
     op_type: str, facts_of: Callable[[tf.Operation], dict[str, Any]] = _first_input
 ) -> Callable[[Callable[..., Gradients]], Callable[..., Gradients]]:
-    """`tf.RegisterGradient`, on a device that can run the kernels.
+    """Like `tf.RegisterGradient`, but places the gradient on a device that has the kernels.
 
-    `facts_of` gives what `choose` must know of the op, beyond its name.
+    `facts_of` returns, from the forward op, the arguments for `choose` other than the op's name.
     """
     stem = op_type.removeprefix("TfFused").removesuffix("Grad")
     is_method = stem in ("BlockPack", "BlockUnpack", "BlockSoftmax")
@@ -47,7 +47,7 @@ def gradient_of(
 
 
 def _positions(op: tf.Operation) -> dict[str, int | range]:
-    """Where each named input lies in `op.inputs`."""
+    """Returns where each named input lies in `op.inputs`. A list of inputs has a range."""
     positions: dict[str, int | range] = {}
     start = 0
     for argument in definition_of(op.type).input_arg:
@@ -65,6 +65,7 @@ def _positions(op: tf.Operation) -> dict[str, int | range]:
 
 
 def named_inputs(op: tf.Operation) -> dict[str, Any]:
+    """Returns the op's inputs by name, each a tensor or a list of tensors."""
     return {
         name: op.inputs[where] if isinstance(where, int) else [op.inputs[i] for i in where]
         for name, where in _positions(op).items()
@@ -73,12 +74,12 @@ def named_inputs(op: tf.Operation) -> dict[str, Any]:
 
 def attributes_of(op: tf.Operation, names: tuple[str, ...]) -> dict[str, Any]:
     values = {name: op.get_attr(name) for name in names}
-    # Text comes back as bytes from a graph, and as it was given from a tape.
+    # A graph's op returns a string attribute as bytes, and a tape's op returns it as it was given.
     return {name: x.decode() if isinstance(x, bytes) else x for name, x in values.items()}
 
 
 def in_input_order(op: tf.Operation, **named: Any) -> Gradients:
-    """The inverse of `named_inputs`, with None for the inputs that are not named."""
+    """Orders gradients that are given by name as `op.inputs` is ordered, with None for the rest."""
     gradients: Gradients = [None] * len(op.inputs)
     positions = _positions(op)
     for name, value in named.items():
@@ -93,12 +94,12 @@ def backpropagate(
     attributes: tuple[str, ...] = (),
     **more_inputs: Any,
 ) -> Gradients:
-    """Returns a gradient or None for each of `op.inputs`.
+    """Calls `gradient_op`, and returns a gradient or None for each of `op.inputs`.
 
     Args:
       op: The forward op.
       gradient_op: The raw gradient op.
-      attributes: The attributes to pass on.
+      attributes: The names of the attributes of `op` that the gradient op takes too.
       **more_inputs: The gradient op's inputs that `op` does not have. Sparse ones are densified.
     """
     definition = definition_of(op.type + "Grad")
@@ -108,7 +109,8 @@ def backpropagate(
         where = positions[output.name.removeprefix("d")]
         targets += [where] if isinstance(where, int) else where
 
-    # A tape says which inputs it does not watch. In a graph, the kernel sees what goes unused.
+    # Unwanted gradients are skipped. A tape says here which inputs it does not watch. In a graph,
+    # the kernel finds out for itself which of its outputs nothing reads.
     unwatched = getattr(op, "skip_input_indices", None) or ()
     gradients: Gradients = [None] * len(op.inputs)
     skip = [i for i, target in enumerate(targets) if target in unwatched]

@@ -1,8 +1,9 @@
-"""Differentiates the gradient ops, which second derivatives and `ForwardAccumulator` rest on.
+"""Differentiates the gradient ops, as second derivatives and `ForwardAccumulator` need.
 
-A gradient op maps inputs `x` and an upstream `u` to `J(x)^T u`. What flows back into its results is
-called a direction here, since it has the shape of `x`. Each op's module differentiates
-`<u, J(x) direction>`: with the kernels where the op is multilinear, else through the reference.
+A gradient op maps inputs `x` and an upstream gradient `u` to `J(x)^T u`, where `J` is the Jacobian.
+The gradient that arrives at this result has the shape of `x`, and is called a direction here. So
+each op's module differentiates `<u, J(x) direction>`: with the kernels if the op is linear in each
+input, and otherwise through the reference.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from tf_fused.ops._gradients import Gradients, attributes_of, in_input_order, na
 def filled_in(
     op: tf.Operation, directions: Sequence[Any], zeros: Callable[[int], tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Dense directions, with `zeros(position)` for each result that `op` skipped."""
+    """Returns the directions as dense tensors, with `zeros(i)` for a missing or skipped one."""
     skipped = op.get_attr("skip")
     return [
         zeros(i) if direction is None or i in skipped else tf.convert_to_tensor(direction)
@@ -28,7 +29,7 @@ def filled_in(
 
 
 def named_directions(op: tf.Operation, directions: Sequence[Any]) -> dict[str, Any]:
-    """The direction of each input `x` that has a result `dx`, in the order of the results."""
+    """Returns the direction at each result `dx` of a gradient op, under the name `x`, in order."""
     inputs = named_inputs(op)
     names = [output.name.removeprefix("d") for output in definition_of(op.type).output_arg]
     structure = [inputs[name] for name in names]
@@ -44,7 +45,7 @@ def of_product(
     gradient_op: Callable[..., Any],
     attributes: tuple[str, ...],
 ) -> Gradients:
-    """For the gradient op of something that is linear in each of `a` and `b`."""
+    """Differentiates `op`, the gradient op of a `product` that is linear in each of `a` and `b`."""
     fixed = {**named_inputs(op), **attributes_of(op, attributes)}
     a, b, upstream = (fixed.pop(name) for name in ("a", "b", "upstream"))
     along = named_directions(op, directions)
@@ -59,10 +60,11 @@ def through_reference(
     reference: Callable[..., Any],
     upstream_names: tuple[str, ...] = ("upstream",),
 ) -> Gradients:
-    """`reference` takes, by name, the inputs that `op` has results for.
+    """Differentiates the gradient op `op` by differentiating `reference` twice.
 
-    It returns a tensor for each upstream one. What the forward op saved gets no gradient: it is a
-    function of those inputs, and the reference computes it again.
+    `reference` is the forward op in stock ops. It takes by name the inputs whose gradients `op`
+    computes, and returns a result for each of `upstream_names`. The tensors that the forward op
+    saved for `op` get no gradient, because the reference computes them again from those inputs.
     """
     along = named_directions(op, directions)
     inputs = named_inputs(op)
@@ -79,8 +81,8 @@ def through_reference(
 
 
 def _pull_back(function: Callable[..., Any], arguments: list[Any], upstreams: Any) -> list[Any]:
-    """The gradients of `function(*arguments)`, nested as the arguments are."""
-    # Copies, so that a tensor that is given twice counts as two arguments.
+    """Returns the gradients of `function(*arguments)`, nested as the arguments are."""
+    # The arguments are copied, so that a tensor that is given twice gets two gradients.
     arguments = tf.nest.map_structure(tf.identity, arguments)
     sources, upstreams = tf.nest.flatten(arguments), tf.nest.flatten(upstreams)
     zero = tf.UnconnectedGradients.ZERO

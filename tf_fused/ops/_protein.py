@@ -1,4 +1,4 @@
-"""The ops behind the layers for protein models. Their headers in cc/core/ops give the arguments."""
+"""The ops behind the protein layers. Their headers in cc/core/ops describe the arguments."""
 
 from __future__ import annotations
 

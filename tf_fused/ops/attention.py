@@ -1,4 +1,4 @@
-"""Biased attention."""
+"""Attention with biases, masks and dropout, which never stores the logits."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ def attention_with_hiding(
     name: str | None = None,
     **options: Any,
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
-    """`attention`, with its options, in which `hiding` says what becomes of hidden keys."""
+    """`attention`, with the private option `hiding`, which says how hidden keys are treated."""
     arguments = _attention_arguments.attention(query, key, value, biases, hiding=hiding, **options)
     if choose("attention", **_facts_of(arguments)).is_kernel:
         return attention_on_the_kernel(arguments, name)
@@ -130,18 +130,18 @@ def attention_with_hiding(
 def attention_on_the_kernel(
     arguments: Arguments, name: str | None = None
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
-    """For a caller that `choose` has already given the kernel."""
+    """Runs the native op on converted arguments, for a caller that has already asked `choose`."""
     accumulator = accumulator_of(arguments["query"].dtype)
     results = raw_ops.tf_fused_attention(**arguments, Taccumulator=accumulator, name=name)
     if not arguments["with_logsumexp"]:
         return results.output
-    # The first statistic carries the whole gradient of the log-sum-exp.
+    # The gradient op takes the whole gradient of the log-sum-exp through `largest`.
     largest, total = tf.unstack(results.statistics, 2, -1)
     return results.output, largest + tf.math.log(tf.stop_gradient(total))
 
 
 def _facts_of(arguments: Arguments) -> dict[str, Any]:
-    """What `choose` must know of a call."""
+    """Returns the arguments with which `choose` is asked about this call."""
     query, key, value = (arguments[name] for name in ("query", "key", "value"))
     options = {
         **{name: arguments[name] for name in ("biases", "mask", "relative_bias", "sinks")},

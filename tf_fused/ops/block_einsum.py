@@ -70,7 +70,10 @@ def block_einsum(
 
 
 def _at_full_size(name: str, dense: tf.Tensor, term: str, lengths: dict[str, int]) -> tf.Tensor:
-    """A blocked dimension of unknown size may turn out to be 1. If it does not, this is free."""
+    """Broadcasts each axis of unknown size to the length that the layout gives its letter, if any.
+
+    Such a size may turn out to be 1, which the kernels do not broadcast. Otherwise this is free.
+    """
     open_axes = [i for i, c in enumerate(term) if c in lengths and dense.shape[i] is None]
     if not open_axes:
         return dense
@@ -83,7 +86,11 @@ def _at_full_size(name: str, dense: tf.Tensor, term: str, lengths: dict[str, int
 def _is_matrix_product(
     terms: list[str], shapes: list[list[int | None]], packed: int, layout: BlockPattern
 ) -> bool:
-    """Whether one dense tensor has the layout's rows, in full, and the other its columns."""
+    """Whether the block kernels can compute this einsum.
+
+    One dense tensor must have the layout's row letter and the other its column letter, each at the
+    layout's size.
+    """
     partners = set()
     for letter, size in zip(terms[packed][-2:], layout.shape, strict=True):
         holders = [i for i, term in enumerate(terms) if i != packed and letter in term]

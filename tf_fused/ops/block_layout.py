@@ -1,4 +1,4 @@
-"""The methods of BlockLayout."""
+"""The methods of `BlockLayout` on the native ops, and their gradients."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def softmax(layout: BlockPattern, blocks: TensorLike, name: str | None) -> tf.Te
 def _undo(
     op: tf.Operation, inverse: Callable[..., tf.Tensor], name: str, upstream: tf.Tensor
 ) -> Gradients:
-    """Packing and unpacking are each other's gradient."""
+    """Returns the gradient of packing, which is to unpack, or of unpacking, which is to pack."""
     tensors = {name: tf.convert_to_tensor(upstream), "block_mask": op.inputs[1]}
     return [inverse(**tensors, **attributes_of(op, LAYOUT_ATTRIBUTES)), None]
 
@@ -66,7 +66,7 @@ def _softmax_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
 
 @gradient_of("TfFusedBlockSoftmaxGrad")
 def _softmax_second_derivative(op: tf.Operation, direction: tf.Tensor) -> Gradients:
-    """The op computes `y * (u - row_sums(y * u))`."""
+    """Differentiates `y * (u - row_sums(y * u))`, the softmax's gradient for the upstream `u`."""
     inputs = named_inputs(op)
     [v] = higher.filled_in(op, [direction], lambda _: tf.zeros_like(inputs["output"]))
     y, u, v = map(widened, (inputs["output"], inputs["upstream"], v))
@@ -76,7 +76,7 @@ def _softmax_second_derivative(op: tf.Operation, direction: tf.Tensor) -> Gradie
         return raw_ops.tf_fused_block_softmax_grad(output=y, upstream=u, **layout)
 
     def row_sums(x: tf.Tensor) -> tf.Tensor:
-        # Under XLA, tf.ones_like takes a bounded size at its bound.
+        # Not tf.ones_like: where XLA knows only an upper bound for a size, that op uses the bound.
         return x - again(tf.zeros_like(x) + 1, x)
 
     dy = v * (u - row_sums(y * u)) - u * row_sums(y * v)

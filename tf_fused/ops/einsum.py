@@ -52,7 +52,7 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
 
 
 def _as_plain_product(equation: str, operands: list[tf.Tensor]) -> str | None:
-    """The equation for `tf.einsum`, if it is one matrix product that broadcasts nothing."""
+    """Returns the equation for `tf.einsum` if it is one product with no broadcast, else None."""
     if len(operands) != 2:
         return None
     terms, output = spell_out(equation, [operand.shape for operand in operands])

@@ -1,4 +1,4 @@
-"""Each token times the kernels of the experts that it chose."""
+"""Multiplies each token by the kernels of the experts that it is routed to."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def expert_matmul(
 
 
 def expert_matmul_on_the_kernel(arguments: Arguments, name: str | None) -> tf.Tensor:
-    """The op, for a caller that has already asked `choose`."""
+    """Runs the native op on converted arguments, for a caller that has already asked `choose`."""
     return raw_ops.tf_fused_expert_matmul(**arguments, name=name)
 
 

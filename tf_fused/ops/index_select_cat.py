@@ -1,4 +1,4 @@
-"""Gather of rows from several sources into one vector."""
+"""Gathers rows from several tensors into one vector."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def index_select_cat(
 
 
 def _empty_with_shape_of(source: tf.Tensor) -> tf.Tensor:
-    """`[0, *source.shape]`: the shape alone, so that the source itself can be freed."""
+    """Returns an empty tensor `[0, *source.shape]`, so that the gradient need not keep `source`."""
     if source.shape.is_fully_defined():
         return tf.zeros([0, *source.shape], source.dtype)
     empty = tf.zeros(tf.concat([[0], tf.shape(source, tf.int64)], 0), source.dtype)
@@ -61,7 +61,7 @@ def _gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
 @gradient_of("TfFusedIndexSelectCatGrad")
 def _second_derivative(op: tf.Operation, *directions: tf.Tensor) -> Gradients:
     inputs = named_inputs(op)
-    # Summed over its empty first dimension, each of these is zeros in its source's shape.
+    # Summing such an empty tensor over its first axis gives zeros in the shape of its source.
     sources = higher.filled_in(
         op, directions, lambda i: tf.reduce_sum(inputs["source_shapes"][i], 0)
     )

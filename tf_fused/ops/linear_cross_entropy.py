@@ -27,7 +27,8 @@ from tf_fused.reference._head_formulas import Options, second_derivative
 from tf_fused.reference._linear_cross_entropy import in_chunks
 
 _OPTIONS = ("transpose_kernel", "soft_cap", "label_smoothing", "ignore_label", "reduction")
-# The attributes that have the forward op make each gradient, and the outputs that then hold them.
+# The forward op can also compute unit gradients: those for an upstream gradient of 1, which the
+# backward pass then only scales. These attributes ask for them, and these outputs hold them.
 _WITH_UNITS = ("with_dhidden", "with_dkernel", "with_dbias")
 _UNITS = ("unit_dhidden", "unit_dkernel", "unit_dbias")
 
@@ -93,7 +94,7 @@ def linear_cross_entropy(
 def linear_cross_entropy_on_the_kernel(
     arguments: Arguments, name: str | None
 ) -> Sequence[tf.Tensor]:
-    """The loss and the predictions, for a caller that has already asked `choose`."""
+    """Runs the native op, for a caller that has asked `choose`. Returns loss and predictions."""
     trained = [arguments["hidden"], arguments["kernel"], *arguments["bias"]]
     early = [] if arguments["reduction"] == "none" else taped(trained)
     arguments = arguments | dict(zip(_WITH_UNITS, early, strict=False))
@@ -105,7 +106,8 @@ def linear_cross_entropy_on_the_kernel(
     if not (any(early) and tf.executing_eagerly()):
         return call()[:2]
 
-    # An eager tape would make zeros to stand for the upstream of each unit gradient.
+    # The unit gradients are hidden from an eager tape, which would otherwise allocate an upstream
+    # gradient of zeros for each of them.
     def linear_cross_entropy(*_: tf.Tensor) -> tuple[list[tf.Tensor], Backward]:
         loss, predictions, *units = call()
 

@@ -1,4 +1,4 @@
-"""Scaled scatter-add of rows."""
+"""Adds scaled rows to chosen rows of a tensor."""
 
 from __future__ import annotations
 

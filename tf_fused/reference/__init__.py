@@ -1,7 +1,7 @@
 """Every op in stock TensorFlow, with the same signature and meaning.
 
 These run on any device, under XLA, and in a SavedModel that is loaded without tf_fused. All but
-`linear_cross_entropy` store what the fused ops avoid storing.
+`linear_cross_entropy` store the large intermediate tensors that the kernels avoid.
 """
 
 from tf_fused.reference._additive_scores import additive_scores

@@ -1,3 +1,5 @@
+"""`additive_scores` in stock ops."""
+
 from __future__ import annotations
 
 import tensorflow as tf
@@ -32,7 +34,7 @@ def additive_scores(
 
 
 def score(query: tf.Tensor, keys: tf.Tensor, weight: tf.Tensor, bias: list[tf.Tensor]) -> tf.Tensor:
-    """The native op in stock ops, for arguments that are known to fit."""
+    """Computes the scores from arguments that are already converted and checked."""
     query = sum(map(widened, bias), widened(query))
     hidden = tf.tanh(tf.expand_dims(query, -2) + tf.expand_dims(widened(keys), -3))
     return tf.cast(tf.reduce_sum(widened(weight) * hidden, -1), keys.dtype)

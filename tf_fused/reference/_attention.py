@@ -1,3 +1,5 @@
+"""`attention` in stock ops."""
+
 from __future__ import annotations
 
 import functools
@@ -82,7 +84,7 @@ def attention_with_hiding(
     name: str | None = None,
     **options: Any,
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
-    """`attention`, in which `hiding` says what becomes of hidden keys. It skips none of them."""
+    """`attention`, with the private option `hiding`. Unlike the kernels, it skips no key."""
     with tf.name_scope(name or "attention"):
         arguments = _attention_arguments.attention(
             query, key, value, biases, hiding=hiding, **options
@@ -91,16 +93,17 @@ def attention_with_hiding(
 
 
 def checked_attention(arguments: Arguments) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
-    """What `attention` returns, from arguments that are converted but not yet checked."""
+    """Checks converted arguments, and returns what `attention` does."""
     check("Attention", arguments)
     results = _attend(arguments)
     return tuple(results) if arguments["with_logsumexp"] else results[0]
 
 
 def attend(arguments: Arguments) -> list[tf.Tensor]:
-    """The native op in stock ops: its output, and its log-sum-exp if that is asked for.
+    """Returns a list of the output and, if it is asked for, the log-sum-exp.
 
-    `ForwardAccumulator` may have forgotten the arguments' ranks.
+    Second derivatives call this. Under `ForwardAccumulator` the arguments' ranks may be unknown,
+    and then their leading dimensions are first reshaped into one.
     """
     tensors = [x for x in tf.nest.flatten(arguments) if tf.is_tensor(x)]
     if all(x.shape.rank is not None for x in tensors):
@@ -151,7 +154,7 @@ def _attend(arguments: Arguments) -> list[tf.Tensor]:
         query = with_sizes("query", query, [*leading, queries, groups * key_heads, key_size])
     seeds = [with_sizes("seed", seed, [2]) for seed in arguments["seed"]]
 
-    # Stock ops limit the rank, so the leading dimensions become one.
+    # Stock ops limit the rank, so the leading dimensions are merged into one.
     batch = math.prod(leading)
     logits_shape = [*leading, heads, queries, keys]
     check_size("the logits", logits_shape)
@@ -166,13 +169,15 @@ def _attend(arguments: Arguments) -> list[tf.Tensor]:
     q, k, v = (_per_query_head(x, batch, heads) for x in (query, key, value))
     positions = Positions(arguments, leading, queries, keys)
     rules = positions.visibility()
-    # Where queries differ in what they see, it is not enough to clear the keys that none sees.
+    # Zeroing the keys that no query sees keeps a hidden NaN out of the results only if all queries
+    # see the same keys. Otherwise the products of `_isolation` are needed.
     isolates = bool(rules) or any(x.shape[-2:-1].num_elements() != 1 for x in arguments["mask"])
     rules += [like_logits("mask", mask) for mask in arguments["mask"]]
-    # Hidden keys that stay in the softmax may keep their products, and their weights.
+    # With hidden biases, hidden keys stay in the softmax. `Hiding` then says whether their products
+    # with the query count, and whether their weights do.
     stays = bool(arguments["hidden_biases"])
     if stays and not rules:
-        # So that the hidden biases get gradients of zero, as from the kernels.
+        # A rule that hides nothing gives the hidden biases gradients of zero, as the kernels do.
         rules = [tf.constant(True)]
     hides_products = bool(rules) and not (stays and arguments["hidden_adds"])
     hides_values = bool(rules) and (not stays or arguments["hidden_zeroes"])
@@ -199,10 +204,10 @@ def _attend(arguments: Arguments) -> list[tf.Tensor]:
     if arguments["soft_cap"]:
         cap = float(arguments["soft_cap"])
         if isolates_products:
-            # The slope at a hidden NaN would be NaN.
+            # Hidden logits are zeroed, since the gradient of tanh at a NaN would be NaN.
             logits = tf.where(visible, logits, zero)
         logits = cap * tf.tanh(logits / cap)
-    # The product comes last, so that biases which cancel do not round it away.
+    # The biases are summed first, so that large ones which cancel do not round the product away.
     tables = [positions.look_up(tf.cast(x, q.dtype), heads) for x in arguments["relative_bias"]]
     if terms := each_bias("biases") + tables:
         logits += functools.reduce(tf.add, terms)
@@ -238,7 +243,7 @@ def _attend(arguments: Arguments) -> list[tf.Tensor]:
 
 
 def _per_query_head(x: tf.Tensor, batch: Size, heads: Size) -> tf.Tensor:
-    """`[..., L, h, D]` as `[batch, heads, L, D]`, with each of the `h` heads repeated."""
+    """Turns `[..., L, h, D]` into `[batch, heads, L, D]`, repeating each of the `h` heads."""
     length, own_heads, size = sizes_of(x)[-3:]
     x = tf.transpose(
         tf.reshape(widened(x), as_shape([batch, length, own_heads, size])), [0, 2, 1, 3]
@@ -251,21 +256,22 @@ def _per_query_head(x: tf.Tensor, batch: Size, heads: Size) -> tf.Tensor:
 
 
 def _softmax(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The weights, and which rows are all -inf. Those get zeros, where tf.nn.softmax gives NaN."""
+    """Returns the weights, and which rows are all -inf. Those rows get zeros instead of NaN."""
     sees_nothing = tf.reduce_all(tf.equal(logits, -math.inf), -1, keepdims=True)
     zero = tf.zeros([], logits.dtype)
     logits = tf.where(sees_nothing, zero, logits)
     if logits.shape[-1]:
         weights = tf.nn.softmax(logits)
     else:
-        # Its gradient fails on rows of size 0.
+        # The gradient of tf.nn.softmax fails on rows of length 0, so rows that may be so are
+        # padded.
         padding = tf.where(sees_nothing, zero, zero - math.inf)
         weights = tf.nn.softmax(tf.concat([logits, padding], -1))[..., :-1]
     return tf.where(sees_nothing, zero, weights), sees_nothing
 
 
 def _share_and_logsumexp(logits: tf.Tensor, sink: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-    """The keys' share of each row's sum, and the logarithm of that sum."""
+    """Returns the share of each row's weight that the sink leaves the keys, and the log-sum-exp."""
     zero = tf.zeros([], logits.dtype)
     sink = zero - math.inf if sink is None else sink
     largest = tf.stop_gradient(tf.maximum(tf.reduce_max(logits, -1, keepdims=True), sink))

@@ -1,3 +1,5 @@
+"""`block_einsum` in stock ops."""
+
 from __future__ import annotations
 
 import tensorflow as tf

@@ -1,4 +1,4 @@
-"""The methods of BlockLayout in stock ops."""
+"""The methods of `BlockLayout` in stock ops."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def softmax(layout: BlockPattern, blocks: TensorLike, name: str | None = None) -
         blocks, leading = _blocks_first("BlockSoftmax", layout, blocks)
         logits = widened(blocks)
         rows, count = np.nonzero(layout.block_mask)[0], len(layout.block_mask)
-        # This is never below the type's minimum, so a row of -inf gives zeros and not NaN.
+        # The row's maximum is kept finite, so that a row of -inf gives zeros and not NaN.
         largest = tf.math.unsorted_segment_max(tf.reduce_max(logits, -1, True), rows, count)
         largest = tf.stop_gradient(tf.maximum(largest, logits.dtype.min))
         powers = tf.exp(logits - tf.gather(largest, rows))
@@ -54,7 +54,7 @@ def softmax(layout: BlockPattern, blocks: TensorLike, name: str | None = None) -
 def _blocks_first(
     op: str, layout: BlockPattern, blocks: TensorLike
 ) -> tuple[tf.Tensor, list[Size]]:
-    """The blocks as `[num_blocks, batch, size, size]`, and the dimensions that make up `batch`."""
+    """Returns the blocks as `[num_blocks, batch, size, size]`, and the sizes that make `batch`."""
     arguments = _arguments.block_layout(layout, blocks=blocks)
     check(op, arguments)
     leading = sizes_of(arguments["blocks"])[:-3]

@@ -1,4 +1,4 @@
-"""The hash of cc/core/ops/attention/dropout.h in stock ops."""
+"""Attention's dropout in stock ops, with the same hash as cc/core/ops/attention/dropout.h."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _absorb(state: tf.Tensor, word: tf.Tensor) -> tf.Tensor:
 
 
 def kept_weights(seed: tf.Tensor, logits_shape: list[Size], rate: float) -> tf.Tensor:
-    """A bool tensor of the logits' shape: True where dropout keeps the weight."""
+    """Returns a bool tensor of the logits' shape, which is True where dropout keeps the weight."""
     *rows, keys = logits_shape
     first, second = tf.unstack(tf.cast(seed, tf.int64), 2)
     state = _absorb(_absorb(_word(0), first), second)

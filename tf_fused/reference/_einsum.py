@@ -1,3 +1,5 @@
+"""`einsum` in stock ops."""
+
 from __future__ import annotations
 
 import math
@@ -28,7 +30,7 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
 
 
 def contract(equation: str, tensors: list[tf.Tensor], widens: bool) -> tf.Tensor:
-    """With `widens`, half types multiply in float32."""
+    """Computes an einsum of converted tensors. With `widens`, half types multiply in float32."""
     with failing_like_a_kernel():
         terms, output = spell_out(equation, [tensor.shape for tensor in tensors])
     keeps_type = tensors[0].dtype.is_floating and (not widens or only_copies(terms, output))
@@ -41,7 +43,7 @@ def contract(equation: str, tensors: list[tf.Tensor], widens: bool) -> tf.Tensor
     check_size("the result", [sizes[letter] for letter in output])
     for i, (term, _) in enumerate(pairs):
         check_size(f"operands[{i}], broadcast,", [sizes[letter] for letter in term])
-    # tf.einsum broadcasts under an ellipsis only.
+    # tf.einsum broadcasts only the axes of an ellipsis, so the operands are broadcast here.
     letters = "".join(term for term, _ in pairs) + output
     pairs = [
         _summed(term, broadcast(f"operands[{i}]", x, [sizes[c] for c in term]), letters)
@@ -52,7 +54,10 @@ def contract(equation: str, tensors: list[tf.Tensor], widens: bool) -> tf.Tensor
 
 
 def _summed(term: str, tensor: tf.Tensor, letters: str) -> tuple[str, tf.Tensor]:
-    """Over the letters that occur once. tf.einsum would sum those in the half type."""
+    """Sums a half-type operand over the letters that occur only once in the equation.
+
+    The sum is made in float32. `tf.einsum` would make it in the half type.
+    """
     axes = [axis for axis, letter in enumerate(term) if letters.count(letter) == 1]
     if not (axes and is_half(tensor)):
         return term, tensor
@@ -61,7 +66,10 @@ def _summed(term: str, tensor: tf.Tensor, letters: str) -> tuple[str, tf.Tensor]
 
 
 def _in_a_type_of_tf_einsum(tensor: tf.Tensor) -> tf.Tensor:
-    """Integers wrap around alike in any wider type."""
+    """Casts to a type that `tf.einsum` takes and that is at least as wide.
+
+    Integer results still overflow as they should, once they are cast back.
+    """
     if tensor.dtype.is_floating:
         return widened(tensor)
     return (
@@ -79,7 +87,10 @@ def _broadcast(first: Size, second: Size) -> Size:
 
 
 def _diagonal(term: str, tensor: tf.Tensor) -> tuple[str, tf.Tensor]:
-    """Merges repeated letters, which tf.einsum cannot differentiate under XLA."""
+    """Takes the diagonal of each repeated letter, and returns the new letters and tensor.
+
+    `tf.einsum` cannot differentiate a repeated letter under XLA.
+    """
     for letter in sorted({letter for letter in term if term.count(letter) > 1}):
         repeats = [i for i, other in enumerate(term) if other == letter]
         rest = [i for i in range(len(term)) if i not in repeats]

@@ -36,7 +36,10 @@ def expert_matmul(
 
 
 def in_blocks(arguments: Arguments, name: str | None) -> tf.Tensor:
-    """The native op in stock ops. The product has the inputs' type, and so may use matrix units."""
+    """Computes the op from converted arguments.
+
+    The product keeps the inputs' type, so that tensor cores or AMX can run it.
+    """
     with tf.name_scope(name or "expert_matmul"):
         check("ExpertMatmul", arguments)
         x, kernels, biases = _with_agreeing_sizes(arguments)
@@ -44,20 +47,22 @@ def in_blocks(arguments: Arguments, name: str | None) -> tf.Tensor:
         *_, own_rows, channels = sizes_of(x)
         experts, slots = sizes_of(kernels)[0], math.prod(tokens) * choices
 
-        # Under XLA an index out of range gets here. Its slot sends zeros to the first expert.
+        # XLA drops the check of the index. A slot that is out of range then sends zeros to expert
+        # 0.
         index = checked_index("index", tf.reshape(arguments["index"], [-1]), experts)
         is_valid, zero = index < experts, tf.constant(0, tf.int64)
         index = tf.where(is_valid, index, zero)
 
         height = _at_least_one(_ceil_div(slots, _at_least_one(experts)))
-        # Only an expert that has a slot is padded, and by less than a block.
+        # The most blocks that any routing needs: each expert is padded by less than one block.
         blocks = (slots + experts * (height - 1)) // height
         places = _places(index, experts, height)
         owners = _scatter(index, places, blocks * height)
-        # A block that has any slot has one in its first row.
+        # A block's expert is that of its first row, since the padding comes last.
         owners = tf.reshape(owners, as_shape([blocks, height]))[:, 0]
 
-        # Row 0 is for the padding. It holds zeros, and its gradient is dropped, NaN or not.
+        # The padding reads an extra row 0 of zeros. That row's gradient, which may be NaN, is
+        # dropped.
         rows = tf.reshape(x, as_shape([math.prod(tokens) * own_rows, channels]))
         rows = tf.pad(rows, [[1, 0], [0, 0]])
         sources = 1 + tf.range(slots, dtype=tf.int64) // (choices - own_rows + 1)
@@ -74,7 +79,7 @@ def in_blocks(arguments: Arguments, name: str | None) -> tf.Tensor:
 
 
 def _with_agreeing_sizes(arguments: Arguments) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
-    """x, the kernels and the biases, after a check of the sizes that are unknown while tracing."""
+    """Returns `x`, the kernels and the biases, after a check at run time of any unknown sizes."""
     x, kernels = arguments["x"], arguments["kernels"]
     *tokens, choices = sizes_of(arguments["index"])
     experts, *matrix = sizes_of(kernels)
@@ -84,7 +89,7 @@ def _with_agreeing_sizes(arguments: Arguments) -> tuple[tf.Tensor, tf.Tensor, li
 
 
 def _places(index: tf.Tensor, experts: Size, height: Size) -> tf.Tensor:
-    """Each slot's row, when they are sorted by expert and each expert starts a new block."""
+    """Returns each slot's row, once the slots are sorted by expert and padded to whole blocks."""
     (slots,) = sizes_of(index)
     counts = _scatter(tf.ones([slots], tf.int64), index, experts)
     padding_before = tf.cumsum(-counts % height, exclusive=True)
@@ -94,7 +99,10 @@ def _places(index: tf.Tensor, experts: Size, height: Size) -> tf.Tensor:
 
 
 def _scatter(values: tf.Tensor, positions: tf.Tensor, size: Size) -> tf.Tensor:
-    """Adds the values to zeros. A segment sum of int64 would leave a GPU for the host."""
+    """Adds `values` at `positions` to a vector of `size` zeros.
+
+    A segment sum would do the same, but in int64 it would move from a GPU to the CPU.
+    """
     return tf.scatter_nd(positions[:, None], values, as_shape([size]))
 
 
@@ -110,11 +118,11 @@ def _gather(table: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     """`tf.gather`, with a dense gradient that is summed in float32."""
     if is_half(table):
         return _gather_halves(table, index)
-    # The gradient of a reshape is dense.
+    # The reshape changes nothing, but turns the gather's sparse gradient into a dense one.
     return tf.gather(tf.reshape(table, as_shape(sizes_of(table))), index)
 
 
-# Widening the table instead would copy every expert's kernel, chosen or not.
+# Casting the table to float32 would give the same sums, but would copy every expert's kernel.
 @tf.custom_gradient
 def _gather_halves(table: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
     def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, None]:

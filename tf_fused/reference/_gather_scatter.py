@@ -1,3 +1,5 @@
+"""`scaled_index_add` and `index_select_cat` in stock ops."""
+
 from __future__ import annotations
 
 import math
@@ -12,10 +14,13 @@ from tf_fused.base._shapes import Size, as_shape, check, sizes_of, widened, with
 
 
 def checked_index(name: str, index: tf.Tensor, rows: Size) -> tf.Tensor:
-    """Raises on an index out of range. XLA drops that check; there such an index becomes `rows`."""
+    """Returns `index` as int64, and raises at run time if an entry is outside `[0, rows)`.
+
+    XLA drops that check, and such an entry then becomes `rows`.
+    """
     index = tf.cast(index, tf.int64)
     valid = (index >= 0) & (index < rows)
-    # The padding gives an empty index something to point at.
+    # The padding keeps argmax and gather from failing on an empty index.
     position = tf.argmax(tf.pad(tf.cast(~valid, tf.int32), [[0, 1]]))
     value = tf.gather(tf.pad(index, [[0, 1]]), position)
     message = [f"{name} at position", position, "is", value, "but must be at least 0 and below"]
@@ -43,7 +48,7 @@ def scaled_index_add(
         factor = tf.stop_gradient(tf.cast(arguments["alpha"], source.dtype))
         for scaling in arguments["scaling"]:
             factor *= widened(with_sizes("scaling", scaling, row_shape[-1:]))
-        # One spare row takes what is out of range.
+        # Under XLA, indices out of range add to one extra row, which is then dropped.
         index = checked_index("index", index, rows)
         lines = as_shape([sizes_of(index)[0], math.prod(row_shape[:-1]), row_shape[-1]])
         sums = tf.math.unsorted_segment_sum(factor * tf.reshape(source, lines), index, rows + 1)
@@ -63,8 +68,8 @@ def index_select_cat(
         for i, source in enumerate(arguments["sources"]):
             rows, *row_shape = sizes_of(source)
             index = checked_index(f"indices[{i}]", arguments["indices"][i], rows)
-            # Widened, so that repeated rows' gradients are summed in float32. The spare row of
-            # zeros answers what is out of range.
+            # The source is cast to float32, so that a repeated row's gradient is summed in that
+            # type. Under XLA, indices out of range read an extra row of zeros.
             table = tf.reshape(widened(source), as_shape([rows, math.prod(row_shape)]))
             selected = tf.gather(tf.pad(table, [[0, 1], [0, 0]]), index)
             pieces.append(tf.cast(tf.reshape(selected, [-1]), source.dtype))

@@ -38,13 +38,14 @@ class Options:
         return tf.equal(tf.cast(labels, tf.int64), tf.constant(self.ignore_label[0], tf.int64))
 
     def factors(self, labels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-        """What each token's loss is multiplied by. `weights` broadcast to `labels`."""
+        """Returns each token's loss factor: its weight, divided by the weights' sum for "mean"."""
         weights = tf.where(self.ignores(labels), tf.zeros([], weights.dtype), weights)
         if self.reduction != "mean":
             return weights
         return tf.math.divide_no_nan(weights, tf.reduce_sum(weights))
 
     def logits(self, products: tf.Tensor, bias: list[tf.Tensor]) -> tf.Tensor:
+        """Adds any bias to `products`, and applies any soft cap. A bias of -inf stays -inf."""
         logits = widened(products)
         for offsets in bias:
             logits += widened(offsets)
@@ -56,8 +57,8 @@ class Options:
         return logits
 
     def losses(self, of_label: tf.Tensor, of_all: tf.Tensor) -> tf.Tensor:
-        """From the loss of each token's label, and the mean loss of all words."""
-        # A term without weight is left out, because it is infinite if a word is banned.
+        """Smooths the labels: mixes the loss of a token's label with the mean loss of all words."""
+        # A term whose share is 0 is left out: a bias of -inf makes it infinite, and 0 * inf is NaN.
         smoothing = self.label_smoothing
         terms = (1 - smoothing, of_label), (smoothing, of_all)
         return tf.add_n([term * share for share, term in terms if share])
@@ -71,10 +72,11 @@ def second_derivative(
     trained: Sequence[tf.Tensor],
     directions: Sequence[tf.Tensor],
 ) -> list[tf.Tensor]:
-    """The gradients of `<gradients, directions>`, for the upstream and for each trained input.
+    """Differentiates the dot product of the op's gradients with `directions`.
 
-    `trained` is `hidden`, the kernel and any bias. This stores whole logits. It needs no rank to be
-    known, since `ForwardAccumulator` forgets them.
+    Returns a gradient for `upstream`, and one for each of `trained`, which holds `hidden`, the
+    kernel and any bias. This stores the logits of all tokens. It works with unknown ranks, since
+    `ForwardAccumulator` loses them.
     """
     count, zero = tf.size(labels), tf.zeros([], factors.dtype)
     factors = tf.reshape(factors, [count, 1])
@@ -95,7 +97,8 @@ def second_derivative(
     words, smoothing = tf.shape(shares)[1], options.label_smoothing
     is_label = tf.one_hot(tf.reshape(labels, [count]), words, dtype=zero.dtype)
     errors = shares - is_label * (1 - smoothing) - smoothing / tf.cast(words, zero.dtype)
-    # How the directions move the logits before any cap, and the cap's first two derivatives.
+    # `moves` is the change of the uncapped logits along the directions. `slopes` and `bends` are
+    # the first and second derivatives of the soft cap.
     moves = sum(along_bias, to_words(along_hidden, kernel) + to_words(hidden, along_kernel))
     slopes, bends = 1 + zero, zero
     if cap := options.soft_cap:
@@ -105,7 +108,7 @@ def second_derivative(
 
     of_upstream = factors * tf.reduce_sum(errors * slopes * moves, 1, keepdims=True)
     scales = factors * tf.reshape(upstream, [-1, 1])
-    # The gradient of the logits, and how it moves.
+    # `first` is the gradient of the logits, and `second` is its change along the directions.
     first = scales * errors * slopes
     centred = slopes * moves - tf.reduce_sum(shares * slopes * moves, 1, keepdims=True)
     second = scales * (slopes * shares * centred + errors * bends * moves)

@@ -1,4 +1,8 @@
-"""`linear_cross_entropy` in stock ops: its checks, and which pass makes which gradient."""
+"""`linear_cross_entropy` in stock ops: its checks, and which pass computes each gradient.
+
+Where it can, the forward pass also computes unit gradients: those for an upstream gradient of 1.
+The backward pass then only scales them.
+"""
 
 from __future__ import annotations
 
@@ -56,12 +60,17 @@ def linear_cross_entropy(
 
 
 def in_chunks(arguments: Arguments, name: str | None, asserts: bool = True) -> Any:
-    """Without `asserts`, the caller vouches for the labels and the sizes, and no op has state."""
+    """Computes the op from converted arguments, a chunk of tokens at a time.
+
+    `asserts=False` leaves out the checks of labels and sizes at run time, so that no op is
+    stateful. The caller must then know that they are valid.
+    """
     with tf.name_scope(name or "linear_cross_entropy"):
         check("LinearCrossEntropy", arguments)
         options = Options.of(arguments)
         inputs = _checked_rows(options, arguments, asserts)
-        # In float16 small gradients would round to 0 here, before the upstream has scaled them.
+        # float16 gets no unit gradients: small ones would round to 0 before loss scaling lifts
+        # them.
         is_early = options.reduction != "none" and arguments["hidden"].dtype != tf.float16
         early = _chosen(taped(inputs[2:])) if is_early else []
         extras = ["predictions"] * arguments["with_predictions"]
@@ -82,7 +91,7 @@ def in_chunks(arguments: Arguments, name: str | None, asserts: bool = True) -> A
 
 
 def _checked_rows(options: Options, arguments: Arguments, asserts: bool) -> list[tf.Tensor]:
-    """The labels, the factors, and then the trained inputs, with the tokens in one row."""
+    """Returns labels, loss factors, `hidden`, the kernel and any bias, with one axis of tokens."""
     hidden, kernel = arguments["hidden"], arguments["kernel"]
     sized = with_sizes if asserts else lambda _name, tensor, _sizes: tensor
     *tokens, channels = sizes_of(hidden)
@@ -93,20 +102,21 @@ def _checked_rows(options: Options, arguments: Arguments, asserts: bool) -> list
     labels = tf.cast(sized("labels", arguments["labels"], tokens), tf.int64)
     weights = tf.ones([], accumulator_of(hidden.dtype))
     for given in arguments["weights"]:
-        # These would broadcast the labels too, which the check of the sizes refuses.
+        # Weights with too large a shape would broadcast the labels. The check of sizes refuses
+        # that.
         weights = tf.cast(given, weights.dtype) + tf.zeros_like(labels, weights.dtype)
         weights = tf.reshape(sized("weights", weights, tokens), [-1])
     labels = tf.reshape(labels, [-1])
 
     is_word = tf.greater_equal(labels, 0) & tf.less(labels, words)
     is_valid = is_word | options.ignores(labels)
-    # The padding gives an empty batch something to point at.
+    # The padding keeps argmax and gather from failing on an empty batch.
     position = tf.argmax(tf.pad(tf.cast(~is_valid, tf.int32), [[0, 1]]))
     message = ["labels at position", position, "is", tf.gather(tf.pad(labels, [[0, 1]]), position)]
     message += ["but must be ignore_label, or at least 0 and below", words]
     with tf.control_dependencies([tf.Assert(tf.reduce_all(is_valid), message)] if asserts else []):
-        # XLA drops the assertion, and 0 / 0 then makes the loss NaN. A constant NaN would trip
-        # `enable_check_numerics` on every call.
+        # XLA drops the assertion, and a bad label then makes the loss NaN through 0 / 0. A constant
+        # NaN would trip `enable_check_numerics` on every call.
         ones = tf.cast(is_valid, weights.dtype)
         factors = options.factors(labels, weights) * ones / ones
     *outer, channels = sizes_of(hidden, tf.int32)
@@ -131,7 +141,7 @@ def _backward(
     upstream: tf.Tensor,
     *_: Any,
 ) -> list[tf.Tensor | None]:
-    """Scales the gradients that were made for an upstream of 1, and makes the others."""
+    """Returns the inputs' gradients: it scales those in `units`, and computes the others."""
     wanted, count = _chosen(needed[2:]), len(inputs)
 
     def gradients(upstream: tf.Tensor, *rest: tf.Tensor) -> tuple[list[tf.Tensor], Backward]:
@@ -154,7 +164,7 @@ def _backward(
 
 
 def _scaled(x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
-    """What an idle token left at 0 stays so, even if the upstream is infinite."""
+    """Returns `x * upstream`. A 0 from a token of weight 0 stays 0, even if `upstream` is inf."""
     return tf.math.multiply_no_nan(upstream, x)
 
 
@@ -171,5 +181,6 @@ def _second_derivative(
     pairs = zip(_TRAINED, trained, strict=False)
     along = [given[name] if name in given else tf.zeros_like(x) for name, x in pairs]
     dupstream, *results = second_derivative(options, labels, factors, upstream, trained, along)
-    # The unit gradients come last. They get none, since the formula makes them again.
+    # The last inputs are the unit gradients. They get no gradient, because `second_derivative`
+    # computes them again from the other inputs.
     return [dupstream, None, None, *results] + [None] * (len(needed) - len(inputs) - 1)

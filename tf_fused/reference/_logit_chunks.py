@@ -1,4 +1,7 @@
-"""A language model's head in stock ops, by chunks of tokens, in a loop that XLA compiles."""
+"""The loss and the gradients of `linear_cross_entropy`, in a loop over chunks of tokens.
+
+It is all stock ops, and XLA compiles it.
+"""
 
 from __future__ import annotations
 
@@ -16,23 +19,28 @@ from tf_fused.reference._head_formulas import Options
 from tf_fused.reference._products import matmul
 
 # A chunk holds two tensors of its logits' size at a time, nearly three in a half type, and up to
-# five with a soft cap. So it needs less memory than 512 tokens' logits.
+# five with a soft cap. These counts keep that below the memory of 512 tokens' logits.
 _CHUNK_TOKENS = 224
 _HALF_CHUNK_TOKENS = 176
 _CAPPED_CHUNK_TOKENS = 96
-# A chunk's share of the kernel's gradient is as large as the kernel. So from this many channels on
-# it is made and added in parts, each with some of the channels. XLA does better without that.
+# A chunk's term of the kernel's gradient is as large as the kernel. To save memory, from this many
+# channels on it is computed in parts, each with some of the channels. XLA does better with one.
 _MANY_CHANNELS = 256
 _KERNEL_PARTS = 4
 
-# By name. "losses", "predictions" and "hidden" have a row for each token. "hidden", "kernel" and
-# "bias" are gradients, in the accumulation type. Within the loop, "kernel" is a list of its parts.
+# The results of a sweep, by name. "losses", "predictions" and "hidden" have a row for each token.
+# "hidden", "kernel" and "bias" are gradients, in the accumulation type. Inside the loop, "kernel"
+# is a list of its parts.
 Results = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """A call with its tokens in one row. Each label is a word, and an idle token's factor is 0."""
+    """The inputs of one call, with the tokens along one axis.
+
+    Every label is in `[0, V)`. `factors` multiply the tokens' losses. A token is active if its
+    factor is not 0, and only active tokens get a loss and a gradient.
+    """
 
     options: Options
     labels: tf.Tensor
@@ -42,7 +50,10 @@ class Head:
     bias: list[tf.Tensor]
 
     def sweep(self, wanted: Collection[str]) -> Results:
-        """The unweighted losses, the predictions, and the gradients of `sum(factors * losses)`."""
+        """Goes over the tokens once, and returns the `Results` that are named in `wanted`.
+
+        The losses are unweighted, and the gradients are those of `sum(factors * losses)`.
+        """
         results = self._add_all({name: self._zeros(name) for name in wanted})
         if "kernel" in results:
             results["kernel"] = tf.concat(results["kernel"], int(self.options.transpose_kernel))
@@ -56,7 +67,7 @@ class Head:
         if any(isinstance(scope, VectorizedBody) for scope in scopes()):
             return self._without_a_loop(is_active, results)
         order, active = _active_first(is_active), tf.reduce_sum(tf.cast(is_active, tf.int32))
-        # Without words there is nothing to take the largest of.
+        # An empty vocabulary has no largest logit, so then no chunk runs.
         end = tokens * tf.minimum(words, 1)
         results = self._add_chunks(order, tf.constant(0), tf.minimum(active, end), results)
         if "predictions" in results:
@@ -64,7 +75,7 @@ class Head:
         return results
 
     def _without_a_loop(self, is_active: tf.Tensor, zeros: Results) -> Results:
-        """For `tf.vectorized_map`, whose own version of a loop has no gradient under XLA."""
+        """Takes all tokens at once, since a loop in `tf.vectorized_map` has no gradient in XLA."""
         masked = dataclasses.replace(self, hidden=_where_rows(is_active, self.hidden))
         results = masked._at_once(zeros.keys() - {"predictions"}, zeros, scatters=False)
         for name in results.keys() & {"losses", "hidden"}:
@@ -80,7 +91,7 @@ class Head:
         return _HALF_CHUNK_TOKENS if self.hidden.dtype.size == 2 else _CHUNK_TOKENS
 
     def _parts(self) -> list[slice]:
-        """The channels of each part of the kernel's gradient."""
+        """Returns the channels of each part of the kernel's gradient."""
         channels = sizes_of(self.hidden, tf.int32)[1]
         are_few = isinstance(channels, int) and channels < _MANY_CHANNELS
         count = 1 if are_few or is_tracing_for_xla() else _KERNEL_PARTS
@@ -137,9 +148,10 @@ class Head:
         )[1]
 
     def _at_once(self, wanted: Collection[str], sums: Results, scatters: bool = True) -> Results:
-        """The results of all these tokens. Those of the kernel and the bias come added to `sums`.
+        """Returns the `wanted` results for all of this head's tokens, as a single chunk.
 
-        Every tensor of the logits' size is named `z`, so that each frees the one before.
+        The gradients of the kernel and the bias are added to those in `sums`. Every tensor of the
+        logits' size is named `z`, so that each assignment frees the one before.
         """
         options, transposed = self.options, self.options.transpose_kernel
         z = options.logits(matmul(self.hidden, self.kernel, transposed), self.bias)
@@ -148,7 +160,7 @@ class Head:
             return results
         has_gradients = not {"hidden", "kernel", "bias"}.isdisjoint(wanted)
         slopes = [_slope_of_cap(z, options.soft_cap)] if options.soft_cap and has_gradients else []
-        # An op can overwrite its input only if all other readers have finished.
+        # The other readers of `z` run first, so that the subtraction can overwrite it.
         with tf.control_dependencies([*results.values(), *slopes]):
             z -= tf.reduce_max(z, 1, keepdims=True)
         rows = tf.cast(tf.range(tf.size(self.labels)), self.labels.dtype)
@@ -172,18 +184,20 @@ class Head:
         if scatters:
             z = tf.tensor_scatter_nd_sub(z, at_labels, targets)
         else:
-            # `tf.vectorized_map` would scatter in a loop.
+            # `tf.vectorized_map` would turn a scatter into a loop.
             z -= tf.one_hot(self.labels, self._words(), dtype=z.dtype) * targets[:, None]
         if slopes:
             z *= slopes.pop()
         if "bias" in wanted:
             results["bias"] = sums["bias"] + tf.reduce_sum(z, 0)
-        # The products keep the inputs' type, as the stock program's do, and their sums are wide.
+        # The products have the inputs' type, as in a stock program. Chunks add up in float32 or
+        # wider.
         z = tf.cast(z, self.hidden.dtype)
         if "hidden" in wanted:
             results["hidden"] = widened(tf.matmul(z, self.kernel, transpose_b=not transposed))
         if "kernel" in wanted:
-            # The list changes in place, and one part after another, to free each old sum at once.
+            # The parts are replaced in place, one after another, so that each old sum is freed at
+            # once.
             parts = results["kernel"] = sums["kernel"]
             for i, channels in enumerate(self._parts()):
                 with tf.control_dependencies(parts[:i]):
@@ -194,7 +208,7 @@ class Head:
 
 
 def _active_first(is_active: tf.Tensor) -> tf.Tensor:
-    """The tokens' numbers, in order, with the active ones before the others."""
+    """Returns the tokens' indices, in order, but with the active tokens before the others."""
     ones = tf.cast(is_active, tf.int32)
     numbers, before = tf.range(tf.size(ones)), tf.cumsum(ones, exclusive=True)
     places = tf.where(is_active, before, tf.reduce_sum(ones) + numbers - before)
@@ -214,5 +228,5 @@ def _where_rows(keeps: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 
 
 def _slope_of_cap(logits: tf.Tensor, cap: float) -> tf.Tensor:
-    """`1 - tanh^2`, which is 0 for a banned word."""
+    """Returns the soft cap's derivative, `1 - tanh^2`, from capped logits. It is 0 at -inf."""
     return tf.nn.relu(1 - tf.square(logits / cap))

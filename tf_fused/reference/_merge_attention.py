@@ -1,3 +1,5 @@
+"""Joins the results of attention over separate sets of keys."""
+
 from __future__ import annotations
 
 import functools
@@ -37,7 +39,8 @@ def merge_attention(
         weights, values = [], []
         for output, logsumexp in zip(outputs, logsumexps, strict=True):
             absent = tf.equal(logsumexp, -math.inf)
-            # Twice, since a zero gradient does not cancel the NaN of inf - inf.
+            # The exponent is masked as well as the weight: a zero gradient would not cancel the NaN
+            # of inf - inf.
             exponent = tf.where(absent, zero, logsumexp - largest)
             weights.append(tf.where(absent, zero, tf.exp(exponent)))
             values.append(tf.where(absent[..., None], zero, widened(output)))

@@ -1,4 +1,4 @@
-"""What attention derives from where its queries and keys stand, as tensors of all pairs."""
+"""Attention's options that depend on positions, as tensors over all pairs of query and key."""
 
 from __future__ import annotations
 
@@ -14,18 +14,21 @@ _LARGEST = tf.int64.max
 
 
 class Positions:
-    """Results broadcast to `[batch, H, Lq, Lk]`, where the leading dimensions have become one."""
+    """Computes what causality, the window, the segment ids and the relative bias do to each pair.
+
+    The results broadcast to `[batch, H, Lq, Lk]`, where `batch` merges the leading dimensions.
+    """
 
     def __init__(self, arguments: Arguments, leading: list[Size], queries: Size, keys: Size):
         self._arguments = arguments
         self._leading, self._queries, self._keys = leading, queries, keys
 
     def visibility(self) -> list[tf.Tensor]:
-        """A query sees a key where all of these are True."""
+        """Returns a list of masks. A query sees a key where all of them are True."""
         left, right = self._arguments["window"] or (UNBOUNDED, UNBOUNDED)
         right = 0 if self._arguments["causal"] else right
         rules = []
-        # These sums saturate instead of overflowing.
+        # The offset is clamped, so that adding a bound of the window cannot overflow.
         if left != UNBOUNDED:
             rules.append(self._distances() >= tf.maximum(self._offset(), left - _LARGEST) - left)
         if right != UNBOUNDED:
@@ -36,7 +39,7 @@ class Positions:
         return [rule[:, None] if rule.shape.rank == 3 else rule for rule in rules]
 
     def look_up(self, table: tf.Tensor, heads: Size) -> tf.Tensor:
-        """The relative bias of every pair."""
+        """Returns the entry of the relative bias `table` for every pair."""
         *outer, size = sizes_of(table)
         reach = size // 2
         table = with_sizes("relative_bias", table, [*outer, 2 * reach + 1])
@@ -44,7 +47,8 @@ class Positions:
         offset = tf.clip_by_value(self._offset(), -_LARGEST // 2, _LARGEST // 2)
         entries = tf.maximum(tf.minimum(self._distances() - offset, reach), -reach) + reach
         terms = tf.gather(table, entries, axis=2, batch_dims=entries.shape.rank - 2)
-        # Most pairs fall on the ends. A gather's gradient would sum those poorly, one by one.
+        # Most pairs read the table's first or last entry. Those two are broadcast instead, because
+        # a gather's gradient adds its terms one by one, which loses precision.
         entries = entries[..., None, :, :]
         terms = tf.where(tf.equal(entries, 0), table[..., :1, None], terms)
         return tf.where(tf.equal(entries, size - 1), table[..., -1:, None], terms)
@@ -54,7 +58,7 @@ class Positions:
         return keys - queries[:, None]
 
     def _offset(self) -> tf.Tensor:
-        """A scalar, or `[batch, 1, 1]`."""
+        """Returns `query_offset` as a scalar, or as `[batch, 1, 1]`."""
         (offset,) = self._arguments["query_offset"] or [tf.zeros([], tf.int64)]
         if offset.shape.rank:
             offset = tf.reshape(with_sizes("query_offset", offset, self._leading), [-1, 1, 1])

@@ -1,4 +1,4 @@
-"""A matrix product to which a bias may be added."""
+"""A matrix product that is safe to follow with a bias, even if it sums over nothing."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import tensorflow as tf
 
 
 def matmul(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
-    """Grappler would join it with the bias into a oneDNN op, which aborts on an empty sum."""
+    """`tf.matmul`, kept apart from a following bias if the summed axis may be empty.
+
+    Grappler would join the two into a oneDNN op, which aborts the process on an empty sum.
+    """
     product = tf.matmul(a, b, transpose_b=transpose_b)
     return product if a.shape[-1] else tf.ensure_shape(product, product.shape)

@@ -1,4 +1,4 @@
-"""The ops of the protein layers, from an einsum and stock ops. A GPU passes its own einsum."""
+"""The ops of the protein layers in stock ops. On a GPU, the layers pass in the fused `einsum`."""
 
 from __future__ import annotations
 
@@ -17,16 +17,18 @@ _NORM_EPSILON, _COUNT_EPSILON = 1e-5, 1e-3
 
 def _standardized(x: tf.Tensor) -> tf.Tensor:
     centred = widened(x) - tf.reduce_mean(widened(x), -1, keepdims=True)
-    # Not a power, whose third derivative is NaN at zero.
+    # A product, since the third derivative of a power would be NaN at zero.
     variance = tf.reduce_mean(centred * centred, -1, keepdims=True)
     return centred * tf.math.rsqrt(variance + _NORM_EPSILON)
 
 
 def _affine(x: tf.Tensor, matrix: tf.Tensor, einsum: _Einsum) -> tf.Tensor:
+    """Multiplies `x` by a matrix whose last row is a bias."""
     return einsum("...c,cd->...d", x, matrix[:-1]) + matrix[-1]
 
 
 def _factors(mask: list[tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+    """Returns the optional mask as ones and zeros that broadcast over the channels of `x`."""
     if not mask:
         return tf.ones(as_shape([*sizes_of(x)[:-1], 1]), x.dtype)
     return tf.cast(with_sizes("mask", mask[0], sizes_of(x)[:-1]), x.dtype)[..., None]

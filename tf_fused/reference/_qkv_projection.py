@@ -1,3 +1,5 @@
+"""`qkv_projection` in stock ops."""
+
 from __future__ import annotations
 
 import math
@@ -32,7 +34,7 @@ def qkv_projection(
 
 
 def project(arguments: Arguments, with_residual: bool, dtype: tf.DType) -> tuple[tf.Tensor, ...]:
-    """The native op in stock ops that compute in `dtype`."""
+    """Computes the op from converted arguments, with products in `dtype`."""
     check("QkvProjection", arguments)
     x = arguments["x"]
     *tokens, channels = sizes_of(x)

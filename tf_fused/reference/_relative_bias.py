@@ -51,7 +51,7 @@ def t5_relative_bias(
             buckets = _bucket_of(np.abs(offsets), count, reach) + count * (offsets > 0)
         else:
             buckets = _bucket_of(np.maximum(-offsets, 0), count, reach)
-        # Widened, since a bucket's gradient is a sum.
+        # The weights are cast to float32, since a bucket's gradient is a sum over many distances.
         table = tf.gather(tf.transpose(widened(weights)), buckets.astype(np.int32), axis=1)
         return tf.cast(table, weights.dtype)
 
@@ -64,7 +64,8 @@ def _bucket_of(distances: np.ndarray, count: int, reach: int) -> np.ndarray:
             "a bucket each"
         )
     growth = np.log(np.maximum(distances, exact) / exact) / np.log(reach / exact)
-    # A distance that opens a bucket, such as 16 of 128, must not fall short of it by rounding.
+    # The 1e-10 keeps rounding from putting a bucket's first distance, such as 16, in the one
+    # before.
     far = exact + np.floor(growth * (count - exact) + 1e-10)
     return np.where(distances < exact, distances, np.minimum(far, count - 1))
 

@@ -1,4 +1,4 @@
-"""What checking and timing share: inputs, gradients, and which code runs."""
+"""What the check and the timing share: random inputs, gradients, and whether kernels run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tf_fused.self_check.table import Row, Shapes
 
 
 def random_tensors(shapes: Shapes, dtype: tf.DType, seed: int) -> list[tf.Tensor]:
-    """NumPy draws them, so every device gets the same values."""
+    """Returns standard normal tensors. NumPy draws them, so every device gets the same values."""
     random = np.random.default_rng(seed)
     arrays = (random.standard_normal(shape, np.float32) for shape in shapes)
     return [tf.identity(array.astype(dtype.as_numpy_dtype)) for array in arrays]
@@ -39,7 +39,7 @@ def runs_kernels(row: Row, inputs: Sequence[tf.Tensor], backend: str) -> bool:
     try:
         graph = _trace(row, inputs, backend)
     except ValueError:
-        # That is how "native" says that it has none. Any other cause shows again under "auto".
+        # "native" raises this where there is no kernel. Any other cause is raised again by "auto".
         if backend == "native":
             return False
         raise
@@ -47,6 +47,7 @@ def runs_kernels(row: Row, inputs: Sequence[tf.Tensor], backend: str) -> bool:
 
 
 def upstreams_for(function: Callable[..., Any], inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns a random upstream gradient for each result of `function`."""
     traced = tf.function(lambda *inputs: function(*inputs), autograph=False)
     results = traced.get_concrete_function(*inputs).outputs
     return [random_tensors([x.shape], x.dtype, seed)[0] for seed, x in enumerate(results, 1)]

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tf_fused
 
 _PACKAGES = ("tf_fused", "tensorflow", "tensorflow-cpu", "keras", "tf_keras", "numpy")
-# Only these, since the whole environment may hold secrets.
+# The environment variables that are printed. Others may hold secrets.
 _SETTINGS = re.compile(
     r"TF_FUSED_\w+|(TF_)?XLA_FLAGS|TF_ENABLE_ONEDNN_OPTS|TF_NUM_INT(RA|ER)OP_THREADS|"
     r"TF_GPU_ALLOCATOR|CUDA_VISIBLE_DEVICES|NVIDIA_TF32_OVERRIDE"

@@ -20,7 +20,7 @@ def kilobytes(path: str, field: str) -> int:
 def with_peak_megabytes(
     call: Callable[[], _Result], device: str = "CPU:0"
 ) -> tuple[_Result, float | None]:
-    """Also the most that TensorFlow's allocator held beyond the inputs, if that can be known."""
+    """Returns the result of `call`, and the most memory that it added, or None if unknown."""
     try:
         tf.config.experimental.reset_memory_stats(device)
     except (ValueError, tf.errors.OpError):
@@ -32,8 +32,11 @@ def with_peak_megabytes(
 
 
 def _with_resident_megabytes(call: Callable[[], _Result]) -> tuple[_Result, float | None]:
-    """Without oneDNN, TensorFlow uses malloc and keeps no count. So this watches the process."""
-    # The first call also traces and compiles.
+    """Like `with_peak_megabytes`, but measures the resident memory of the process.
+
+    Without oneDNN, TensorFlow allocates with malloc and keeps no count of its own.
+    """
+    # The first call is not measured, because it also traces and compiles.
     call()
     try:
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,6 +1,7 @@
-"""The baselines of the timing: each job as one would write it without this package.
+"""The stock versions that the ops are timed against, as one would write them by hand.
 
-`tf_fused.reference` would flatter us. It widens half types, and spends products on hidden NaNs.
+`tf_fused.reference` would be an unfairly slow baseline. It computes half types in float32, and
+spends extra products on keeping hidden NaNs out of the results.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-# Hides a key in every type, float16 included.
+# A bias that hides a key, and that is finite even in float16.
 _VERY_NEGATIVE = -3e4
 
 
@@ -27,7 +28,7 @@ def _for_each_head(x: tf.Tensor, heads: int) -> tf.Tensor:
 
 
 def _distances(q: tf.Tensor) -> np.ndarray:
-    """From each query to each key."""
+    """Returns `[L, L]`: each key's position minus each query's."""
     positions = np.arange(q.shape[1], dtype=np.int32)
     return positions - positions[:, None]
 
@@ -66,7 +67,10 @@ def packed_attention(
     segment_ids: np.ndarray,
     soft_cap: float,
 ) -> tf.Tensor:
-    """The table must be ALiBi's, whose entry for a distance of 1 is a head's slope."""
+    """Attention within segments, with a soft cap and ALiBi's bias.
+
+    Each head's slope is read from `relative_bias`, at the entry for a distance of 1.
+    """
     slopes = tf.cast(relative_bias[:, relative_bias.shape[1] // 2 + 1, None, None], q.dtype)
     bias = slopes * np.abs(_distances(q)).astype(q.dtype.as_numpy_dtype)
     bias += _hiding(segment_ids == segment_ids[:, None], q.dtype)
@@ -122,7 +126,10 @@ def cross_entropy(
 def expert_by_expert(
     x: tf.Tensor, kernels: tf.Tensor, biases: tf.Tensor, index: np.ndarray
 ) -> tf.Tensor:
-    """The routing is known while tracing, so this sorts nothing at run time and XLA compiles it."""
+    """Runs one product for each expert.
+
+    `index` is known while tracing, so nothing is sorted at run time, and XLA can compile this.
+    """
     order = np.argsort(index, axis=None)
     counts = np.bincount(index.ravel(), minlength=kernels.shape[0])
     groups = tf.split(tf.gather(x[:, 0], order // index.shape[1]), counts)

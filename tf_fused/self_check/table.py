@@ -18,20 +18,22 @@ Shapes = list[tuple[int, ...]]
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """One op: how to call it, at which shapes, and the stock versions that it is timed against."""
+
     name: str
-    # Takes the module that holds the op, and then float inputs of any of the shapes below.
+    # Calls the op. It takes `tf_fused` or its `reference`, and then a float tensor for each shape.
     call: Callable[..., Any]
     checked_shapes: Shapes
-    # From a factor for the batch. At 1, stock TensorFlow takes about 0.1 s on two cores.
+    # Returns the shapes for a multiple of the batch. At 1, stock ops take about 0.1 s on two cores.
     timed_shapes: Callable[[int], Shapes]
-    # Ways to get the same result from stock ops, as a skilled user would. The fastest counts.
+    # Ways to get the same result from stock ops, as a skilled user would. The fastest is reported.
     stock: Sequence[Callable[..., Any]]
-    # From our inputs to those of the stock versions. It is not timed.
+    # Converts the op's inputs to those of the stock versions, before the timing starts.
     to_stock_inputs: Callable[..., Sequence[tf.Tensor]] = lambda *inputs: inputs
 
 
 def _some_rows(count: int, x: tf.Tensor) -> np.ndarray:
-    """Indices into `x` in no order, of which the last repeats the first."""
+    """Returns `count` shuffled indices of rows of `x`, of which the last repeats the first."""
     index = np.random.default_rng(0).permutation(x.shape[0])[:count]
     return np.append(index[:-1], index[0]).astype(np.int32)
 
@@ -41,7 +43,7 @@ def _most_rows(*sources: tf.Tensor) -> list[np.ndarray]:
 
 
 def _layout(x: tf.Tensor, blocks: tf.Tensor) -> tf_fused.BlockLayout:
-    """A square one, as wide as `x`, that keeps as many blocks as there are."""
+    """Returns a square layout as wide as `x`, with a random place for each of `blocks`."""
     side = x.shape[-1] // blocks.shape[-1]
     order = np.random.default_rng(0).permutation(side * side).reshape(side, side)
     return tf_fused.BlockLayout(order < blocks.shape[0], blocks.shape[-1])
@@ -137,7 +139,7 @@ ROWS = [
             "tc,ck->tk", x, blocks, b_layout=_layout(x, blocks)
         ),
         [(20, 48), (4, 16, 16)],
-        # One block in ten, against the dense product.
+        # The layout keeps one block in ten, and is timed against the dense product.
         lambda n: [(512 * n, 2048), (410, 32, 32)],
         [tf.matmul],
         lambda x, blocks: [x, _layout(x, blocks).unpack(blocks)],

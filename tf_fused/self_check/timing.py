@@ -16,12 +16,12 @@ import tf_fused
 from tf_fused.self_check import calls, memory
 from tf_fused.self_check.table import ROWS, Row, Shapes
 
-# On a GPU, smaller calls would time TensorFlow's dispatch.
+# A GPU gets a larger batch, or the time would mostly be TensorFlow's overhead for a call.
 _BATCH_FACTOR_ON_A_GPU = 8
-# A short call is repeated for about this long, and the device is waited for once.
+# A sample repeats a short call for about this long, and then waits once for the device.
 _SAMPLE_SECONDS = 0.02
 _ROUNDS = 7
-# A slow machine stops after this long with each pass of an op, if it has done the least rounds.
+# The timing of one pass of an op stops after this long, but not before `_LEAST_ROUNDS`.
 _SECONDS_FOR_A_PASS = 1.5
 _LEAST_ROUNDS = 3
 
@@ -36,7 +36,7 @@ auto: what the default backend runs. block_einsum's baseline is the dense produc
 
 @dataclasses.dataclass
 class Version:
-    """One way to run one pass of an op, and what it has been measured to take."""
+    """One way to run one pass of an op, with its measured times and memory."""
 
     call: Callable[[], Any]
     repeats: int = 1
@@ -50,7 +50,7 @@ class Version:
 
     def prepare(self, device: str) -> None:
         try:
-            # The first call traces, compiles and tunes, and takes memory for that.
+            # The first call is not measured, because it also traces, compiles and tunes.
             self._run(1)
             seconds, self.megabytes = memory.with_peak_megabytes(lambda: self._run(1), device)
         except tf.errors.ResourceExhaustedError:
@@ -66,14 +66,17 @@ class Version:
         start = time.perf_counter()
         for _ in range(repeats - 1):
             self.call()
-        # A call may return before the device is done, but reading from its result cannot.
+        # A call may return before the device is done. Reading its result waits for the device.
         last = tf.nest.flatten(self.call())[-1]
         last[(0,) * last.shape.rank].numpy()
         return (time.perf_counter() - start) / repeats
 
 
 def print_table(device: str, dtype: tf.DType | None) -> int:
-    """Returns the number of ops that failed. The type defaults to the device's usual one."""
+    """Times every op on `device`, prints the table, and returns the number of ops that failed.
+
+    `dtype` defaults to float32 on the CPU, and to float16 on a GPU.
+    """
     is_cpu = device.startswith("CPU")
     dtype = dtype or (tf.float32 if is_cpu else tf.float16)
     factor = 1 if is_cpu else _BATCH_FACTOR_ON_A_GPU
@@ -114,7 +117,7 @@ def _lines(row: Row, shapes: Shapes, dtype: tf.DType, device: str) -> list[str]:
 
 
 def _measure(row: Row, inputs: Sequence[tf.Tensor], backward: bool, device: str) -> list[Version]:
-    """Ours, and then the fastest stock version without XLA and the fastest with it."""
+    """Times and returns the op, the fastest stock version without XLA, and the fastest with it."""
     ours = functools.partial(row.call, tf_fused)
     upstreams = calls.upstreams_for(ours, inputs) if backward else []
 
@@ -137,7 +140,7 @@ def _measure(row: Row, inputs: Sequence[tf.Tensor], backward: bool, device: str)
     for done in range(_ROUNDS):
         if done >= _LEAST_ROUNDS and time.perf_counter() > deadline:
             break
-        # In turns, so that a slow spell of the machine falls on all alike.
+        # The versions take turns, so that a slow spell of the machine affects all alike.
         for each in everything:
             each.sample()
     return [min(group, key=lambda each: each.seconds) for group in groups]

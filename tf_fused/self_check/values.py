@@ -12,13 +12,13 @@ from tf_fused.dispatch._first_use import TOLERANCES
 from tf_fused.self_check import calls
 from tf_fused.self_check.table import ROWS, Row
 
-# Each is a type, and whether XLA compiles the call.
+# Each column of the printed table has a type, and a flag for whether XLA compiles the call.
 _COLUMNS = [*((dtype, False) for dtype in TOLERANCES), (tf.float32, True)]
 _WIDTH = 15
 
 
 def print_table(device: str) -> int:
-    """Returns the number of checks that failed."""
+    """Checks every op on `device`, prints the errors, and returns how many checks failed."""
     print(f"\n{device}: largest relative error of results and gradients")
     titles = (dtype.name + ", XLA" * xla for dtype, xla in _COLUMNS)
     print(" " * 22 + "".join(title.rjust(_WIDTH) for title in titles))
@@ -47,8 +47,11 @@ def print_table(device: str) -> int:
 
 
 def _error(row: Row, dtype: tf.DType, xla: bool) -> tuple[float, bool]:
-    """Also whether our kernels ran. "auto" would leave most calls of this size to stock ops on a
-    GPU, and would hide a wrong kernel, so it serves only where there is none."""
+    """Returns the largest relative error of results and gradients, and whether kernels ran.
+
+    The op runs under "native" wherever it has a kernel. On a GPU, "auto" would leave most calls of
+    this size to stock ops, and would replace a wrong kernel by the reference.
+    """
     inputs = calls.random_tensors(row.checked_shapes, dtype, seed=0)
     has_kernels = calls.runs_kernels(row, inputs, "native")
     ours = functools.partial(row.call, tf_fused)
@@ -57,7 +60,7 @@ def _error(row: Row, dtype: tf.DType, xla: bool) -> tuple[float, bool]:
         upstreams = calls.upstreams_for(ours, inputs)
         run = tf.function(step, jit_compile=True, autograph=False) if xla else step
         actual = [np.asarray(x, np.float64) for x in run(inputs, upstreams)]
-    # With its number, or it would take that of the enclosing GPU and be placed there.
+    # A bare "CPU" would inherit the number of the enclosing GPU, and could be placed on that GPU.
     with tf.device("CPU:0"):
         wide = ([tf.cast(x, tf.float64) for x in group] for group in (inputs, upstreams))
         reference = functools.partial(row.call, tf_fused.reference)
