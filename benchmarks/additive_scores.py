@@ -5,13 +5,16 @@
 
 from __future__ import annotations
 
-import harness
 import tensorflow as tf
-import workload_list
-from jobs import AdditiveScores
-from workload import Workload
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import program
+from benchmarks.workloads import workload_list
+from benchmarks.workloads.jobs import AdditiveScores
+from benchmarks.workloads.workload import Workload
 
 
 def _hidden(query: tf.Tensor, keys: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
@@ -38,10 +41,10 @@ def _workload(job: AdditiveScores) -> Workload:
 
 
 def workloads() -> list[Workload]:
-    if shape := harness.custom_shape("B,Tq,Tk,N"):
+    if shape := program.custom_shape("B,Tq,Tk,N"):
         return [_workload(AdditiveScores("custom", *shape))]
     return list(map(_workload, workload_list.of_kind(AdditiveScores)))
 
 
 if __name__ == "__main__":
-    harness.main(workloads)
+    program.main(workloads)

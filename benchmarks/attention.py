@@ -10,14 +10,17 @@ import functools
 import math
 from typing import Any
 
-import harness
 import tensorflow as tf
-import workload_list
 from absl import flags
-from jobs import VERY_NEGATIVE, Attention
-from workload import Workload
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import program
+from benchmarks.workloads import workload_list
+from benchmarks.workloads.jobs import VERY_NEGATIVE, Attention
+from benchmarks.workloads.workload import Workload
 
 _BATCHES = flags.DEFINE_list(
     "batches",
@@ -86,7 +89,7 @@ def _hiding(visible: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def workloads() -> list[Workload]:
-    if shape := harness.custom_shape("B,N,L,H,D"):
+    if shape := program.custom_shape("B,N,L,H,D"):
         return [_workload(workload_list.evoformer("custom", *shape))]
     sweep = workload_list.evoformer_sweep(list(map(int, _BATCHES.value)))
     others = [j for j in workload_list.of_kind(Attention) if not j.name.startswith("evoformer")]
@@ -94,4 +97,4 @@ def workloads() -> list[Workload]:
 
 
 if __name__ == "__main__":
-    harness.main(workloads)
+    program.main(workloads)

@@ -11,9 +11,12 @@ import time
 
 import tensorflow as tf
 from absl import app, flags
-from contenders import finished, with_gradients
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness.contenders import finished, with_gradients
 
 _SHAPE = flags.DEFINE_list("shape", "5120,384,8,8", "N,L,H,D: N sequences of length L.")
 _DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16", "float16"], "The type.")

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from absl import app, flags
-from contenders import finished, with_gradients
-from measure import median_seconds, timer_of
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness.contenders import finished, with_gradients
+from benchmarks.harness.measure import median_seconds, timer_of
 from tf_fused.self_check.memory import with_peak_megabytes
 
 _LENGTH = flags.DEFINE_integer("length", 4096, "L of [1, L, 4, 64].", lower_bound=1)

@@ -9,15 +9,18 @@ import functools
 import importlib.util
 from collections.abc import Sequence
 
-import harness
 import tensorflow as tf
-import workload_list
 from absl import flags
-from jobs import BlockEinsum
-from report import Row
-from workload import Workload
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import program
+from benchmarks.harness.report import Row
+from benchmarks.workloads import workload_list
+from benchmarks.workloads.jobs import BlockEinsum
+from benchmarks.workloads.workload import Workload
 
 _DENSITIES = flags.DEFINE_list(
     "densities", str(workload_list.BLOCK_PERCENT), "The percentages of blocks to keep."
@@ -45,7 +48,7 @@ def _workload(job: BlockEinsum) -> Workload:
 
 
 def workloads() -> list[Workload]:
-    shape, percents = harness.custom_shape("N,T,S") or [], map(int, _DENSITIES.value)
+    shape, percents = program.custom_shape("N,T,S") or [], map(int, _DENSITIES.value)
     return [_workload(job) for p in percents for job in workload_list.block_modes(p, *shape)]
 
 
@@ -70,4 +73,4 @@ def _plot(rows: Sequence[Row]) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(workloads, _plot)
+    program.main(workloads, _plot)

@@ -10,15 +10,18 @@ import re
 import statistics
 from collections.abc import Sequence
 
-import harness
 import tensorflow as tf
-import workload_list
 from absl import flags
-from jobs import Einsum, labels_of
-from report import Row
-from workload import Workload
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import program
+from benchmarks.harness.report import Row
+from benchmarks.workloads import workload_list
+from benchmarks.workloads.jobs import Einsum, labels_of
+from benchmarks.workloads.workload import Workload
 
 _EQUATION = flags.DEFINE_string("equation", "btc,ck->btk", "The equation to run with --shape.")
 flags.register_validator(
@@ -39,7 +42,7 @@ def _workload(job: Einsum) -> Workload:
 
 
 def workloads() -> list[Workload]:
-    if shape := harness.custom_shape(",".join(labels_of(_EQUATION.value))):
+    if shape := program.custom_shape(",".join(labels_of(_EQUATION.value))):
         return [_workload(Einsum("custom", _EQUATION.value, tuple(shape)))]
     return list(map(_workload, workload_list.of_kind(Einsum)))
 
@@ -55,4 +58,4 @@ def summarize_sweep(rows: Sequence[Row]) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(workloads, summarize_sweep)
+    program.main(workloads, summarize_sweep)

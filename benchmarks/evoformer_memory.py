@@ -6,14 +6,13 @@ Run it with one of `--versions` at a time, to find how many residues fit in a ma
 from __future__ import annotations
 
 import resource
-import sys
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
-
-import evoformer_block
-import step_comparison
 from absl import app, flags
+
+if not __package__:
+    import _as_file  # noqa: F401
+
+from benchmarks.models.examples import evoformer_block, step_comparison
 
 _SEQUENCES = flags.DEFINE_integer("sequences", 128, "Rows of the alignment.", lower_bound=1)
 _RESIDUES = flags.DEFINE_integer("residues", 256, "The protein's length.", lower_bound=1)

@@ -15,15 +15,17 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import accuracy
-import ceilings
 import numpy as np
 import tensorflow as tf
 from absl import app, flags
-from contenders import Contender, finished, with_gradients
-from measure import median_seconds, timer_of
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import accuracy, ceilings
+from benchmarks.harness.contenders import Contender, finished, with_gradients
+from benchmarks.harness.measure import median_seconds, timer_of
 
 _TOKENS = flags.DEFINE_integer("tokens", 4096, "Tokens in the first table.", lower_bound=1)
 _KERNEL = flags.DEFINE_list("kernel", "512,1024", "C and M in the first table.")
@@ -92,15 +94,11 @@ def _to_torch(tensor: tf.Tensor) -> Any:
 
 
 def _loop_over_experts(x: Any, kernels: Sequence[Any], index: Any) -> Any:
-    """In PyTorch: one sort and one gather, and then a product for each expert that has tokens."""
-    import torch
+    """In PyTorch. Counting the experts' loads is part of the call."""
+    from benchmarks.peers import torch_jobs
 
-    order = index.flatten().argsort()
-    counts = index.flatten().bincount(minlength=len(kernels)).tolist()
-    rows = x.flatten(0, 1).index_select(0, order // (index.shape[1] // x.shape[1]))
-    groups = zip(rows.split(counts), kernels, counts, strict=True)
-    products = torch.cat([group @ kernel for group, kernel, count in groups if count])
-    return products.index_select(0, order.argsort()).unflatten(0, index.shape)
+    loads = index.flatten().bincount(minlength=len(kernels)).tolist()
+    return torch_jobs.loop_over_experts(x, kernels, index, loads)
 
 
 def _in_torch(inputs: list[tf.Tensor], upstream: tf.Tensor) -> Contender:

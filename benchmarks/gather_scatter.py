@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import functools
 
-import harness
 import tensorflow as tf
-import workload_list
 from absl import app
-from jobs import Gather, Scatter
-from workload import Workload
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import program
+from benchmarks.workloads import workload_list
+from benchmarks.workloads.jobs import Gather, Scatter
+from benchmarks.workloads.workload import Workload
 
 
 def _scatter(job: Scatter) -> Workload:
@@ -40,7 +43,7 @@ def _gather(job: Gather) -> Workload:
 
 
 def workloads() -> list[Workload]:
-    if shape := harness.custom_shape("n,B,M,D"):
+    if shape := program.custom_shape("n,B,M,D"):
         kept, rows, m, d = shape
         if kept > rows:
             raise app.UsageError("--shape must have n <= B")
@@ -56,4 +59,4 @@ def workloads() -> list[Workload]:
 
 
 if __name__ == "__main__":
-    harness.main(workloads)
+    program.main(workloads)

@@ -15,17 +15,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-# For the journal of check_cuda, and the oracle of dropout.
-sys.path += [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "tests/support")]
+# For the oracle of dropout.
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
 
 import cuda_core
-import jobs
 import torch
-import torch_jobs
-import workload_list
 from absl import app, flags
-from gpu_calls import core_call
 
+if not __package__:
+    import _as_file  # noqa: F401
+
+from benchmarks.peers import torch_exact, torch_jobs
+from benchmarks.workloads import jobs, workload_list
+from benchmarks.workloads.core_ops import core_call
 from tools.journal import Journal, device_is_lost
 
 _DTYPE = flags.DEFINE_enum("dtype", "float16", ["float16", "bfloat16", "float32"], "The type.")
@@ -102,12 +104,13 @@ class _Problem:
         self._inputs = self._baseline_inputs = list(map(_tensor, job.inputs()))
         if isinstance(job, jobs.BlockEinsum):
             self._baseline_inputs = list(map(_tensor, job.dense_inputs()))
-        self._call = core_call(job, *self._inputs)
+        self._call = core_call(job, torch.tensor, *self._inputs)
+        self._definition = torch_exact.definition_of(job)
         self._forward = _PreparedCall(self._call.op, self._call.arguments)
         self._results = self._forward.outputs[: len(self._call.upstreams)]
         self._upstreams = list(map(torch.randn_like, self._results))
         self._exact = torch_jobs.with_gradients(
-            self._call.exact or torch_jobs.versions(job)["eager"].whole,
+            self._definition or torch_jobs.versions(job)["eager"].whole,
             [x.double() if x.is_floating_point() else x for x in self._inputs],
             [x.double() for x in self._upstreams],
         )
@@ -116,10 +119,8 @@ class _Problem:
         """Forward and both, and their largest relative error."""
         call, forward, count = self._call, self._forward, len(self._results)
         trained = [i for i, x in enumerate(self._inputs) if x.requires_grad]
-        more = dict(zip(call.upstreams, self._upstreams, strict=True))
-        more.update(zip(("output", "statistics"), forward.outputs, strict=False))
-        skip = [i for i, owner in enumerate(call.gradients) if owner not in trained]
-        backward = _PreparedCall(call.op + "Grad", {**call.arguments, **more}, skip)
+        arguments = call.gradient_arguments(forward.outputs, self._upstreams)
+        backward = _PreparedCall(call.op + "Grad", arguments, call.skipped(trained))
 
         def both() -> None:
             forward()
@@ -151,7 +152,7 @@ class _Problem:
     def _checked_calls(self, name: str, version: torch_jobs.Version) -> tuple[Call, Call]:
         forward, both = version.timed_calls(self._baseline_inputs)
         both()
-        if not self._call.exact:
+        if not self._definition:
             actual = torch_jobs.with_gradients(version.whole, self._inputs, self._upstreams)
             if not (error := _relative_error(actual, self._exact)) <= _BASELINE_TOLERANCE:
                 raise ArithmeticError(f"PyTorch's {name} version has an error of {error:.1e}")

@@ -12,14 +12,17 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-import accuracy
 import numpy as np
 import tensorflow as tf
 from absl import app, flags
-from contenders import finished, with_gradients
-from measure import timer_of
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import accuracy
+from benchmarks.harness.contenders import finished, with_gradients
+from benchmarks.harness.measure import timer_of
 from tf_fused.self_check.memory import with_peak_megabytes
 
 _NAMES = ("fused", "fused_xla", "products", "stock", "xla", "reference", "reference_xla", "torch")

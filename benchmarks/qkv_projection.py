@@ -5,13 +5,16 @@
 
 from __future__ import annotations
 
-import harness
 import tensorflow as tf
-import workload_list
-from jobs import QkvProjection
-from workload import Workload
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import program
+from benchmarks.workloads import workload_list
+from benchmarks.workloads.jobs import QkvProjection
+from benchmarks.workloads.workload import Workload
 
 
 def _workload(job: QkvProjection) -> Workload:
@@ -32,10 +35,10 @@ def _workload(job: QkvProjection) -> Workload:
 
 
 def workloads() -> list[Workload]:
-    if shape := harness.custom_shape("B,L,C,H,D"):
+    if shape := program.custom_shape("B,L,C,H,D"):
         return [_workload(QkvProjection("custom", *shape))]
     return list(map(_workload, workload_list.of_kind(QkvProjection)))
 
 
 if __name__ == "__main__":
-    harness.main(workloads)
+    program.main(workloads)

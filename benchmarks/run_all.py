@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import additive_scores
-import attention
-import block_einsum
-import einsum
-import gather_scatter
-import harness
-import qkv_projection
 from absl import app, flags
-from workload import Workload
+
+if not __package__:
+    import _as_file  # noqa: F401
+
+from benchmarks import (
+    additive_scores,
+    attention,
+    block_einsum,
+    einsum,
+    gather_scatter,
+    qkv_projection,
+)
+from benchmarks.harness import program
+from benchmarks.workloads.workload import Workload
 
 
 def workloads() -> list[Workload]:
@@ -21,4 +27,4 @@ def workloads() -> list[Workload]:
 
 
 if __name__ == "__main__":
-    harness.main(workloads, einsum.summarize_sweep)
+    program.main(workloads, einsum.summarize_sweep)

@@ -11,11 +11,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import workload_list
 from absl import app, flags
-from jobs import Attention
 
-from tf_fused import _core
+if not __package__:
+    import _as_file  # noqa: F401
+
+from benchmarks.harness import report
+from benchmarks.tuning import core_calls
+from benchmarks.workloads import workload_list
+from benchmarks.workloads.jobs import Attention
 
 _THREADS = flags.DEFINE_list("threads", "2,16,64", "The thread counts to deal the tasks to.")
 _WORKLOADS = flags.DEFINE_list("workloads", "*", "Names, or shell patterns, of workloads to run.")
@@ -39,22 +43,16 @@ def _finishing_time(tasks: Sequence[float], threads: int) -> float:
     return max(free_at)
 
 
-def _cell(op: str, arguments: dict[str, Any], threads: int) -> str:
+def _cell(core: Any, call: core_calls.Pass, threads: int) -> str:
     """The tasks of the op's main loop, and the share of that loop's time that threads are busy."""
-    runs = [max(_core.time_tasks(op, arguments, threads=threads), key=sum) for _ in range(3)]
-    tasks = np.min(runs, axis=0).tolist()
+    runs = [core.time_tasks(call.op, call.arguments, threads=threads) for _ in range(3)]
+    tasks = np.min([max(loops, key=sum) for loops in runs], axis=0).tolist()
     return f"{len(tasks)} ({sum(tasks) / threads / _finishing_time(tasks, threads):.0%})"
 
 
-def _row(job: Attention, counts: Sequence[int]) -> list[str]:
-    random = np.random.default_rng(0)
-    query, key, value, *biases = (random.standard_normal(x.shape, np.float32) for x in job.inputs())
-    forward = {"query": query, "key": key, "value": value, "biases": biases, "causal": job.causal}
-    output, statistics = _core.run("Attention", forward)
-    backward = {**forward, "output": output, "statistics": statistics, "upstream": query}
-    cells = [
-        f"{_cell('Attention', forward, n)} / {_cell('AttentionGrad', backward, n)}" for n in counts
-    ]
+def _row(core: Any, job: Attention, counts: Sequence[int]) -> list[str]:
+    passes = core_calls.passes_of(job, "float32", core).values()
+    cells = [" / ".join(_cell(core, call, count) for call in passes) for count in counts]
     return [job.name, str(list(job.shape)), *cells]
 
 
@@ -66,12 +64,12 @@ def main(arguments: Sequence[str]) -> None:
     except LookupError as error:
         raise app.UsageError(str(error)) from error
     counts = list(map(int, _THREADS.value))
+    core = core_calls.load_core(core_calls.this_build(), "this")
     print("Tasks, and in brackets how busy the threads are; forward / backward.\n")
-    print("| Workload | Queries |", " | ".join(f"{n} threads" for n in counts), "|")
-    print("|---" * (2 + len(counts)) + "|")
+    print(report.header(["Workload", "Queries", *(f"{n} threads" for n in counts)]))
     for job in _JOBS:
         if job.name in names:
-            print("|", " | ".join(_row(job, counts)), "|", flush=True)
+            print(report.line(_row(core, job, counts)), flush=True)
 
 
 if __name__ == "__main__":

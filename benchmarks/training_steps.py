@@ -7,24 +7,18 @@ import fnmatch
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
-
-import contenders
-import evoformer_block
-import hub_models
 import keras
-import measure
-import protein_layers
-import report
-import step_comparison
 import tensorflow as tf
-import vit_block
 from absl import app, flags
-from step_comparison import Problem
+
+if not __package__:
+    import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import contenders, measure, report
+from benchmarks.models import hub_models, protein_layers
+from benchmarks.models.examples import Problem, evoformer_block, step_comparison, vit_block
 
 _WORKLOADS = flags.DEFINE_list(
     "workloads", None, "Names, or shell patterns. Defaults to those that have a target."

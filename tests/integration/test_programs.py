@@ -78,22 +78,44 @@ def test_the_experts_are_timed_beside_a_dense_product_and_the_memory():
     assert re.findall(rf"^\| (\d) \|.* \d+% \|{ratio}$", output, re.M) == list("1234")
 
 
-def test_the_list_of_workloads_needs_no_framework():
+def test_the_entry_lists_every_program():
+    programs = {
+        path.stem
+        for path in (checks.ROOT / "benchmarks").rglob("*.py")
+        if re.search(
+            r'"__main__":\n    (app.run|program.main|step_comparison.run)', path.read_text()
+        )
+    }
+    assert set(re.findall(r"^  (\w+) ", checks.output_of("-m", "benchmarks"), re.M)) == programs
+    assert "no command 'atention'" in checks.run_python("-m", "benchmarks", "atention").stderr
+
+
+def test_tuning_calls_every_kind_of_job_without_a_framework():
     program = """
-import sys, workload_list
+import sys
+from benchmarks.tuning import core_calls
+from benchmarks.workloads import workload_list
+core = core_calls.load_core(core_calls.this_build(), "this")
+for job in core_calls.chosen_jobs(["*"], whole_batch=True):
+    forward, *backward = core_calls.passes_of(job.tiny(), "bfloat16", core).values()
+    gradients = [x for each in backward for x in each.run(core) if x.size]
+    trained = [x.shape for x in job.tiny().inputs() if x.trained]
+    # The gradient of a scatter's input is the upstream gradient, which takes no kernel.
+    assert [x.shape for x in gradients] == trained[forward.op == "ScaledIndexAdd" :], job
 assert set(workload_list.GPU_ORDER) <= {job.name for job in workload_list.ALL}
 print(sorted({"tensorflow", "torch"} & sys.modules.keys()))
 """
-    assert checks.output_of("-c", program, cwd=checks.ROOT / "benchmarks") == "[]\n"
+    assert checks.output_of("-c", program) == "[]\n"
 
 
 @pytest.mark.slow
 def test_every_version_of_grouped_attention_does_the_same_job(tmp_path):
     program = """
-import attention, harness
+from benchmarks import attention
+from benchmarks.harness import program
 def tiny():
     return [attention._workload(workload.job.tiny()) for workload in attention.workloads()]
-harness.main(tiny)
+program.main(tiny)
 """
     peers = [
         name for name in ("torch", "onnxruntime", "openvino") if importlib.util.find_spec(name)
@@ -102,7 +124,7 @@ harness.main(tiny)
     names = ["prefill", "decoding"]
     flags = [f"--workloads={','.join(names)}", f"--contenders={','.join(contenders)}"]
     flags += ["--dtype=float32", "--rounds=1", "--threads=1", f"--csv={tmp_path}/out.csv"]
-    checks.output_of("-c", program, *flags, cwd=checks.ROOT / "benchmarks")
+    checks.output_of("-c", program, *flags)
     with open(tmp_path / "out.csv") as file:
         errors = [float(row["error"]) for row in csv.DictReader(file) if row["error"]]
     assert len(errors) == len(names) * len(contenders) and max(errors) < 1e-5
@@ -123,7 +145,7 @@ def test_another_build_is_checked_and_timed(tmp_path):
 def test_two_builds_are_compared_in_pairs():
     installed = Path(tf_fused.__file__).parents[1]
     flags = ["--workloads=bert", f"--other_build={installed}", "--rounds=6"]
-    output = checks.output_of("benchmarks/paired.py", *flags)
+    output = checks.output_of("-m", "benchmarks", "paired", *flags)
     cells = re.findall(r"([\d.]+) \(([\d.]+) to ([\d.]+)\)", output)
     assert len(cells) == 3
     assert all(float(low) - 0.01 <= float(x) <= float(high) + 0.01 for x, low, high in cells)
@@ -131,9 +153,10 @@ def test_two_builds_are_compared_in_pairs():
 
 @pytest.mark.release
 def test_a_kernels_time_is_divided_among_its_parts():
-    output = checks.output_of("benchmarks/kernel_profile.py", "--workloads=plain")
-    products = re.search(r"\| plain \| (\d+)% / (\d+)% ", output)
-    assert min(map(int, products.groups())) > 40
+    output = checks.output_of("-m", "benchmarks", "kernel_profile", "--workloads=plain,block_a_10")
+    attention = re.search(r"\| plain \| forward / backward \| (\d+)% / (\d+)% ", output)
+    engine = re.search(r"\| forward / da / db \|[^|]+\| (\d+)% / (\d+)% / (\d+)% ", output)
+    assert min(map(int, attention.groups() + engine.groups())) > 40
 
 
 def test_the_chart_is_drawn_from_a_benchmarks_file(tmp_path):

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch_jobs
-from peer_process import Form, Task
+
+from benchmarks.peers import torch_jobs
+from benchmarks.peers.process import Form, Task
 
 
 def _tensor(array: np.ndarray) -> Any:

@@ -6,7 +6,7 @@ import fnmatch
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from jobs import (
+from benchmarks.workloads.jobs import (
     AdditiveScores,
     Attention,
     Bias,
@@ -15,8 +15,10 @@ from jobs import (
     ExpertMatmul,
     Gather,
     Job,
+    OuterProductMean,
     QkvProjection,
     Scatter,
+    TriangleMultiplication,
 )
 
 _Kind = TypeVar("_Kind", bound=Job)
@@ -121,6 +123,13 @@ ALL: list[Job] = [
     Attention("causal_4096", (1, 4096, 8, 64), causal=True),
     Attention("prefill", (1, 2048, 16, 128), group=4, causal=True),
     Attention("decoding", (8, 1, 32, 128), keys=4096, group=4),
+]
+
+# The ops inside the protein layers. They have no public function, so only tuning calls them alone.
+PROTEIN: list[Job] = [
+    TriangleMultiplication("triangle_outgoing", 256, 128, 128),
+    TriangleMultiplication("triangle_incoming", 256, 128, 128, incoming=True),
+    OuterProductMean("outer_product_mean", 128, 256, 256, 32, 128),
 ]
 
 # What a GPU runs by default. Its time may run out, so the most telling come first.

@@ -25,6 +25,8 @@ class Input:
     values: np.ndarray | None = None
     # Whether its first axis is the batch axis of the result.
     batched: bool = False
+    # Whether it stays float32 when the job is in a half type.
+    always_float32: bool = False
 
 
 def _given(values: np.ndarray, batched: bool = False) -> Input:
@@ -331,3 +333,59 @@ class ExpertMatmul(Job):
         kernel, slots = self.channels * self.outputs, self.index.size
         rows = self.tokens * self.channels + slots * self.outputs
         return Cost(2 * slots * kernel, rows + len(np.unique(self.index)) * kernel)
+
+
+def _affine_map(inputs: int, outputs: int) -> Input:
+    """A matrix whose last row is the bias."""
+    return Input((inputs + 1, outputs), scale=inputs**-0.5, always_float32=True)
+
+
+def _mostly_visible(*shape: int) -> Input:
+    return _given(np.random.default_rng(0).random(shape) < 0.95)
+
+
+@dataclasses.dataclass(frozen=True)
+class TriangleMultiplication(Job):
+    """Its inputs are the pairs, the projections, the output's map and a mask."""
+
+    residues: int
+    channels: int
+    hidden: int
+    incoming: bool = False
+
+    def inputs(self) -> list[Input]:
+        return [
+            Input((self.residues, self.residues, self.channels)),
+            _affine_map(self.channels, 4 * self.hidden + self.channels),
+            _affine_map(self.hidden, self.channels),
+            _mostly_visible(self.residues, self.residues),
+        ]
+
+    def forward(self) -> Cost:
+        pairs, maps = self.residues**2, self.channels * (5 * self.hidden + self.channels)
+        return Cost(2 * pairs * (maps + self.residues * self.hidden), 2 * pairs * self.channels)
+
+
+@dataclasses.dataclass(frozen=True)
+class OuterProductMean(Job):
+    """Its inputs are the alignment, the projections, the output's map and a mask."""
+
+    sequences: int
+    residues: int
+    channels: int
+    hidden: int
+    outputs: int
+
+    def inputs(self) -> list[Input]:
+        return [
+            Input((self.sequences, self.residues, self.channels)),
+            _affine_map(self.channels, 2 * self.hidden),
+            _affine_map(self.hidden**2, self.outputs),
+            _mostly_visible(self.sequences, self.residues),
+        ]
+
+    def forward(self) -> Cost:
+        tokens, pairs = self.sequences * self.residues, self.residues**2
+        sides = tokens * self.channels * 2 * self.hidden
+        products = pairs * self.hidden**2 * (self.sequences + self.outputs)
+        return Cost(2 * (sides + products), tokens * self.channels + pairs * self.outputs)

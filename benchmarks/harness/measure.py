@@ -11,16 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import accuracy
-import ceilings
-import contenders
 import numpy as np
-import peers
 import tensorflow as tf
-from jobs import Cost, Input
-from report import Row
-from workload import Workload
 
+from benchmarks.harness import accuracy, ceilings, contenders
+from benchmarks.harness.report import Row
+from benchmarks.peers.peer import Peer
+from benchmarks.workloads.jobs import Cost, Input
+from benchmarks.workloads.workload import Workload
 from tf_fused.self_check.memory import kilobytes, with_peak_megabytes
 
 # A contender, and "forward", "both" or the name of one gradient.
@@ -127,13 +125,13 @@ class Measurement:
         }
         with contextlib.ExitStack() as stack:
             outside = {
-                name: stack.enter_context(contextlib.closing(peers.Peer(name, other_build)))
+                name: stack.enter_context(contextlib.closing(Peer(name, other_build)))
                 for name in contenders.PEERS
                 if name in rows and not rows[name].note
             }
             return self._measure(rows, outside)
 
-    def _measure(self, rows: Mapping[str, Row], outside: Mapping[str, peers.Peer]) -> list[Row]:
+    def _measure(self, rows: Mapping[str, Row], outside: Mapping[str, Peer]) -> list[Row]:
         workload = self._workload
         inside = [name for name in rows if name not in outside and not rows[name].note]
         entered = {name: self._make(name, self._trained) for name in inside}
@@ -176,7 +174,7 @@ class Measurement:
     def _make(self, name: str, trained: Sequence[int]) -> contenders.Contender:
         return contenders.make(name, self._workload, *self._operands_of(name), trained)
 
-    def _enter_peer(self, peer: peers.Peer, row: Row, exact: list[np.ndarray]) -> list[str]:
+    def _enter_peer(self, peer: Peer, row: Row, exact: list[np.ndarray]) -> list[str]:
         """Prepares and checks it, and returns the modes in which it can be timed."""
         inputs, upstreams = ([x.numpy() for x in xs] for xs in self._operands_of(row.contender))
         peer.prepare(self._workload.job, inputs, upstreams, self._trained, self._threads)

@@ -8,17 +8,15 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import accuracy
-import contenders
-import peers
-import report
 import tensorflow as tf
-import workload_list
 from absl import app, flags
-from measure import Measurement
-from workload import Workload
 
 import tf_fused
+from benchmarks.harness import accuracy, contenders, report
+from benchmarks.harness.measure import Measurement
+from benchmarks.peers.peer import REQUIREMENTS
+from benchmarks.workloads import workload_list
+from benchmarks.workloads.workload import Workload
 
 _DTYPES = flags.DEFINE_list("dtype", "float32,bfloat16,float16", "The types to measure.")
 _WORKLOADS = flags.DEFINE_list("workloads", "*", "Names, or shell patterns, of workloads to run.")
@@ -99,7 +97,7 @@ def use_threads(count: int) -> None:
 
 def _check_peers() -> None:
     for name in _CONTENDERS.value:
-        needed = peers.REQUIREMENTS.get(name, [])
+        needed = REQUIREMENTS.get(name, [])
         if not all(map(importlib.util.find_spec, needed)):
             raise app.UsageError(f"the {name} contender needs: pip install {' '.join(needed)}")
     record = Path(_OTHER_BUILD.value or os.devnull, "tf_fused/_build.json")
@@ -111,7 +109,7 @@ def main(
     make_workloads: Callable[[], Sequence[Workload]],
     summarize: Callable[[Sequence[report.Row]], None] = lambda rows: None,
 ) -> None:
-    def program(arguments: list[str]) -> None:
+    def run(arguments: list[str]) -> None:
         if len(arguments) > 1:
             raise app.UsageError(f"unexpected argument '{arguments[1]}'")
         _check_peers()
@@ -130,4 +128,4 @@ def main(
         summarize(_run(workloads))
 
     flags.adopt_module_key_flags(sys.modules[__name__])
-    app.run(program)
+    app.run(run)

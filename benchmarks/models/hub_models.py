@@ -9,9 +9,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import step_comparison
 import tensorflow as tf
-from step_comparison import Problem, Step
+
+from benchmarks.models.examples import Problem, Step, step_comparison
 
 _VOCABULARY = 1000
 _DECODER = {

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from contenders import with_gradients
-from workload import Workload
+
+from benchmarks.harness.contenders import with_gradients
+from benchmarks.workloads.workload import Workload
 
 # In elements: the largest float64 temporary that one slice of the batch may need.
 _SLICE_LIMIT = 1 << 26

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import openvino
-from inference_attention import Arranged, suits
-from jobs import VERY_NEGATIVE
 from openvino import opset13 as ops
-from peer_process import Form, Task
+
+from benchmarks.peers.inference_attention import Arranged, suits
+from benchmarks.peers.process import Form, Task
+from benchmarks.workloads.jobs import VERY_NEGATIVE
 
 
 def _form(

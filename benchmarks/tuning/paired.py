@@ -1,7 +1,10 @@
-"""Compares the attention kernels of two builds finely enough to judge one step of tuning.
+"""Compares the kernels of two builds finely enough to judge one step of tuning.
 
 Both are called directly, in many short alternating rounds. A cell is the median of the rounds'
 ratios, with its 95% confidence interval. Over 1, this build is the faster.
+
+Any workload of the ops' commands can be named, and so can triangle_outgoing, triangle_incoming and
+outer_product_mean.
 """
 
 from __future__ import annotations
@@ -12,13 +15,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import core_calls
 import numpy as np
 from absl import app, flags
-from jobs import Attention
+
+from benchmarks.harness import report
+from benchmarks.tuning import core_calls
+from benchmarks.workloads.jobs import Job
 
 _OTHER = flags.DEFINE_string("other_build", None, "The built clone to compare with.", required=True)
 _WORKLOADS = flags.DEFINE_list("workloads", core_calls.TUNED, "Names, or shell patterns.")
+_DTYPE = flags.DEFINE_enum("dtype", "float32", list(core_calls.DTYPES), "The operands' type.")
+_WHOLE = flags.DEFINE_bool("whole_batch", False, "Do not shorten the batch of a long workload.")
 _ROUNDS = flags.DEFINE_integer("rounds", 31, "Pairs of calls for each cell.", lower_bound=6)
 _THREADS = flags.DEFINE_integer("threads", 2, "Threads of each call.", 1, 1024)
 _ISA = flags.DEFINE_string("isa", None, "The instruction set. Defaults to the newest.")
@@ -47,32 +54,44 @@ def _paired_seconds(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
     return seconds[1:]
 
 
-def _row(job: Attention, cores: Sequence[Any]) -> list[str]:
-    own = core_calls.calls_of(job, cores[1], isa=_ISA.value, threads=_THREADS.value)
+def _cell(seconds: np.ndarray) -> str:
+    return "{:.3f} ({:.2f} to {:.2f})".format(*median_and_interval(seconds[:, 0] / seconds[:, 1]))
+
+
+def _row(job: Job, cores: Sequence[Any]) -> list[str]:
+    options = {"isa": _ISA.value, "threads": _THREADS.value}
     # The same arrays for both, since where they lie in memory changes the time by some percent.
-    forward, backward = (
-        _paired_seconds([functools.partial(x.run, *call.args, **call.keywords) for x in cores])
-        for call in own.values()
-    )
-    cells = [
-        "{:.3f} ({:.2f} to {:.2f})".format(*median_and_interval(x[:, 0] / x[:, 1]))
-        for x in (forward, backward, forward + backward)
+    seconds = {
+        name: _paired_seconds([functools.partial(each.run, core, **options) for core in cores])
+        for name, each in core_calls.passes_of(job, _DTYPE.value, cores[1], **options).items()
+    }
+    own = np.array([np.median(x[:, 1]) for x in seconds.values()])
+    total = np.sum(list(seconds.values()), axis=0)
+    forward = seconds.pop("forward")
+    flops = [job.forward().flops, *[job.backward().flops / len(seconds)] * len(seconds)]
+    labels = [f"{name} " * (len(seconds) > 1) for name in seconds]
+    return [
+        job.name,
+        " / ".join(f"{x:.1f}" for x in 1e3 * own),
+        " / ".join(f"{x:.0f}" for x in flops / own / 1e9),
+        _cell(forward),
+        ", ".join(label + _cell(x) for label, x in zip(labels, seconds.values(), strict=True)),
+        _cell(total),
     ]
-    milliseconds = " / ".join(f"{1e3 * np.median(x[:, 1]):.1f}" for x in (forward, backward))
-    return [job.name, milliseconds, *cells]
 
 
 def main(arguments: Sequence[str]) -> None:
     if len(arguments) > 1:
         raise app.UsageError("takes only flags")
-    jobs = core_calls.chosen_jobs(_WORKLOADS.value)
-    clones = {"other": _OTHER.value, "this": core_calls.THIS_BUILD}
+    jobs = core_calls.chosen_jobs(_WORKLOADS.value, _WHOLE.value)
+    clones = {"other": _OTHER.value, "this": core_calls.this_build()}
     cores = [core_calls.load_core(clone, label) for label, clone in clones.items()]
     core_calls.keep_freed_memory()
-    print(f"The other build's time over this one's, with {_ISA.value or cores[1].active_isa()}.\n")
-    print("| Workload | This build, ms | Forward | Backward | Both |\n|---|---|---|---|---|")
+    isa = _ISA.value or cores[1].active_isa()
+    print(f"The other build's time over this one's, in {_DTYPE.value} with {isa}.\n")
+    print(report.header(["Workload", "This build, ms", "GFLOP/s", "Forward", "Backward", "All"]))
     for job in jobs:
-        print("|", " | ".join(_row(job, cores)), "|", flush=True)
+        print(report.line(_row(job, cores)), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jobs import Input, Job
+from benchmarks.workloads.jobs import Input, Job
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 
-import contenders
-import harness
 import numpy as np
-import run_all
 import tensorflow as tf
 from absl import flags
-from peer_process import Form, Task
 
 import tf_fused
+from benchmarks import run_all
+from benchmarks.harness import contenders, program
+from benchmarks.peers.process import Form, Task
 
 
 def _as_arrays(run: Callable[[], list[tf.Tensor]]) -> list[np.ndarray]:
@@ -22,7 +21,7 @@ def _as_arrays(run: Callable[[], list[tf.Tensor]]) -> list[np.ndarray]:
 
 def forms(task: Task) -> Iterator[Form]:
     flags.FLAGS.mark_as_parsed()
-    harness.use_threads(task.threads)
+    program.use_threads(task.threads)
     inputs, upstreams = (list(map(tf.constant, x)) for x in (task.inputs, task.upstreams))
     for workload in run_all.workloads():
         if workload.job != task.job:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from inference_attention import Arranged, heads_joined, suits
-from peer_process import Form, Task
+
+from benchmarks.peers.inference_attention import Arranged, heads_joined, suits
+from benchmarks.peers.process import Form, Task
 
 onnxruntime.disable_telemetry_events()
 

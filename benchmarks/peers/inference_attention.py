@@ -6,8 +6,9 @@ import functools
 import math
 
 import numpy as np
-from jobs import VERY_NEGATIVE, Attention
-from peer_process import Task
+
+from benchmarks.peers.process import Task
+from benchmarks.workloads.jobs import VERY_NEGATIVE, Attention
 
 
 def suits(task: Task) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 @dataclasses.dataclass
@@ -50,6 +50,14 @@ _COLUMNS = [
 ]
 
 
+def line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def header(titles: Sequence[str]) -> str:
+    return f"{line(titles)}\n{'|---' * len(titles)}|"
+
+
 def table(rows: Sequence[Row]) -> str:
     columns = []
     for title, fields, spec in _COLUMNS:
@@ -59,7 +67,7 @@ def table(rows: Sequence[Row]) -> str:
             width = max(map(len, [title, *cells]))
             align = str.rjust if spec else str.ljust
             columns.append([align(title, width), "-" * width, *(align(c, width) for c in cells)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+    return "\n".join(map(line, zip(*columns, strict=True)))
 
 
 def write_csv(rows: Sequence[Row], path: str) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import evoformer_block as block
 import keras
-import step_comparison
 import tensorflow as tf
-from step_comparison import Step
+
+from benchmarks.models.examples import Step, step_comparison
+from benchmarks.models.examples import evoformer_block as block
 
 LAYERS: dict[str, Callable[[ModuleType], keras.layers.Layer]] = {
     "triangle_outgoing": lambda layers: layers.TriangleMultiplication(),

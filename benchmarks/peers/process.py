@@ -1,4 +1,4 @@
-"""The process of one peer, which answers the requests of `peers.Peer`.
+"""The process of one peer, which answers the requests of `Peer`.
 
 The module `<name>_peer` has a function from a `Task` to the ways in which that peer can do it.
 """
@@ -18,7 +18,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jobs import Job
+
+from benchmarks.workloads.jobs import Job
 
 _PR_SET_PDEATHSIG = 1
 
@@ -45,7 +46,7 @@ class Form:
 
 class _Server:
     def __init__(self, name: str) -> None:
-        self._module = importlib.import_module(f"{name}_peer")
+        self._module = importlib.import_module(f"benchmarks.peers.{name}_peer")
         self._fastest: dict[str, Form] = {}
 
     def prepare(self, task: Task) -> dict[str, str]:
@@ -69,6 +70,8 @@ def main() -> None:
     # Whatever a library prints must stay out of the answers.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    # The folder of another build supplies tf_fused. The benchmarks are already imported from here.
+    sys.path[:0] = sys.argv[2:]
     server = _Server(sys.argv[1])
     for method, *arguments in iter(functools.partial(pickle.load, sys.stdin.buffer), None):
         pickle.dump(getattr(server, method)(*arguments), answers)

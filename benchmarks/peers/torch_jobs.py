@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jobs
 import torch
+
+from benchmarks.workloads import jobs
 
 Function = Callable[..., Any]
 Call = Callable[[], list[Any]]
@@ -171,16 +172,21 @@ def _additive_scores(job: jobs.AdditiveScores) -> dict[str, Version]:
     return {"eager": Version(eager)}
 
 
+def loop_over_experts(x: Any, kernels: Sequence[Any], index: Any, loads: Sequence[int]) -> Any:
+    """One sort and one gather, and then a product for each expert whose load is not zero."""
+    order = index.flatten().argsort(stable=True)
+    rows = x.flatten(0, 1).index_select(0, order // (index.shape[1] // x.shape[1]))
+    pairs = zip(rows.split(loads), kernels, loads, strict=True)
+    y = torch.cat([group @ kernel for group, kernel, load in pairs if load])
+    return torch.empty_like(y).index_copy(0, order, y).unflatten(0, index.shape)
+
+
 @versions.register
 def _expert_matmul(job: jobs.ExpertMatmul) -> dict[str, Version]:
-    """A loop over experts. It is told their loads, for which a model would wait for the device."""
+    """The loop is told the experts' loads, for which a model would wait for the device."""
     loads = [int((job.index == expert).sum()) for expert in range(job.experts)]
 
     def eager(x: Any, kernels: Any, index: Any) -> Any:
-        order = index.flatten().argsort(stable=True)
-        groups = x[:, 0].index_select(0, order // job.choices).split(loads)
-        pairs = zip(groups, kernels.unbind(), strict=True)
-        y = torch.cat([rows @ kernel for rows, kernel in pairs if len(rows)])
-        return torch.empty_like(y).index_copy(0, order, y).unflatten(0, index.shape)
+        return loop_over_experts(x, kernels.unbind(), index, loads)
 
     return {"eager": Version(eager)}

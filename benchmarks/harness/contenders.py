@@ -7,13 +7,14 @@ import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import peers
 import tensorflow as tf
-from workload import Workload
+
+from benchmarks.peers.peer import REQUIREMENTS
+from benchmarks.workloads.workload import Workload
 
 BASELINES = ("stock", "xla")
 FUSED = ("fused", "fused_xla")
-PEERS = tuple(peers.REQUIREMENTS)
+PEERS = tuple(REQUIREMENTS)
 NAMES = (*FUSED, *BASELINES, *PEERS)
 
 

@@ -11,12 +11,13 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jobs import Job
-from peer_process import Task
+
+from benchmarks import ROOT
+from benchmarks.peers.process import Task
+from benchmarks.workloads.jobs import Job
 
 # What pip must have installed for each.
 REQUIREMENTS = {
@@ -31,13 +32,13 @@ class Peer:
     """One peer, prepared for one job. `forms` names its fastest form for each mode that it has."""
 
     def __init__(self, name: str, build: str | None = None) -> None:
-        path = filter(None, [build, os.environ.get("PYTHONPATH")])
+        first_on_path = [os.path.abspath(build)] if name == "other_build" and build else []
         self._name = name
         self._process = subprocess.Popen(
-            [sys.executable, str(Path(__file__).with_name("peer_process.py")), name],
+            [sys.executable, "-m", "benchmarks.peers.process", name, *first_on_path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(path)},
+            cwd=ROOT,
         )
         self.forms: dict[str, str] = {}
 

@@ -1,0 +1,1 @@
+"""Checks contenders, times them in turns, and reports their times."""

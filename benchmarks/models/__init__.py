@@ -1,0 +1,1 @@
+"""Whole Keras models, stock and fused."""

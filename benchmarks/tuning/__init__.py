@@ -1,0 +1,1 @@
+"""Programs for tuning a kernel. They call the core directly, and never import TensorFlow."""
