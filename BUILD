@@ -6,6 +6,7 @@ load(
     "CPU_HOST_SOURCES",
     "CPU_KERNEL_SOURCES",
     "DESCRIPTION_SOURCES",
+    "EXTENSION_SOURCES",
     "TENSORFLOW_LIBRARIES",
     "X86_INSTRUCTION_SETS",
 )
@@ -31,7 +32,7 @@ cc_library(
     cc_library(
         name = "kernels_" + name,
         srcs = glob(
-            CPU_KERNEL_SOURCES,
+            EXTENSION_SOURCES.get(name, CPU_KERNEL_SOURCES),
             exclude = CPU_HOST_SOURCES,
         ),
         copts = COMMON_FLAGS + flags + ["-DTF_FUSED_ISA=" + name],

@@ -24,7 +24,7 @@ X86_INSTRUCTION_SETS = {
     "baseline": [],
     "avx2": _AVX2,
     "avx512": _AVX512,
-    "avx512_bf16": _AVX512 + ["-mavx512bf16"],
+    "avx512_bf16": _AVX512 + ["-mavx512bf16", "-DTF_FUSED_EXTENDS=avx512"],
 }
 
 # The core's sources, by how they are compiled. A new op's files are found by these patterns.
@@ -37,8 +37,35 @@ CPU_HOST_SOURCES = [
     "cc/core/cpu/routes.cc",
 ]
 
-# Once for each instruction set, but for those of the list above.
-CPU_KERNEL_SOURCES = ["cc/core/cpu/**/*.cc", "cc/core/ops/*/cpu/**/*.cc"]
+# Once for each instruction set that is no extension, but for those of the list above.
+CPU_KERNEL_SOURCES = [
+    "cc/core/cpu/*.cc",
+    "cc/core/cpu/matmul/**/*.cc",
+    "cc/core/ops/*/cpu/**/*.cc",
+]
+
+# An extension compiles only what multiplies bfloat16: see cc/core/cpu/extensions/hand_over.h.
+_PRODUCT_SOURCES = [
+    "cc/core/cpu/extensions/hand_over.cc",
+    "cc/core/cpu/matmul/engine.cc",
+    "cc/core/cpu/matmul/epilogue.cc",
+    "cc/core/cpu/matmul/pack.cc",
+    "cc/core/cpu/matmul/packed.cc",
+    "cc/core/cpu/table.cc",
+    "cc/core/ops/attention/cpu/**/*.cc",
+    "cc/core/ops/block_einsum/cpu/*.cc",
+    "cc/core/ops/einsum/cpu/*.cc",
+    "cc/core/ops/expert_matmul/cpu/*.cc",
+    "cc/core/ops/linear_cross_entropy/cpu/*.cc",
+    "cc/core/ops/qkv_projection/cpu/*.cc",
+]
+_ON_VECTORS = [
+    "cc/core/cpu/matmul/batch_lanes.cc",
+    "cc/core/cpu/matmul/microkernel.cc",
+    "cc/core/cpu/matmul/thin/dot_tiles.cc",
+]
+EXTENSION_SOURCES = {"avx512_bf16": _PRODUCT_SOURCES + _ON_VECTORS}
+
 CUDA_SOURCES = ["cc/core/cuda/**/*.cu", "cc/core/ops/*/cuda/*.cu"]
 
 TENSORFLOW_DEFINES = ["_GLIBCXX_USE_CXX11_ABI=1", "EIGEN_MAX_ALIGN_BYTES=64"]

@@ -63,25 +63,34 @@ def sources(folder: str, pattern: str = "**/*.cc") -> list[Path]:
     return sorted((ROOT / folder).glob(pattern))
 
 
-def _matching(patterns: str) -> list[Path]:
-    """The files of a list of patterns in flags.bzl."""
-    return sorted(file for pattern in _FLAGS[patterns] for file in ROOT.glob(pattern))
+def _matching(patterns: Sequence[str]) -> list[Path]:
+    return sorted(file for pattern in patterns for file in ROOT.glob(pattern))
+
+
+def _kernel_sources(isa: str) -> list[Path]:
+    host = _matching(_FLAGS["CPU_HOST_SOURCES"])
+    patterns = _FLAGS["EXTENSION_SOURCES"].get(isa, _FLAGS["CPU_KERNEL_SOURCES"])
+    return [file for file in _matching(patterns) if file not in host]
 
 
 def cuda_sources() -> list[Path]:
-    return _matching("CUDA_SOURCES")
+    return _matching(_FLAGS["CUDA_SOURCES"])
 
 
 def count_runnable_isas() -> int:
     """Linux names a processor's features as the compiler's flags do, but for underscores."""
     features = {f"-m{word}" for word in Path("/proc/cpuinfo").read_text().replace("_", "").split()}
-    return sum(set(flags) <= features for flags in _FLAGS["X86_INSTRUCTION_SETS"].values())
+    return sum(
+        all(flag in features for flag in flags if flag.startswith("-m"))
+        for flags in _FLAGS["X86_INSTRUCTION_SETS"].values()
+    )
 
 
 def _emulation_flags(isa: str) -> list[str]:
     shim = ["-include", str(ROOT / "cc/tests/emulated_avx512.h"), "-Wno-psabi", "-O1"]
     bf16 = ["-DTF_FUSED_EMULATE_BF16"] * isa.endswith("bf16")
-    return [*_FLAGS["X86_INSTRUCTION_SETS"]["avx2"], *shim, *bf16]
+    defines = [flag for flag in _FLAGS["X86_INSTRUCTION_SETS"][isa] if flag.startswith("-D")]
+    return [*_FLAGS["X86_INSTRUCTION_SETS"]["avx2"], *shim, *bf16, *defines]
 
 
 def python_flags() -> list[str]:
@@ -168,7 +177,7 @@ class Build:
 
     def descriptions(self) -> list[Path]:
         """The part of the core that no device owns."""
-        return self.compile(_matching("DESCRIPTION_SOURCES"), ["-O2"])
+        return self.compile(_matching(_FLAGS["DESCRIPTION_SOURCES"]), ["-O2"])
 
     def cuda_kernels(self, toolkit: cuda.Toolkit, only: str | None = None) -> list[Path]:
         """Beside each object lies a `.log` with its kernels' registers and spills."""
@@ -189,15 +198,14 @@ class Build:
         x86 = subprocess.check_output([*self._compiler, "-dumpmachine"]).startswith(b"x86_64")
         isas = list(_FLAGS["X86_INSTRUCTION_SETS"].items())[: self._isa_count if x86 else 1]
         count = f"-DTF_FUSED_ISA_COUNT={len(isas)}"
-        host = _matching("CPU_HOST_SOURCES")
+        host = _matching(_FLAGS["CPU_HOST_SOURCES"])
         emulates = ["-DTF_FUSED_EMULATE_AVX512"] * self._emulate_avx512
         objects = self.descriptions() + self.compile(host, ["-O2", count, *emulates])
-        kernels = [file for file in _matching("CPU_KERNEL_SOURCES") if file not in host]
         for name, flags in isas:
             if emulates and name.startswith("avx512"):
                 flags = _emulation_flags(name)
             kernel_flags = ["-O2", f"-DTF_FUSED_ISA={name}", *flags]
-            objects += self.compile(kernels, kernel_flags, variant=name)
+            objects += self.compile(_kernel_sources(name), kernel_flags, variant=name)
         return objects
 
     def _add_compile(

@@ -3,13 +3,25 @@
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/matmul/microkernel.h"
 
+#if defined(TF_FUSED_EXTENDS)
+#include "cc/core/cpu/extensions/hand_over.h"
+#endif
+
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
+#if defined(TF_FUSED_EXTENDS)
+#define TF_FUSED_KERNEL(name) \
+  [](const Call& call, Context& context) { return RunOrHandOver(k##name, call, context); },
+#else
 #define TF_FUSED_KERNEL(name) Run##name,
+#endif
 constexpr Kernel kKernels[] = {TF_FUSED_FOR_EACH_OP(TF_FUSED_KERNEL)};
 
 double MultiplyAddLoop(DType dtype, int64_t steps) {
+#if defined(TF_FUSED_EXTENDS)
+  if (dtype != DType::kBFloat16) return kOlder.multiply_add_loop(dtype, steps);
+#endif
   return WithMath(dtype, [steps](auto math) {
     using Math = decltype(math);
     using T = typename Math::Sum;

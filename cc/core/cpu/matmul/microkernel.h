@@ -23,8 +23,9 @@ struct PlainMath {
   }
 };
 
-#if defined(__AVX512BF16__)
-// Two bfloat16 in a word, multiplied by the dot-product instruction.
+#if defined(TF_FUSED_EXTENDS)
+// Two bfloat16 in a word, multiplied by the dot-product instruction. It is an extension's only
+// Math: see extensions/hand_over.h.
 struct PairMath {
   using Sum = float;
   using Word = uint32_t;
@@ -45,18 +46,19 @@ struct PairMath {
     return BitCast<Words>(Shuffle<Zip<kLanes<float>, 0>>(halves, halves));
   }
 };
-#define TF_FUSED_FOR_EACH_MATH(X) X(PlainMath<float>) X(PlainMath<double>) X(PairMath)
+#define TF_FUSED_FOR_EACH_MATH(X) X(PairMath)
 #else
 #define TF_FUSED_FOR_EACH_MATH(X) X(PlainMath<float>) X(PlainMath<double>)
 #endif
 
-// Calls function(Math()) with the fastest Math that is exact for inputs of `dtype`.
+// Calls function(Math()) with this build's Math for inputs of `dtype`.
 template <class Function>
-auto WithMath(DType dtype, const Function& function) {
-#if defined(__AVX512BF16__)
-  if (dtype == DType::kBFloat16) return function(PairMath());
-#endif
+auto WithMath([[maybe_unused]] DType dtype, const Function& function) {
+#if defined(TF_FUSED_EXTENDS)
+  return function(PairMath());
+#else
   return dtype == DType::kFloat64 ? function(PlainMath<double>()) : function(PlainMath<float>());
+#endif
 }
 
 // Calls function(TypeTag<S>) for the storage type of an operand that Math multiplies.

@@ -286,5 +286,9 @@ void PackPanels(const Block& block, Panels<typename Math::Word> to) {
   template void PackRows<Math>(const Block&, Matrix<Math::Word>); \
   template void PackPanels<Math>(const Block&, Panels<Math::Word>);
 TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
+#if defined(TF_FUSED_EXTENDS)
+// For the few rows that are multiplied in float32, and for transposing sums.
+TF_FUSED_INSTANTIATE(PlainMath<float>)
+#endif
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -187,6 +187,8 @@ void DecodingProducts<T>::AddValues(const Tile& tile, Matrix<T> weights, Matrix<
 }
 
 template class DecodingProducts<float>;
+#if !defined(TF_FUSED_EXTENDS)
 template class DecodingProducts<double>;
+#endif
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

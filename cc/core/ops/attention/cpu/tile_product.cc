@@ -1,4 +1,3 @@
-#include "cc/core/ops/attention/cpu/maths.h"
 #include "cc/core/ops/attention/cpu/register_tiles.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
@@ -31,6 +30,6 @@ void TileProduct<Math>::Run(Lookahead& lookahead) const {
 #define TF_FUSED_INSTANTIATE(Math)   \
   template struct TileProduct<Math>; \
   template struct TileProduct<TwoWordsAtOnce<Math>>;
-TF_FUSED_FOR_EACH_ATTENTION_MATH(TF_FUSED_INSTANTIATE)
+TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

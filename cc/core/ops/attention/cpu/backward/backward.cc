@@ -5,6 +5,7 @@
 //   dvalue  += weights^T @ upstream
 //   dkey    += dlogits^T @ query
 //   dquery  += dlogits @ key
+#include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/attention/cpu/backward/bias_gradients.h"
 #include "cc/core/ops/attention/cpu/backward/key_gradient.h"
 #include "cc/core/ops/attention/cpu/backward/softmax_gradient.h"
@@ -13,7 +14,6 @@
 #include "cc/core/ops/attention/cpu/dropped_weights.h"
 #include "cc/core/ops/attention/cpu/exact_rows.h"
 #include "cc/core/ops/attention/cpu/logit_terms.h"
-#include "cc/core/ops/attention/cpu/maths.h"
 #include "cc/core/ops/attention/cpu/packed_keys.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -429,8 +429,9 @@ Status RunAttentionGrad(const Call& call, Context& context) {
   using namespace attending;
   const Problem problem(call);
   if (problem.is_trivial()) return ZeroOutputs(call, context);
-  return RunOrHandOver(Direction::kBackward, call, context,
-                       [&](auto math) { RunWith<decltype(math)>(call, problem, context); });
+  WithMath(call.input(kQuery).dtype,
+           [&](auto math) { RunWith<decltype(math)>(call, problem, context); });
+  return {};
 }
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -2,11 +2,11 @@
 #include <atomic>
 #include <cmath>
 
+#include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/attention/cpu/decoding_products.h"
 #include "cc/core/ops/attention/cpu/forward/key_lanes.h"
 #include "cc/core/ops/attention/cpu/forward/packed_products.h"
 #include "cc/core/ops/attention/cpu/forward/query_lanes.h"
-#include "cc/core/ops/attention/cpu/maths.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace attending {
@@ -311,11 +311,12 @@ Status RunAttention(const Call& call, Context& context) {
   using namespace attending;
   const Problem problem(call);
   if (problem.is_trivial()) return ZeroOutputs(call, context);
-  return RunOrHandOver(Direction::kForward, call, context, [&](auto math) {
+  WithMath(call.input(kQuery).dtype, [&](auto math) {
     using Math = decltype(math);
     IsDecoding(problem) ? RunWith<DecodingProducts<typename Math::Sum>>(call, problem, context)
                         : RunWith<PackedProducts<Math>>(call, problem, context);
   });
+  return {};
 }
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -1,6 +1,5 @@
 #include "cc/core/ops/attention/cpu/forward/query_lanes.h"
 
-#include "cc/core/ops/attention/cpu/maths.h"
 #include "cc/core/ops/attention/cpu/register_tiles.h"
 #include "cc/core/ops/attention/cpu/squares.h"
 
@@ -216,7 +215,7 @@ void QueryLanes<T>::Settle() const {
   }
 }
 
-#if !TF_FUSED_HANDS_OVER
+#if !defined(TF_FUSED_EXTENDS)
 template class QueryLanes<float>;
 template class QueryLanes<double>;
 #endif

@@ -1,0 +1,54 @@
+#include "cc/core/cpu/extensions/hand_over.h"
+
+#include "cc/core/cpu/kernels.h"
+#include "cc/core/cpu/matmul/engine.h"
+
+// The ops that this build has kernels for. flags.bzl lists their sources.
+#define TF_FUSED_FOR_EACH_OWN_OP(X) \
+  X(Attention) X(QkvProjection) X(Einsum) X(BlockEinsum) X(ExpertMatmul) X(LinearCrossEntropy)
+
+// The engine's routes that gain nothing from this build's product.
+#define TF_FUSED_FOR_EACH_OLDER_ROUTE(X) \
+  X(MultiplyByStreaming) X(MultiplyByDots) X(MultiplyByRowUpdates)
+
+namespace tf_fused::cpu::TF_FUSED_EXTENDS {
+#define TF_FUSED_DECLARE_ROUTE(name) void name(const Product&, DType, Context&);
+TF_FUSED_FOR_EACH_OLDER_ROUTE(TF_FUSED_DECLARE_ROUTE)
+}  // namespace tf_fused::cpu::TF_FUSED_EXTENDS
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+namespace {
+
+// Null if there is none.
+Kernel OwnKernelFor(const Op& op) {
+#define TF_FUSED_FIND_KERNEL(name)       \
+  if (&op == &k##name) return Run##name; \
+  if (&op == &k##name##Grad) return Run##name##Grad;
+  TF_FUSED_FOR_EACH_OWN_OP(TF_FUSED_FIND_KERNEL)
+  return nullptr;
+}
+
+bool IsInBFloat16(const Op& op, const Call& call) {
+  for (int i = 0; i < op.inputs.size(); ++i) {
+    if (op.inputs[i].type == TypeRule::kShared && !call.inputs[i].empty()) {
+      return call.input(i).dtype == DType::kBFloat16;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Status RunOrHandOver(const Op& op, const Call& call, Context& context) {
+  const Kernel own = OwnKernelFor(op);
+  if (!own || !IsInBFloat16(op, call)) return kOlder.KernelFor(op)(call, context);
+  return own(call, context);
+}
+
+#define TF_FUSED_HAND_OVER_ROUTE(name)                               \
+  void name(const Product& product, DType dtype, Context& context) { \
+    TF_FUSED_EXTENDS::name(product, dtype, context);                 \
+  }
+TF_FUSED_FOR_EACH_OLDER_ROUTE(TF_FUSED_HAND_OVER_ROUTE)
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA
