@@ -15,6 +15,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_fused.base._keras_support import require_supported_keras
 from tf_fused.frontends import _private
 from tf_fused.frontends._tracing import Report, rewrites_now, standing_for, without_wrappers
 from tf_fused.fusion import PATTERNS, Region
@@ -57,6 +58,7 @@ def fused_train_step(
     on_report: Callable[[Report], None],
     when: Callable[[], bool] = rewrites_now,
 ) -> Callable[..., Any]:
+    require_supported_keras()
     stock = keras.Model.train_step
 
     @_private.skipped_by_autograph

@@ -1,12 +1,10 @@
 """Keras layers on the fused ops."""
 
-import keras
+from tf_fused.base._keras_support import require_supported_keras
 
-if keras.config.backend() != "tensorflow":
-    raise ImportError(
-        "tf_fused.layers and tf_fused.fuse need Keras's TensorFlow backend, but Keras runs on "
-        f"{keras.config.backend()!r}. Set KERAS_BACKEND=tensorflow before importing Keras."
-    )
+# Before the layers are imported, which could fail on such a Keras with an obscure message.
+# ruff: noqa: E402
+require_supported_keras()
 
 from tf_fused.layers.additive_attention import AdditiveAttention
 from tf_fused.layers.bahdanau_attention import BahdanauAttention

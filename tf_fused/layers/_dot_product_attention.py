@@ -55,8 +55,9 @@ class DotProductStandIn(StandIn):
         ("_dropout_layer", keras.layers.Dropout),
     )
 
-    # Older versions of Keras lack it.
+    # Keras's two layers keep the options `sliding_window` and `use_gate` under different names.
     _WINDOW_ATTRIBUTE: ClassVar[str]
+    _GATE_ATTRIBUTE: ClassVar[str]
 
     def _attended_axes(self) -> tuple[int, ...]:
         raise NotImplementedError
@@ -116,7 +117,7 @@ class DotProductStandIn(StandIn):
                 f"query has shape {inputs[0].shape}, but segment_ids needs sequences [B, L, C]"
             )
         rank = inputs[0].shape.rank
-        window = getattr(self, self._WINDOW_ATTRIBUTE, None)
+        window = getattr(self, self._WINDOW_ATTRIBUTE)
         masks = query_mask, value_mask, key_mask, attention_mask, segment_ids, window
         is_masked = bool(use_causal_mask) or any(x is not None for x in masks)
         kernels_fit = self._kernels_fit(rank) and not return_attention_scores
@@ -274,13 +275,13 @@ class DotProductStandIn(StandIn):
             window=window,
             segment_ids=segment_ids,
         )
-        if getattr(self, "_use_gate", False) or getattr(self, "use_gate", False):
+        if getattr(self, self._GATE_ATTRIBUTE):
             heads *= share_batch([heads, self._gate_dense(query)], heads.shape.rank - 2)[1]
         return self._output_dense(heads)
 
     def _window(self) -> tuple[int, int] | None:
         """Returns Keras's sliding window as `(left, right)`; None if absent or overridden."""
-        width = getattr(self, self._WINDOW_ATTRIBUTE, None)
+        width = getattr(self, self._WINDOW_ATTRIBUTE)
         method = "_compute_sliding_window_mask"
         if (
             width is None

@@ -24,6 +24,7 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
 
     _KERAS_CLASS = keras.layers.GroupQueryAttention
     _WINDOW_ATTRIBUTE = "sliding_window"
+    _GATE_ATTRIBUTE = "use_gate"
     _return_attention_scores: bool
 
     def _attended_axes(self) -> tuple[int, ...]:

@@ -27,6 +27,7 @@ class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
 
     _KERAS_CLASS = keras.layers.MultiHeadAttention
     _WINDOW_ATTRIBUTE = "_sliding_window"
+    _GATE_ATTRIBUTE = "_use_gate"
 
     def _attended_axes(self) -> tuple[int, ...]:
         return tuple(self._attention_axes)
