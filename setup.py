@@ -58,6 +58,7 @@ setup(
     install_requires=[
         installed.requirement if installed else tensorflow_installation.DEFAULT_REQUIREMENT,
         "absl-py",
+        "ml_dtypes",
         "numpy",
         "opt_einsum",
     ],

@@ -21,6 +21,9 @@ from tf_fused.ops.qkv_projection import qkv_projection
 from tf_fused.ops.scaled_index_add import scaled_index_add
 from tf_fused.reference import alibi_relative_bias, merge_attention, t5_relative_bias
 
+# The one place that states the release. The build reads it, and adds a label such as "+tf2.22".
+__version__ = "0.2.0"
+
 __all__ = [
     "BlockLayout",
     "additive_scores",
@@ -49,7 +52,7 @@ try:
 
     __all__ += ["layers"]
 except ImportError as error:
-    # The ops work under any Keras backend, so only a use of the layers fails.
+    # The ops work with any Keras, on any backend, so only a use of the layers fails.
     _layers_error = error
 
     def __getattr__(name: str) -> object:
