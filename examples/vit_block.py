@@ -23,9 +23,13 @@ class StockStochasticDepth(tf_fused.layers.StochasticDepth):
     """The same weights, in stock ops."""
 
     def call(
-        self, x: tf.Tensor, mask: tf.Tensor | None = None, training: bool | None = None
+        self,
+        x: tf.Tensor,
+        mask: tf.Tensor | None = None,
+        training: bool | None = None,
+        **kwargs: Any,
     ) -> tf.Tensor:
-        update = self.branch(x, training=training) * self.scale
+        update = self.branch(x, training=training, **kwargs) * self.scale
         if training:
             update = keras.random.dropout(update, self.drop_rate, (None, 1, 1), self.seed_generator)
         return x + update

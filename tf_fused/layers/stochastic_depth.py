@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from typing import Any
 
 import keras
@@ -9,25 +11,41 @@ import tensorflow as tf
 
 from tf_fused.base import _broadcasting
 from tf_fused.base import _conversion as convert
+from tf_fused.base._private import unconverted
 from tf_fused.base._recomputation import seed_for_both_passes
 from tf_fused.base._shapes import sizes_of
+from tf_fused.layers._call_keywords import separate_keywords
+from tf_fused.layers._kept_rows import kept_rows, take_rows
 from tf_fused.layers._masks import set_keras_mask
-from tf_fused.ops.index_select_cat import index_select_cat
 from tf_fused.ops.scaled_index_add import scaled_index_add
+
+_FILLED_IN_BY_KERAS = ("mask", "training")
 
 
 @keras.saving.register_keras_serializable("tf_fused")
 class StochasticDepth(keras.layers.Layer):
-    """`x + branch(x)`, where training runs `branch` on a random part of the batch only.
+    """`x + branch(x, **kwargs)`, where training runs `branch` on a random part of the batch only.
 
     That part has `max(1, int(B * (1 - drop_rate)))` samples, and its results are scaled by `B`
-    over that number. A Keras mask on `x` follows its samples into `branch`.
+    over that number. Keras masks follow their samples into `branch`.
 
     Args:
       branch: A layer or model whose output is shaped like its input.
       drop_rate: The share of the samples that skip `branch`, in `[0, 1]`.
       layer_scale: If given, the initial value of a trained factor for each channel of `branch`.
       seed: Makes the choice of samples repeatable.
+
+    Call arguments:
+      x: `[B, ..., C]`.
+      mask: The Keras mask that `x` has inside `branch`. Defaults to `x_mask`.
+      training: Whether to drop samples.
+      x_mask: The Keras mask on `x`, which Keras fills in.
+      **kwargs: Passed on to `branch`. The first axis of each tensor or array among them, nested or
+        not, is the batch, whose kept rows are picked, or has size 1 and is shared. Scalars and
+        other values pass as they are.
+
+    Returns:
+      A tensor shaped like `x`.
     """
 
     def __init__(
@@ -52,37 +70,81 @@ class StochasticDepth(keras.layers.Layer):
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
+        separate_keywords(self)
+        # Keras would cast the keywords too, and so turn a bias of -1e9 into -inf before the branch
+        # sees it. So `call` casts `x` alone, unless a subclass has a `call` that relies on Keras.
+        self._casts_x: bool = self.autocast
+        if type(self).call is StochasticDepth.call:
+            self.autocast: bool = False
+
+    @unconverted
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Builds `branch` first if there are keywords for it, since `build` does not see them."""
+        own = [*self.call_signature_parameters, *_FILLED_IN_BY_KERAS]
+        x = args[0] if args else kwargs.get(own[0])
+        keywords = {name: value for name, value in kwargs.items() if name not in own}
+        # A loaded layer is built, but its branch may have sublayers that only a call builds.
+        if keywords and x is not None and (not self.built or keras.backend.is_keras_tensor(x)):
+            self._build_branch(x.shape, keywords)
+        return super().__call__(*args, **kwargs)
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
-        if not self.branch.built:
-            # Unlike `branch.build`, a symbolic call also builds a layer that has no such method.
-            self.branch(keras.KerasTensor((None, *input_shape[1:]), self.compute_dtype))
+        if not (self.branch.built or _needs_keywords(self.branch)):
+            self._build_branch(input_shape, {})
         self.scale = None
         if self.layer_scale is not None:
             initializer = keras.initializers.Constant(self.layer_scale)
             self.scale = self.add_weight(input_shape[-1:], initializer, name="scale")
 
+    def _build_branch(self, input_shape: tuple[int | None, ...], keywords: dict[str, Any]) -> None:
+        # Unlike `branch.build`, a symbolic call also builds a layer that has no such method.
+        x = keras.KerasTensor((None, *input_shape[1:]), self.compute_dtype)
+        self.branch(x, **keras.tree.map_structure(_with_any_batch, keywords))
+
     def call(
-        self, x: tf.Tensor, mask: tf.Tensor | None = None, training: bool | None = None
+        self,
+        x: tf.Tensor,
+        mask: tf.Tensor | None = None,
+        training: bool | None = None,
+        *,
+        x_mask: tf.Tensor | None = None,
+        **kwargs: Any,
     ) -> tf.Tensor:
-        if not (training and self.drop_rate):
-            # A copy, so that its mask can be set without touching the caller's tensor.
-            update = self._run_branch(tf.identity(x), mask, training)
-            return x + (
-                update if self.scale is None else _broadcasting.multiply(update, self.scale)
-            )
-        batch, *sample_shape = sizes_of(x)
-        count = self._kept_count(batch)
+        given, batch = x, sizes_of(x)[0]
+        if self._casts_x and x.dtype.is_floating:
+            x = tf.cast(x, self.compute_dtype)
+        # Beside other tensors, Keras no longer fills in the branch's `mask` from its input.
+        if kwargs and mask is not None and "mask" in self.branch.call_signature_parameters:
+            kwargs["mask"] = mask
+        mask = x_mask if mask is None else mask
+
+        kept = self._draw_samples(batch) if training and self.drop_rate else None
+        # Always a new tensor, so that setting its mask leaves the caller's alone.
+        samples = tf.identity(x) if kept is None else take_rows(x, kept)
+        set_keras_mask(samples, mask if mask is None or kept is None else tf.gather(mask, kept))
+
+        def pick(name: str, value: Any) -> Any:
+            # Self-attention is faster if it sees that `value=x` is the same tensor as its query.
+            return samples if value is given else kept_rows(name, value, batch, kept)
+
+        keywords = {
+            name: keras.tree.map_structure(functools.partial(pick, name), value)
+            for name, value in kwargs.items()
+        }
+        update = self._run_branch(samples, training, keywords)
+        scale = None if self.scale is None else tf.cast(self.scale, x.dtype)
+        if kept is None:
+            return x + (update if scale is None else _broadcasting.multiply(update, scale))
+        count = tf.maximum(sizes_of(kept)[0], 1)
+        alpha = tf.cast(batch, tf.float64) / tf.cast(count, tf.float64)
+        return scaled_index_add(x, kept, update, scale, alpha)
+
+    def _draw_samples(self, batch: int | tf.Tensor) -> tf.Tensor:
+        """Returns the indices of the samples that run the branch."""
         seed = seed_for_both_passes(self.seed_generator.next)
         # This draws as keras.random.shuffle does, which cannot be given a tensor as its seed.
         draws = tf.random.stateless_uniform([batch], tf.cast(seed % (tf.int32.max - 1), tf.int32))
-        kept = tf.argsort(draws)[:count]
-        samples = tf.reshape(index_select_cat([x], [kept]), [count, *sample_shape])
-        update = self._run_branch(
-            samples, None if mask is None else tf.gather(mask, kept), training
-        )
-        alpha = tf.cast(batch, tf.float64) / tf.cast(tf.maximum(count, 1), tf.float64)
-        return scaled_index_add(x, kept, update, self.scale, alpha)
+        return tf.argsort(draws)[: self._kept_count(batch)]
 
     def _kept_count(self, batch: int | tf.Tensor) -> int | tf.Tensor:
         share = 1 - self.drop_rate
@@ -92,9 +154,10 @@ class StochasticDepth(keras.layers.Layer):
         count = tf.cast(tf.cast(batch, tf.float64) * tf.constant(share, tf.float64), batch.dtype)
         return tf.minimum(batch, tf.maximum(count, 1))
 
-    def _run_branch(self, x: tf.Tensor, mask: tf.Tensor | None, training: bool | None) -> tf.Tensor:
-        set_keras_mask(x, mask)
-        update = self.branch(x, training=training)
+    def _run_branch(
+        self, x: tf.Tensor, training: bool | None, keywords: dict[str, Any]
+    ) -> tf.Tensor:
+        update = self.branch(x, training=training, **keywords)
         if not (tf.is_tensor(update) and update.shape.is_compatible_with(x.shape)):
             shapes = tf.nest.map_structure(lambda tensor: tensor.shape, update)
             raise ValueError(
@@ -117,3 +180,18 @@ class StochasticDepth(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> StochasticDepth:
         return cls(**{**config, "branch": keras.saving.deserialize_keras_object(config["branch"])})
+
+
+def _needs_keywords(branch: keras.layers.Layer) -> bool:
+    """Whether `branch` cannot be called with its input alone."""
+    _, *others = inspect.signature(branch.call).parameters.values()
+    named = (x for x in others if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY))
+    return any(x.default is x.empty and x.name not in _FILLED_IN_BY_KERAS for x in named)
+
+
+def _with_any_batch(value: Any) -> Any:
+    """Returns a symbolic tensor for a tensor or an array, and any other value as it is."""
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        return value
+    shape = [None if axis == 0 and size != 1 else size for axis, size in enumerate(value.shape)]
+    return keras.KerasTensor(shape, value.dtype)
