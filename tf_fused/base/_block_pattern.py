@@ -31,10 +31,12 @@ class BlockPattern:
 
     @property
     def block_mask(self) -> np.ndarray:
+        """A read-only bool array `[R, C]`, which is True for each kept block."""
         return self._mask
 
     @property
     def block_size(self) -> int:
+        """The length of a block's side."""
         return self._block_size
 
     @property

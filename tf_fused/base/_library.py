@@ -125,6 +125,11 @@ def build_info() -> dict[str, Any]:
       `available_isas` (those this machine can run), `cuda` (the GPU architectures built),
       `cuda_version` (the toolkit's major and minor version, or None) and `library` (the op
       library's path).
+
+    >>> import tf_fused
+    >>> info = tf_fused.build_info()
+    >>> info["isa"] in info["available_isas"]
+    True
     """
     return {
         "tensorflow": _record["tensorflow"],

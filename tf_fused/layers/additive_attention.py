@@ -15,7 +15,31 @@ from tf_fused.ops.additive_scores import additive_scores
 class AdditiveAttention(StandIn, keras.layers.AdditiveAttention):
     """`keras.layers.AdditiveAttention`, without its tensors of size `[B, Tq, Tv, dim]`.
 
-    Arguments, weight files and results are that layer's.
+    Weight files and results are that layer's.
+
+    Args:
+      The same as for `keras.layers.AdditiveAttention`.
+
+    Call arguments:
+      inputs: A list of the query `[B, Tq, dim]`, the value `[B, Tv, dim]`, and optionally the key
+        `[B, Tv, dim]`, which defaults to the value.
+      mask: A list of the query's mask `[B, Tq]` and the value's `[B, Tv]`.
+      training: Whether to apply dropout.
+      return_attention_scores: Whether to return the weights too.
+      use_causal_mask: Whether a query sees only the keys up to its own position.
+
+    Returns:
+      The output `[B, Tq, dim]`. With `return_attention_scores`, a tuple of that and the weights
+      `[B, Tq, Tv]`.
+
+    With equal keys, the result is the mean of the values:
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> query, key = tf.ones([1, 1, 1]), tf.ones([1, 2, 1])
+    >>> value = tf.constant([[[2.0], [4.0]]])
+    >>> tf_fused.layers.AdditiveAttention()([query, value, key]).numpy().round(3)
+    array([[[3.]]], dtype=float32)
     """
 
     _KERAS_CLASS = keras.layers.AdditiveAttention

@@ -32,6 +32,14 @@ class BahdanauAttention(keras.layers.Layer):
     Returns:
       The context `[B, V]` or `[B, Tq, V]`, and the weights `[B, Tk]` or `[B, Tq, Tk]`. Both are
       zero where the mask hides every value.
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> layer = tf_fused.layers.BahdanauAttention(units=4)
+    >>> query, values = tf.ones([1, 8]), tf.constant([[[2.0], [2.0], [9.0]]])
+    >>> context, weights = layer(query, values, mask=tf.constant([[True, True, False]]))
+    >>> context.numpy().round(3).tolist(), weights.numpy().round(3).tolist()
+    ([[2.0]], [[0.5, 0.5, 0.0]])
     """
 
     def __init__(self, units: int, normalize: bool = False, **kwargs: Any) -> None:
@@ -56,7 +64,23 @@ class BahdanauAttention(keras.layers.Layer):
             self.bias = self.add_weight(vector, "zeros", name="bias")
 
     def project_keys(self, values: tf.Tensor) -> tf.Tensor:
-        """`[B, Tk, V]` to the `keys` of later calls, `[B, Tk, units]`."""
+        """Projects the values to keys, which a decoder then passes to each of its steps.
+
+        Args:
+          values: `[B, Tk, V]`.
+
+        Returns:
+          The `keys` of later calls, `[B, Tk, units]`.
+
+        >>> import numpy as np
+        >>> import tensorflow as tf
+        >>> import tf_fused
+        >>> layer = tf_fused.layers.BahdanauAttention(units=4)
+        >>> query, values = tf.random.normal([2, 8]), tf.random.normal([2, 5, 6])
+        >>> keys = layer.project_keys(values)
+        >>> np.allclose(layer(query, values, keys=keys)[0], layer(query, values)[0])
+        True
+        """
         # This calls the layer itself, or a functional model would save `key_dense` a second time.
         return self(query=None, values=values)[0]
 

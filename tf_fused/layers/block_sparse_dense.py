@@ -21,10 +21,25 @@ class BlockSparseDense(keras.layers.Layer):
     Args:
       layout: Which blocks of the matrix `[inputs, units]` exist. `kernel` holds them packed, as
         `[num_blocks, block_size, block_size]`.
-      kernel_initializer: Those that scale by fan-in or fan-out count only the kept blocks, so that
+      activation: The function to apply to the result, or None.
+      use_bias: Whether to add a bias `[units]`.
+      kernel_initializer: One that scales by fan-in or fan-out counts only the kept blocks, so that
         a sparse layer's outputs start out as large as a dense layer's.
+      bias_initializer, kernel_regularizer, bias_regularizer, kernel_constraint, bias_constraint: As
+        for `keras.layers.Dense`.
 
-    The other arguments are those of `keras.layers.Dense`.
+    Call arguments:
+      x: `[..., inputs]`.
+
+    Returns:
+      `[..., units]`.
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> diagonal = tf_fused.BlockLayout([[True, False], [False, True]], block_size=2)
+    >>> layer = tf_fused.layers.BlockSparseDense(diagonal, kernel_initializer="ones")
+    >>> layer(tf.constant([[1.0, 2.0, 3.0, 4.0]])).numpy()
+    array([[3., 3., 7., 7.]], dtype=float32)
     """
 
     def __init__(

@@ -34,11 +34,22 @@ class EvoformerAttention(keras.layers.Layer):
       axis: The axis to attend along, of length `L`. All others but the channels are batch axes.
 
     Call arguments:
-      x: `[..., C]`. The result has the same shape.
+      x: `[..., C]`.
       biases: One tensor or a list. Each broadcasts to `[batch axes..., H, L, L]`, and is not
         rounded to a half type.
       mask: Shaped like `x` without channels, and zero or False where a position is hidden as a
         key. Defaults to the Keras mask on `x`.
+
+    Returns:
+      A tensor shaped like `x`.
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> msa = tf.random.normal([1, 3, 5, 8])  # batch, sequences, residues, channels
+    >>> pair_bias = tf.random.normal([1, 1, 2, 5, 5])  # shared by the sequences
+    >>> update = tf_fused.layers.EvoformerAttention(num_heads=2, head_dim=4)(msa, biases=pair_bias)
+    >>> update.shape, float(tf.norm(update))
+    (TensorShape([1, 3, 5, 8]), 0.0)
     """
 
     def __init__(

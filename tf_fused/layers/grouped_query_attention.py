@@ -12,14 +12,46 @@ from tf_fused.layers._dot_product_attention import DotProductStandIn
 class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention):
     """`keras.layers.GroupQueryAttention`, without repeating keys or storing attention weights.
 
-    Arguments, weight files and results are that layer's, except that dropout draws differently
-    and that a query which sees no key always attends to nothing.
+    Weight files and results are that layer's, except that dropout draws differently, and that a
+    query which sees no key always attends to nothing. `attention_bias` and `segment_ids` are new.
+
+    Args:
+      The same as for `keras.layers.GroupQueryAttention`.
 
     Call arguments:
+      query: `[B, Lq, C]`.
+      value: `[B, Lk, Cv]`.
+      key: `[B, Lk, Ck]`. Defaults to `value`.
+      query_mask: The Keras mask on `query`, which Keras fills in.
+      value_mask: The Keras mask on `value`, likewise.
+      key_mask: The Keras mask on `key`, likewise.
+      attention_mask: Bool `[B, Lq, Lk]`, True to attend.
+      return_attention_scores: Whether to return the weights too. Keras's code then runs, and
+        stores them.
+      training: Whether to apply dropout.
+      use_causal_mask: Whether a query sees only the keys up to its own position.
       attention_bias: A float tensor, or a list of them, to add to the logits. Each broadcasts to
-        `[B, num_query_heads, Lq, Lk]`, and is not rounded to a half type.
+        `[B, H, Lq, Lk]` for `H` query heads, and is not rounded to a half type.
       segment_ids: Integers `[B, L]`, or a tuple of the queries' and the keys'. A query sees only
         the keys with its own id.
+
+    Returns:
+      The output, by default `[B, Lq, C]`. With `return_attention_scores`, a tuple of that and the
+      weights `[B, H, Lq, Lk]`.
+
+    >>> import keras
+    >>> import numpy as np
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> sizes = {"head_dim": 4, "num_query_heads": 4, "num_key_value_heads": 2}
+    >>> stock = keras.layers.GroupQueryAttention(**sizes)
+    >>> fused = tf_fused.layers.GroupedQueryAttention(**sizes)
+    >>> x = tf.random.normal([1, 5, 8])
+    >>> expected = stock(x, x)
+    >>> fused.build(x.shape, x.shape)
+    >>> fused.set_weights(stock.get_weights())
+    >>> np.allclose(fused(x, x), expected, atol=1e-5)
+    True
     """
 
     _KERAS_CLASS = keras.layers.GroupQueryAttention

@@ -27,10 +27,10 @@ class _Routing(NamedTuple):
 
 @keras.saving.register_keras_serializable("tf_fused")
 class MixtureOfExperts(keras.layers.Layer):
-    """Sends each token to its `top_k` most probable experts, and adds their results by shares.
+    """Sends each token to its `top_k` most probable experts, and takes a weighted sum of those.
 
     An expert is `down(activation(gate(x)) * up(x))`. Nothing has a bias, and no token is dropped.
-    The router computes in float32 under the half policies too.
+    An expert's share of the sum is its probability, which the router computes in at least float32.
 
     Args:
       num_experts: How many experts there are, `E`.
@@ -43,9 +43,23 @@ class MixtureOfExperts(keras.layers.Layer):
         is each expert's share of the choices and `p` its mean probability.
 
     Call arguments:
-      x: `[..., C]`. The result has the same shape.
+      x: `[..., C]`.
       mask: `[...]`, zero or False for the tokens that the balance loss leaves out. Defaults to the
         Keras mask on `x`.
+      training: Whether to add the balance loss.
+
+    Returns:
+      A tensor shaped like `x`.
+
+    Tokens of zeros make all experts equally probable, so the loss is `balance_loss` itself:
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> layer = tf_fused.layers.MixtureOfExperts(num_experts=4, hidden_dim=16, balance_loss=0.01)
+    >>> layer(tf.zeros([2, 5, 8]), training=True).shape
+    TensorShape([2, 5, 8])
+    >>> round(float(layer.losses[0]), 4)
+    0.01
     """
 
     def __init__(
@@ -93,7 +107,23 @@ class MixtureOfExperts(keras.layers.Layer):
         return self.add_weight((self.num_experts, *matrix), initializer, name=name)
 
     def route(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The shares and the numbers of each token's experts, both `[..., top_k]`."""
+        """Says which experts the router chooses for each token. The layer must be built.
+
+        Args:
+          x: `[..., C]`.
+
+        Returns:
+          The shares of the chosen experts and their indices, both `[..., top_k]`.
+
+        >>> import tensorflow as tf
+        >>> import tf_fused
+        >>> layer = tf_fused.layers.MixtureOfExperts(num_experts=4, hidden_dim=16)
+        >>> layer.build((None, 1))
+        >>> _ = layer.router_kernel.assign([[0.0, 3.0, 0.0, 2.0]])
+        >>> shares, experts = layer.route(tf.ones([1, 1]))
+        >>> print(shares.numpy().round(2), experts.numpy())
+        [[0.73 0.27]] [[1 3]]
+        """
         if not self.built:
             raise ValueError(f"{self.name} has no router yet: call or build the layer first")
         routing = self._route(tf.cast(x, self.compute_dtype))

@@ -15,14 +15,43 @@ from tf_fused.layers._masks import get_keras_mask, set_keras_mask
 class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
     """`keras.layers.MultiHeadAttention`, without storing the attention weights.
 
-    Arguments, weight files and results are that layer's, except that dropout draws differently
-    and that a query which sees no key always attends to nothing.
+    Weight files and results are that layer's, except that dropout draws differently, and that a
+    query which sees no key always attends to nothing. `attention_bias` and `segment_ids` are new.
+
+    Args:
+      The same as for `keras.layers.MultiHeadAttention`.
 
     Call arguments:
+      query: `[B, Lq, C]`.
+      value: `[B, Lk, Cv]`.
+      key: `[B, Lk, Ck]`. Defaults to `value`.
+      query_mask: The Keras mask on `query`, which Keras fills in.
+      value_mask: The Keras mask on `value`, likewise.
+      key_mask: The Keras mask on `key`, likewise.
+      attention_mask: Bool `[B, Lq, Lk]`, True to attend.
+      return_attention_scores: Whether to return the weights too. Keras's code then runs, and
+        stores them.
+      training: Whether to apply dropout.
+      use_causal_mask: Whether a query sees only the keys up to its own position.
       attention_bias: A float tensor, or a list of them, to add to the logits. Each broadcasts to
-        `[B, H, Lq, Lk]`, and is not rounded to a half type.
+        `[B, H, Lq, Lk]` for `H` query heads, and is not rounded to a half type.
       segment_ids: Integers `[B, L]`, or a tuple of the queries' and the keys'. A query sees only
         the keys with its own id.
+
+    Returns:
+      The output, by default `[B, Lq, C]`. With `return_attention_scores`, a tuple of that and the
+      weights `[B, H, Lq, Lk]`.
+
+    Two sequences that are packed into one row do not see each other:
+
+    >>> import numpy as np
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> layer = tf_fused.layers.MultiHeadAttention(num_heads=2, key_dim=4)
+    >>> x = tf.random.normal([1, 5, 8])
+    >>> packed = layer(x, x, segment_ids=tf.constant([[0, 0, 0, 1, 1]]))
+    >>> np.allclose(packed[:, :3], layer(x[:, :3], x[:, :3]), atol=1e-5)
+    True
     """
 
     _KERAS_CLASS = keras.layers.MultiHeadAttention

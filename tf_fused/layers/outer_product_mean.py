@@ -24,9 +24,19 @@ class OuterProductMean(NormedProjections):
       output_dim: The channels of the result.
 
     Call arguments:
-      msa: `[..., S, N, C]`. The result is `[..., N, N, output_dim]`, and has no Keras mask.
+      msa: The alignment, `[..., S, N, C]`, with `S` sequences of `N` residues.
       mask: `[..., S, N]`, zero or False where a residue is absent. Defaults to the Keras mask on
         `msa`.
+
+    Returns:
+      The update of the pairs, `[..., N, N, output_dim]`, which has no Keras mask.
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> msa = tf.random.normal([3, 5, 8])
+    >>> update = tf_fused.layers.OuterProductMean(hidden_dim=2, output_dim=6)(msa)
+    >>> update.shape, float(tf.norm(update))
+    (TensorShape([5, 5, 6]), 0.0)
     """
 
     def __init__(self, hidden_dim: int, output_dim: int, **kwargs: Any) -> None:

@@ -46,6 +46,15 @@ class StochasticDepth(keras.layers.Layer):
 
     Returns:
       A tensor shaped like `x`.
+
+    In training, two of four samples run the branch, and their results count double:
+
+    >>> import keras
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> layer = tf_fused.layers.StochasticDepth(keras.layers.Identity(), drop_rate=0.5)
+    >>> sorted(layer(tf.ones([4, 1]), training=True)[:, 0].numpy().tolist())
+    [1.0, 1.0, 3.0, 3.0]
     """
 
     def __init__(

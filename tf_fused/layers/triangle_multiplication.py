@@ -20,12 +20,23 @@ class TriangleMultiplication(NormedProjections):
 
     Args:
       hidden_dim: The channels of the left and right projections. Defaults to `C`.
-      direction: "outgoing" or "incoming".
+      direction: "outgoing" updates the pair `(i, j)` from all `(i, k)` and `(j, k)`, and "incoming"
+        from all `(k, i)` and `(k, j)`.
 
     Call arguments:
-      pair: `[..., N, N, C]`. The result has the same shape.
+      pair: `[..., N, N, C]`, with channels for each pair of `N` residues.
       mask: `[..., N, N]`, zero or False where a pair is left out of the sums. Defaults to the Keras
         mask on `pair`.
+
+    Returns:
+      The update, shaped like `pair`.
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> pair = tf.random.normal([5, 5, 8])
+    >>> update = tf_fused.layers.TriangleMultiplication(direction="incoming")(pair)
+    >>> update.shape, float(tf.norm(update))
+    (TensorShape([5, 5, 8]), 0.0)
     """
 
     def __init__(

@@ -25,6 +25,20 @@ def explain(equation: str, *shapes: Sequence[int]) -> Explanation:
 
     For each product of two, it gives the kernel that is used, and the loops that remain once labels
     are sorted into batch, rows, columns and sum, and neighbours are merged.
+
+    Args:
+      equation: As for `einsum`.
+      *shapes: The shape of each operand, with every size known.
+
+    Returns:
+      The plan as a string. Its attribute `flops` is the total, and `routes` names the kernel of
+      each product.
+
+    >>> import tf_fused
+    >>> tf_fused.explain("bij,jk->bik", [8, 100, 200], [200, 300])
+    bij,jk->bik: [8, 100, 200] by [200, 300] gives [8, 100, 300]
+      route: packed; batch 1, rows 800, columns 300, sum 200; 96,000,000 FLOPs
+    total: 96,000,000 FLOPs
     """
     to_text("equation", equation)
     known = [_checked(f"shapes[{i}]", shape) for i, shape in enumerate(shapes)]

@@ -37,6 +37,11 @@ def additive_scores(
 
     Returns:
       A tensor of shape `[..., Tq, Tk]`.
+
+    >>> import tf_fused
+    >>> query, keys = [[0.0, 0.0]], [[0.0, 0.0], [50.0, 0.0], [50.0, -50.0]]
+    >>> tf_fused.additive_scores(query, keys, weight=[3.0, 1.0]).numpy().round(3)
+    array([[0., 3., 2.]], dtype=float32)
     """
     if not choose("additive_scores", [query, keys, weight, bias]).is_kernel:
         return reference.additive_scores(query, keys, weight, bias, name=name)

@@ -82,7 +82,8 @@ def attention(
       relative_bias: A table `[..., H, 2R + 1]` in the query's type or float32, which broadcasts
         over all but its last axis. Adds `table[h, clip(j - p, -R, R) + R]`.
       soft_cap: `c`, over 0. The scaled product `s` becomes `c * tanh(s / c)`, before any bias.
-      sinks: `[H]`, in the query's type or float32. One more logit for each head, with no value.
+      sinks: `[H]`, in the query's type or float32. One more logit for each head, which takes its
+        share of the softmax but has no value to add to the output.
       return_logsumexp: Whether to return the logarithm of the softmax's sum too.
       name: A name for the op.
 
@@ -90,6 +91,15 @@ def attention(
       A tensor of shape `[..., Lq, H, Dv]`. With `return_logsumexp`, a tuple of that and one of
       shape `[..., Lq, H]` in float32 (float64 for float64), which is -inf where there is no key
       and no sink.
+
+    With equal logits, each causal query gets the mean of the values so far:
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> query = key = tf.zeros([3, 1, 1])  # three tokens, and one head of size 1
+    >>> value = tf.reshape([2.0, 4.0, 9.0], [3, 1, 1])
+    >>> tf_fused.attention(query, key, value, causal=True)[:, 0, 0].numpy().round(3)
+    array([2., 3., 5.], dtype=float32)
     """
     options: dict[str, Any] = {
         "mask": mask,

@@ -46,6 +46,16 @@ def block_einsum(
       b_layout: The layout of `b`.
       out_layout: The layout of the result.
       name: A name for the op.
+
+    Returns:
+      The result of the einsum, which is packed if `out_layout` is given.
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> diagonal = tf_fused.BlockLayout([[True, False], [False, True]], block_size=2)
+    >>> x, blocks = tf.constant([[1.0, 2.0, 3.0, 4.0]]), tf.ones([2, 2, 2])
+    >>> tf_fused.block_einsum("tc,ck->tk", x, blocks, b_layout=diagonal).numpy()
+    array([[3., 3., 7., 7.]], dtype=float32)
     """
     if not choose("block_einsum", [a, b]).is_kernel:
         return reference.block_einsum(

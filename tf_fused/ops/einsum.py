@@ -25,6 +25,13 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.
       *operands: Tensors of one type. Three or more are contracted in pairs, in the order that
         `opt_einsum` chooses. Integer and complex tensors are left to stock ops.
       name: A name for the op.
+
+    Returns:
+      A tensor of the operands' type, with an axis for each label of the equation's output.
+
+    >>> import tf_fused
+    >>> tf_fused.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [10.0, 1.0]).numpy()
+    array([12., 34.], dtype=float32)
     """
     tensors = _arguments.einsum_operands(equation, operands)
     dtype = tensors[0].dtype

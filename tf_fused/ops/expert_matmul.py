@@ -34,7 +34,7 @@ def expert_matmul(
     transpose_kernels: bool = False,
     name: str | None = None,
 ) -> tf.Tensor:
-    """`y[..., j, :] = x[..., j, :] @ kernels[index[..., j]] + biases[index[..., j]]`.
+    """Computes `y[..., j, :] = x[..., j, :] @ kernels[index[..., j]] + biases[index[..., j]]`.
 
     No shape depends on `index`, and no token is dropped however uneven the routing is.
 
@@ -47,7 +47,15 @@ def expert_matmul(
       name: A name for the op.
 
     Returns:
-      `[..., K, M]`.
+      The products `y`, `[..., K, M]`.
+
+    One token goes to the last and the first of three experts:
+
+    >>> import tf_fused
+    >>> kernels = [[[10.0]], [[20.0]], [[30.0]]]
+    >>> tf_fused.expert_matmul([[2.0]], kernels, index=[2, 0]).numpy()
+    array([[60.],
+           [20.]], dtype=float32)
     """
     arguments = _arguments.expert_matmul(x, kernels, index, biases, transpose_kernels)
     if not choose("expert_matmul", [arguments[key] for key in ("x", "kernels", "index")]).is_kernel:

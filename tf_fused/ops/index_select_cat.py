@@ -32,6 +32,14 @@ def index_select_cat(
       sources: Tensors of one float type. They may differ in shape and rank.
       indices: For each source, an int32 or int64 vector of its rows. Repeats are allowed.
       name: A name for the op.
+
+    Returns:
+      A vector of all the selected elements, source after source.
+
+    >>> import tf_fused
+    >>> matrix, vector = [[1.0, 2.0], [3.0, 4.0]], [5.0, 6.0, 7.0]
+    >>> tf_fused.index_select_cat([matrix, vector], [[1], [2, 0]]).numpy()
+    array([3., 4., 7., 5.], dtype=float32)
     """
     if not choose("index_select_cat", [sources]).is_kernel:
         return reference.index_select_cat(sources, indices, name=name)

@@ -51,13 +51,13 @@ def linear_cross_entropy(
 ) -> Any:
     """The softmax cross-entropy of the logits `hidden @ kernel + bias`, which are never stored.
 
-    A token of weight 0 adds exactly nothing, and costs no product but the one for its prediction.
+    A token of weight 0 adds exactly nothing, and is skipped unless its prediction is asked for.
 
     Args:
       hidden: `[..., C]`.
       kernel: `[C, V]`, or `[V, C]` with `transpose_kernel`.
       labels: int32 or int64 `[...]`, each in `[0, V)` or equal to `ignore_label`.
-      bias: `[V]`, or None. A bias of `-inf` bans its word.
+      bias: `[V]`, or None. A word whose bias is `-inf` has probability 0.
       weights: Floats that broadcast to `[...]` and multiply each token's loss, or None. They take
         no gradient.
       transpose_kernel: Whether the kernel is `[V, C]`, as a tied embedding is.
@@ -65,12 +65,20 @@ def linear_cross_entropy(
       label_smoothing: If it is `e`, the target is `(1 - e) * one_hot + e / V`.
       ignore_label: A label whose tokens have weight 0, or None.
       reduction: "sum"; "mean", the sum over the sum of the weights, and 0 if that is 0; or "none".
-      return_predictions: Whether to return each token's first largest logit too.
+      return_predictions: Whether to return the index of each token's first largest logit too.
       name: A name for the op.
 
     Returns:
       The loss in float32 (float64 for float64): a scalar, or `[...]` for "none". With
       `return_predictions`, a pair of that and the int64 predictions `[...]`.
+
+    With equal logits for 100 words, the loss is `log(100)`:
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> hidden, kernel = tf.ones([2, 8]), tf.zeros([8, 100])
+    >>> round(float(tf_fused.linear_cross_entropy(hidden, kernel, labels=[7, 42])), 3)
+    4.605
     """
     arguments = _arguments.linear_cross_entropy(
         hidden,

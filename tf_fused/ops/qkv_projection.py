@@ -46,11 +46,17 @@ def qkv_projection(
       num_heads: Needed unless the kernels are `[C, H, D]`.
       heads_first: Whether to return `[..., H, L, D]` instead of `[..., L, H, D]`.
       with_residual: Whether to return `x` as a fourth result. Use that for the skip connection,
-        and the backward op adds its gradient to that of `x` on the way.
+        and the backward op adds its gradient to that of `x`, which saves a separate addition.
       name: A name for the op.
 
     Returns:
       `(query, key, value)`, and `x` after them if `with_residual`.
+
+    >>> import tf_fused
+    >>> x, kernel = [[10.0]], [[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]]
+    >>> query, key, value = tf_fused.qkv_projection(x, kernel, num_heads=2)
+    >>> key.numpy().tolist()  # one token, and two heads of size 1
+    [[[30.0], [40.0]]]
     """
     arguments = _arguments.qkv_projection(x, kernels, biases, num_heads, heads_first)
     x, kernel = arguments["x"], arguments["kernels"][0]

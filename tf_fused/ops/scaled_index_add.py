@@ -39,6 +39,15 @@ def scaled_index_add(
       scaling: `[D]`, or None.
       alpha: A number, or a scalar tensor of any float type. It gets no gradient.
       name: A name for the op.
+
+    Returns:
+      A new tensor of the shape and the type of `input`.
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> input, source = tf.zeros([3, 2]), [[1.0, 2.0]]
+    >>> tf_fused.scaled_index_add(input, [2], source, alpha=10.0).numpy().tolist()
+    [[0.0, 0.0], [0.0, 0.0], [10.0, 20.0]]
     """
     if not choose("scaled_index_add", [input, source, scaling]).is_kernel:
         return reference.scaled_index_add(input, index, source, scaling, alpha, name=name)

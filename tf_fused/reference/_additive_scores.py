@@ -19,7 +19,19 @@ def additive_scores(
     *,
     name: str | None = None,
 ) -> tf.Tensor:
-    """`tf_fused.additive_scores` in stock ops."""
+    """`tf_fused.additive_scores` in stock ops.
+
+    Args:
+      The same as for `tf_fused.additive_scores`.
+
+    Returns:
+      The scores, `[..., Tq, Tk]`.
+
+    >>> import tf_fused
+    >>> query, keys = [[0.0, 0.0]], [[0.0, 0.0], [50.0, 0.0], [50.0, -50.0]]
+    >>> tf_fused.reference.additive_scores(query, keys, weight=[3.0, 1.0]).numpy().round(3)
+    array([[0., 3., 2.]], dtype=float32)
+    """
     with tf.name_scope(name or "additive_scores"):
         arguments = _arguments.additive_scores(query, keys, weight, bias)
         check("AdditiveScores", arguments)

@@ -50,7 +50,23 @@ def attention(
     return_logsumexp: bool = False,
     name: str | None = None,
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
-    """`tf_fused.attention` in stock ops."""
+    """`tf_fused.attention` in stock ops.
+
+    Args:
+      The same as for `tf_fused.attention`.
+
+    Returns:
+      The output, `[..., Lq, H, Dv]`, or with `return_logsumexp` that and the log-sum-exp.
+
+    With equal logits, each causal query gets the mean of the values so far:
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> query = key = tf.zeros([3, 1, 1])  # three tokens, and one head of size 1
+    >>> value = tf.reshape([2.0, 4.0, 9.0], [3, 1, 1])
+    >>> tf_fused.reference.attention(query, key, value, causal=True)[:, 0, 0].numpy().round(3)
+    array([2., 3., 5.], dtype=float32)
+    """
     return attention_with_hiding(
         query,
         key,

@@ -24,7 +24,18 @@ from tf_fused.base._shapes import (
 
 @unconverted
 def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> tf.Tensor:
-    """`tf_fused.einsum` in stock ops."""
+    """`tf_fused.einsum` in stock ops.
+
+    Args:
+      The same as for `tf_fused.einsum`.
+
+    Returns:
+      A tensor of the operands' type, with an axis for each label of the equation's output.
+
+    >>> import tf_fused
+    >>> tf_fused.reference.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [10.0, 1.0]).numpy()
+    array([12., 34.], dtype=float32)
+    """
     with tf.name_scope(name or "einsum"):
         return contract(equation, _arguments.einsum_operands(equation, operands), widens=True)
 

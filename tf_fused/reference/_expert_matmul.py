@@ -31,7 +31,22 @@ def expert_matmul(
     transpose_kernels: bool = False,
     name: str | None = None,
 ) -> tf.Tensor:
-    """`tf_fused.expert_matmul` in stock ops."""
+    """`tf_fused.expert_matmul` in stock ops.
+
+    Args:
+      The same as for `tf_fused.expert_matmul`.
+
+    Returns:
+      The products, `[..., K, M]`.
+
+    One token goes to the last and the first of three experts:
+
+    >>> import tf_fused
+    >>> kernels = [[[10.0]], [[20.0]], [[30.0]]]
+    >>> tf_fused.reference.expert_matmul([[2.0]], kernels, index=[2, 0]).numpy()
+    array([[60.],
+           [20.]], dtype=float32)
+    """
     return in_blocks(_arguments.expert_matmul(x, kernels, index, biases, transpose_kernels), name)
 
 

@@ -38,7 +38,20 @@ def scaled_index_add(
     *,
     name: str | None = None,
 ) -> tf.Tensor:
-    """`tf_fused.scaled_index_add` in stock ops."""
+    """`tf_fused.scaled_index_add` in stock ops.
+
+    Args:
+      The same as for `tf_fused.scaled_index_add`.
+
+    Returns:
+      A new tensor of the shape and the type of `input`.
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> input, source = tf.zeros([3, 2]), [[1.0, 2.0]]
+    >>> tf_fused.reference.scaled_index_add(input, [2], source, alpha=10.0).numpy().tolist()
+    [[0.0, 0.0], [0.0, 0.0], [10.0, 20.0]]
+    """
     with tf.name_scope(name or "scaled_index_add"):
         arguments = _arguments.scaled_index_add(input, index, source, scaling, alpha)
         check("ScaledIndexAdd", arguments)
@@ -60,7 +73,19 @@ def scaled_index_add(
 def index_select_cat(
     sources: Sequence[TensorLike], indices: Sequence[TensorLike], *, name: str | None = None
 ) -> tf.Tensor:
-    """`tf_fused.index_select_cat` in stock ops."""
+    """`tf_fused.index_select_cat` in stock ops.
+
+    Args:
+      The same as for `tf_fused.index_select_cat`.
+
+    Returns:
+      A vector of all the selected elements, source after source.
+
+    >>> import tf_fused
+    >>> matrix, vector = [[1.0, 2.0], [3.0, 4.0]], [5.0, 6.0, 7.0]
+    >>> tf_fused.reference.index_select_cat([matrix, vector], [[1], [2, 0]]).numpy()
+    array([3., 4., 7., 5.], dtype=float32)
+    """
     with tf.name_scope(name or "index_select_cat"):
         arguments = _arguments.index_select_cat(sources, indices)
         check("IndexSelectCat", arguments)

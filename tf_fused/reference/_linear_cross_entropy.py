@@ -42,7 +42,22 @@ def linear_cross_entropy(
     return_predictions: bool = False,
     name: str | None = None,
 ) -> Any:
-    """`tf_fused.linear_cross_entropy` in stock ops. It stores no more of the logits than that."""
+    """`tf_fused.linear_cross_entropy` in stock ops, which also holds only a chunk of the logits.
+
+    Args:
+      The same as for `tf_fused.linear_cross_entropy`.
+
+    Returns:
+      The loss, or with `return_predictions` that and the predictions.
+
+    With equal logits for 100 words, the loss is `log(100)`:
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> hidden, kernel = tf.ones([2, 8]), tf.zeros([8, 100])
+    >>> round(float(tf_fused.reference.linear_cross_entropy(hidden, kernel, labels=[7, 42])), 3)
+    4.605
+    """
     arguments = _arguments.linear_cross_entropy(
         hidden,
         kernel,

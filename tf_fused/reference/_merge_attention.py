@@ -30,7 +30,20 @@ def merge_attention(
       name: A name for the op.
 
     Returns:
-      The output and the log-sum-exp of one call over all the keys, but for dropout's draws.
+      The output and the log-sum-exp of one call over all the keys, except for what dropout drops.
+
+    With equal logits, the result is the mean of all three values:
+
+    >>> import tensorflow as tf
+    >>> import tf_fused
+    >>> query, values = tf.zeros([1, 1, 1]), tf.reshape([2.0, 4.0, 9.0], [3, 1, 1])
+    >>> parts = [
+    ...     tf_fused.attention(query, part, part, return_logsumexp=True)
+    ...     for part in (values[:2], values[2:])
+    ... ]
+    >>> output, logsumexp = tf_fused.merge_attention(*zip(*parts))
+    >>> output.numpy().round(3)
+    array([[[5.]]], dtype=float32)
     """
     with tf.name_scope(name or "merge_attention"):
         outputs, logsumexps = _to_parts(outputs, logsumexps)

@@ -26,7 +26,20 @@ def qkv_projection(
     with_residual: bool = False,
     name: str | None = None,
 ) -> tuple[tf.Tensor, ...]:
-    """`tf_fused.qkv_projection` in stock ops."""
+    """`tf_fused.qkv_projection` in stock ops.
+
+    Args:
+      The same as for `tf_fused.qkv_projection`.
+
+    Returns:
+      `(query, key, value)`, and `x` after them if `with_residual`.
+
+    >>> import tf_fused
+    >>> x, kernel = [[10.0]], [[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]]
+    >>> query, key, value = tf_fused.reference.qkv_projection(x, kernel, num_heads=2)
+    >>> key.numpy().tolist()  # one token, and two heads of size 1
+    [[[30.0], [40.0]]]
+    """
     with tf.name_scope(name or "qkv_projection"):
         arguments = _arguments.qkv_projection(x, kernels, biases, num_heads, heads_first)
         dtype = accumulator_of(arguments["x"].dtype)

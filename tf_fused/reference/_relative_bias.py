@@ -21,9 +21,10 @@ def t5_relative_bias(
     bidirectional: bool = True,
     name: str | None = None,
 ) -> tf.Tensor:
-    """T5's bias by distance, as a table for attention's `relative_bias`.
+    """Returns T5's bias by distance, as a table for attention's `relative_bias`.
 
-    Half of a direction's buckets hold one distance each. The others grow logarithmically, and the
+    T5 sorts the distances from query to key into buckets, and trains a bias for each. In each
+    direction, half of the buckets hold one distance each. The others grow logarithmically, and the
     last holds everything from `max_distance` on, so the table is exact at any length.
 
     Args:
@@ -35,6 +36,11 @@ def t5_relative_bias(
 
     Returns:
       A tensor of shape `[H, 2 * max_distance + 1]`, in the type of `weights`.
+
+    >>> import tf_fused
+    >>> weights = [[0.0], [1.0], [2.0], [3.0]]  # each bucket holds its own number
+    >>> tf_fused.t5_relative_bias(weights, max_distance=5, bidirectional=False).numpy()
+    array([[3., 3., 2., 2., 1., 0., 0., 0., 0., 0., 0.]], dtype=float32)
     """
     with tf.name_scope(name or "t5_relative_bias"):
         (weights,) = convert.to_floats({"weights": weights})
@@ -72,7 +78,7 @@ def _bucket_of(distances: np.ndarray, count: int, reach: int) -> np.ndarray:
 
 @unconverted
 def alibi_relative_bias(num_heads: int, max_distance: int, name: str | None = None) -> tf.Tensor:
-    """ALiBi's bias, `-slope[h] * |j - p|`, as a table for attention's `relative_bias`.
+    """Returns ALiBi's bias, `-slope[h] * |j - p|`, as a table for attention's `relative_bias`.
 
     Args:
       num_heads: For a power of two `n`, the slopes are `2 ** (-8 * i / n)` for `i` from 1 to `n`.
@@ -82,6 +88,10 @@ def alibi_relative_bias(num_heads: int, max_distance: int, name: str | None = No
 
     Returns:
       A float32 tensor of shape `[num_heads, 2 * max_distance + 1]`.
+
+    >>> import tf_fused
+    >>> tf_fused.alibi_relative_bias(num_heads=8, max_distance=2)[0].numpy().tolist()
+    [-1.0, -0.5, 0.0, -0.5, -1.0]
     """
     with tf.name_scope(name or "alibi_relative_bias"):
         heads = _to_count("num_heads", num_heads, _MOST_HEADS)
