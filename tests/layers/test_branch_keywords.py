@@ -172,3 +172,20 @@ def test_a_functional_model_is_saved_with_its_keywords(make, tmp_path):
     for training in (False, True):
         result = model([X, value, mask], training=training)
         assert_close(result, residual(result, update, training))
+
+
+@keras.saving.register_keras_serializable("test_branch_keywords")
+class WithoutBuild(keras.layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = keras.layers.Dense(4)
+
+    def call(self, x):
+        return self.dense(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*build")
+def test_a_branch_that_only_a_call_builds_loads_without_keywords_too(tmp_path):
+    model = keras.Sequential([keras.Input((3, 4)), StochasticDepth(WithoutBuild(), RATE)])
+    model.save(tmp_path / "model.keras")
+    assert_close(keras.saving.load_model(tmp_path / "model.keras")(X), model(X))

@@ -88,18 +88,22 @@ class StochasticDepth(keras.layers.Layer):
 
     @unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Builds `branch` first if there are keywords for it, since `build` does not see them."""
+        """Calls the layer, after building `branch` in the two cases that `build` cannot serve."""
         own = [*self.call_signature_parameters, *_FILLED_IN_BY_KERAS]
-        x = args[0] if args else kwargs.get(own[0])
+        x: Any = args[0] if args else kwargs.get(own[0])
         keywords = {name: value for name, value in kwargs.items() if name not in own}
-        # A loaded layer is built, but its branch may have sublayers that only a call builds.
-        if keywords and x is not None and (not self.built or keras.backend.is_keras_tensor(x)):
+        if not self.built:
+            # The branch may need its keywords to be built, and `build` does not see them.
+            if keywords and x is not None:
+                self._build_branch((None, *x.shape[1:]), keywords)
+        elif keras.backend.is_keras_tensor(x) and (keywords or not _needs_keywords(self.branch)):
+            # A loaded layer is built, but its branch may have sublayers that only a call builds.
             self._build_branch(x.shape, keywords)
         return super().__call__(*args, **kwargs)
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         if not (self.branch.built or _needs_keywords(self.branch)):
-            self._build_branch(input_shape, {})
+            self._build_branch((None, *input_shape[1:]), {})
         self.scale = None
         if self.layer_scale is not None:
             initializer = keras.initializers.Constant(self.layer_scale)
@@ -107,7 +111,7 @@ class StochasticDepth(keras.layers.Layer):
 
     def _build_branch(self, input_shape: tuple[int | None, ...], keywords: dict[str, Any]) -> None:
         # Unlike `branch.build`, a symbolic call also builds a layer that has no such method.
-        x = keras.KerasTensor((None, *input_shape[1:]), self.compute_dtype)
+        x = keras.KerasTensor(input_shape, self.compute_dtype)
         self.branch(x, **keras.tree.map_structure(_with_any_batch, keywords))
 
     def call(
