@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -7,6 +8,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The GPUs are hidden before anything can import TensorFlow. Only `-m gpu` shows them again.
 _USERS_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# After each product, NumPy's spare threads would spin on the processor of the other worker.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Importing TensorFlow and tracing make many objects, and few of them are garbage.
+gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -36,6 +41,15 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = _USERS_DEVICES
     # Otherwise the first of the tests' processes would take all of a card's memory.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
+def pytest_runtest_logstart():
+    """Frees the last test's garbage, and hides what is left from every later collection.
+
+    TensorFlow keeps many graphs for good, so each full collection would take longer than the last.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

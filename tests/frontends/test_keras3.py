@@ -82,14 +82,17 @@ def test_it_reaches_every_layer_and_changes_no_weight_or_result():
     ]
 
 
-@pytest.mark.parametrize(
-    "jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["graph", "xla"]
-)
-def test_a_fused_model_follows_the_loss_curve_of_the_stock_one(jit_compile):
-    stock = loss_curve(classifier(), 40)
-    assert stock[-1] < stock[0] / 4
+@pytest.fixture(scope="module")
+def stock_curve():
+    return loss_curve(classifier(), 40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+def test_a_fused_model_follows_the_loss_curve_of_the_stock_one(jit_compile, stock_curve):
+    assert stock_curve[-1] < stock_curve[0] / 4
     fused = loss_curve(tf_fused.fuse(classifier()), 40, jit_compile)
-    np.testing.assert_allclose(fused, stock, rtol=1e-3)
+    np.testing.assert_allclose(fused, stock_curve, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("policy", "tolerance"), [("float32", 1e-4), ("mixed_float16", 1e-2)])

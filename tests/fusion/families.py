@@ -3,6 +3,7 @@
 Prints one line for each, and fails if any changes or keeps a stock softmax.
 """
 
+import gc
 import sys
 from pathlib import Path
 
@@ -176,6 +177,8 @@ def generates_the_same(family):
 
 
 if __name__ == "__main__":
+    # Tracing makes many objects, and few of them are garbage.
+    gc.set_threshold(50_000)
     keras.utils.set_random_seed(0)
     chosen = sys.argv[1:] or FAMILIES
     failed = [family for family in chosen if not check(family)]

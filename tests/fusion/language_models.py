@@ -4,6 +4,7 @@ Prints one line for each case, and fails if its head stays stock, or its trainin
 With `--all` it runs every combination, and evaluates too. Other arguments choose tasks.
 """
 
+import gc
 import itertools
 import sys
 
@@ -112,6 +113,8 @@ def check(task, policy, options):
 
 
 if __name__ == "__main__":
+    # Tracing makes many objects, and few of them are garbage.
+    gc.set_threshold(50_000)
     np.set_printoptions(formatter={"float": "{:.0e}".format})
     cases = ALL_CASES if "--all" in sys.argv else CASES
     tasks = [x for x in sys.argv[1:] if x != "--all"] or FAMILIES

@@ -5,6 +5,7 @@ choose families, or with `--few` one case of each.
 """
 
 import functools
+import gc
 import itertools
 import sys
 from unittest import mock
@@ -205,6 +206,8 @@ FEW_CASES = [
 ]
 
 if __name__ == "__main__":
+    # Tracing makes many objects, and few of them are garbage.
+    gc.set_threshold(50_000)
     widen_auxiliary_losses()
     chosen = sys.argv[1:] or FAMILIES
     cases = FEW_CASES if "--few" in chosen else [x for x in EVERY_CASE if x[0] in chosen]

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusion_checks import assert_unchanged, fused_graph, live_ops, random, traced
+from fusion_checks import assert_unchanged, live_ops, random, traced
 
 import tf_fused
 
@@ -163,8 +163,8 @@ def self_attention(hide, repeat=lambda x: tf.repeat(x, 2, 1)):
     return function
 
 
-def the_op(function, inputs, known):
-    (op,) = [x for x in live_ops(fused_graph(function, inputs, known)) if "Fused" in x.type]
+def fused_op_in(ops):
+    (op,) = [x for x in ops if "Fused" in x.type]
     return op
 
 
@@ -203,8 +203,7 @@ BANDS = {
 @pytest.mark.parametrize(("hide", "window"), BANDS.values(), ids=BANDS)
 def test_a_mask_of_positions_needs_no_tensor(hide, window, known):
     function, inputs = self_attention(hide), [random(2, 9, 8)]
-    assert_unchanged(function, inputs, known=known)
-    op = the_op(function, inputs, known)
+    op = fused_op_in(assert_unchanged(function, inputs, known=known))
     assert (op.get_attr("causal"), op.get_attr("window")) == (True, window)
     assert all(x.shape.rank != 4 for x in op.inputs[3:])
 
@@ -213,8 +212,7 @@ def test_a_corner_of_a_stored_triangle_needs_no_tensor():
     stored = tf.constant(np.tri(40, dtype=np.float32)[None, None])
     function = self_attention(lambda x, _: tf.where(stored[:, :, 2:11, :9] == 0, -np.inf, x))
     inputs = [random(2, 9, 8)]
-    assert_unchanged(function, inputs)
-    op = the_op(function, inputs, known=True)
+    op = fused_op_in(assert_unchanged(function, inputs))
     assert op.get_attr("causal")
     assert all(x.shape.rank != 4 for x in op.inputs[3:])
 
@@ -226,8 +224,8 @@ def test_a_corner_of_a_stored_triangle_needs_no_tensor():
 )
 def test_repeated_keys_are_read_once(repeat):
     function, inputs = self_attention(lambda x, n: x, repeat), [random(2, 9, 8)]
-    assert_unchanged(function, inputs, known=False)
-    assert the_op(function, inputs, False).inputs[1].shape[-2] == 2
+    op = fused_op_in(assert_unchanged(function, inputs, known=False))
+    assert op.inputs[1].shape[-2] == 2
 
 
 @pytest.mark.parametrize("known", [True, False], ids=["known sizes", "unknown sizes"])
@@ -251,8 +249,7 @@ def test_biases_of_rows_and_columns_are_not_expanded_to_all_pairs(known):
         return tf.nn.softmax(tf.reshape(logits, [-1, 35, 35])) @ x
 
     inputs = [random(2, 35, 4), random(25, 4), random(49, 4)]
-    assert_unchanged(function, inputs, known=known)
-    op = the_op(function, inputs, known)
+    op = fused_op_in(assert_unchanged(function, inputs, known=known))
     assert op.inputs[0].shape[-1] == 4 + 5 + 7
     assert not any(x.dtype.is_floating for x in op.inputs[3:])
 

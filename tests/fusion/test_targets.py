@@ -27,11 +27,12 @@ def kernels_in(call):
 
 
 def assert_runs_the_kernels(fused, stock):
+    expected = results_and_gradients(stock, [X])
     for function in (fused, tf.function(fused, autograph=False)):
         for run in (results_and_gradients, tf.function(results_and_gradients, autograph=False)):
             actual, ran = kernels_in(lambda f=function, run=run: run(f, [X]))
             assert ran == [True, True]
-            assert_same(actual, results_and_gradients(stock, [X]))
+            assert_same(actual, expected)
 
 
 def in_a_loop(x):

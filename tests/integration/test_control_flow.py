@@ -109,9 +109,7 @@ def test_many_python_threads_at_once(mode):
     threaded = ["attention_shared_bias", "einsum_split_sum", "scaled_index_add_narrow"]
     jobs = []
     for case in [*op_table.ONE_OF_EACH.values(), *map(op_table.LARGE.get, threaded)]:
-        inputs = checks.inputs_of(case, tf.float32)
-        upstreams = checks.upstreams_for(tf.nest.flatten(case.fused(*inputs)), tf.float32)
-
+        inputs, upstreams = checks.operands(case, tf.float32)
         step = training_step(case)
         expected = step(inputs, upstreams)
         if mode != "eager":

@@ -33,7 +33,9 @@ LAYER_TESTS = ["tests/layers", "tests/frontends/test_keras3.py"]
 
 def with_packages(folder, *packages):
     """The environment in which these packages hide the installed ones."""
-    checks.output_of("-m", "pip", "install", "--no-deps", "--target", folder, *packages)
+    # Most of their modules are never imported, and compiling them all takes long.
+    flags = "--no-deps", "--no-compile", "--target", folder
+    checks.output_of("-m", "pip", "install", *flags, *packages)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 

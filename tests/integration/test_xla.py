@@ -15,8 +15,7 @@ def compiled(function):
 
 
 def assert_same_bits_as_outside_xla(case, dtype):
-    inputs = checks.inputs_of(case, dtype)
-    upstreams = checks.upstreams_for(tf.nest.flatten(case.fused(*inputs)), dtype)
+    inputs, upstreams = checks.operands(case, dtype)
     step = compiled(lambda xs, us: checks.run(case.fused, xs, us))
     assert checks.same_kernel_bits(
         case, step(inputs, upstreams), checks.run(case.fused, inputs, upstreams)

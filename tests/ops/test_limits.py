@@ -3,7 +3,7 @@
 import gc
 import multiprocessing
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import checks
@@ -19,24 +19,29 @@ ONE = tf.ones([1, 1, 1])
 NO_BLOCKS = tf_fused.BlockLayout([[False]], 1 << 23)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-def test_a_result_that_no_machine_can_hold(mode):
-    def attempt(call, shape):
-        if mode != "eager":
-            call = tf.function(call, autograph=False, jit_compile=mode == "xla")
-        with pytest.raises(tf.errors.ResourceExhaustedError):
-            call(tf.zeros(shape)).numpy()
+def in_a_new_process(function):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function).result()
 
-    # All at once, since TensorFlow's allocator waits ten seconds before it gives up.
-    with ThreadPoolExecutor() as pool:
-        attempts = [
-            pool.submit(attempt, lambda x: tf_fused.einsum("ik,jk->ij", x, x), (1 << 23, 0)),
-            pool.submit(attempt, NO_BLOCKS.unpack, (0, 1 << 23, 1 << 23)),
-            pool.submit(attempt, lambda x: tf_fused.additive_scores(x, x, x[0]), (1 << 23, 0)),
-        ]
-    for each in attempts:
-        each.result()
+
+def ask_for_vast_results():
+    calls = [
+        (lambda x: tf_fused.einsum("ik,jk->ij", x, x), (1 << 23, 0)),
+        (NO_BLOCKS.unpack, (0, 1 << 23, 1 << 23)),
+        (lambda x: tf_fused.additive_scores(x, x, x[0]), (1 << 23, 0)),
+    ]
+    for call, shape in calls:
+        traced = [tf.function(call, autograph=False, jit_compile=xla) for xla in (False, True)]
+        for function in call, *traced:
+            with tf_fused.backend("native"), pytest.raises(tf.errors.ResourceExhaustedError):
+                function(tf.zeros(shape)).numpy()
+
+
+@pytest.mark.slow
+def test_a_result_that_no_machine_can_hold(monkeypatch):
+    # oneDNN's allocator would wait ten seconds before it refused each one.
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    in_a_new_process(ask_for_vast_results)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +191,7 @@ def growth_while_shapes_keep_changing():
 
 @pytest.mark.release
 def test_memory_is_flat_while_shapes_keep_changing():
-    # In a new process: this one also grows by touching pages that earlier tests have freed.
-    with multiprocessing.get_context("spawn").Pool(1) as process:
-        # Losing even half a kilobyte in each step would show.
-        assert process.apply(growth_while_shapes_keep_changing) < 5
+    # This process also grows by touching pages that earlier tests have freed.
+    growth = in_a_new_process(growth_while_shapes_keep_changing)
+    # Losing even half a kilobyte in each step would show.
+    assert growth < 5

@@ -71,7 +71,7 @@ def assert_threads_change_nothing(case, inputs, recorded_calls):
 
 @checks.every_case(op_table.LARGE)
 def test_twenty_runs_give_the_same_bits(case):
-    inputs, upstreams, _ = checks.prepare(case, tf.float32)
+    inputs, upstreams = checks.operands(case, tf.float32)
     first = checks.run(case.fused, inputs, upstreams)
     for _ in range(19):
         assert checks.same_bits(checks.run(case.fused, inputs, upstreams), first)

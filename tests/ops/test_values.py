@@ -32,13 +32,8 @@ def test_a_row_can_shape_its_inputs():
 
 @checks.every_case(op_table.SMALL)
 def test_gradients_match_finite_differences(case):
-    def flat(*inputs):
-        return tf.concat([tf.reshape(x, [-1]) for x in tf.nest.flatten(case.fused(*inputs))], 0)
-
     inputs = checks.inputs_of(case, tf.float64)
-    registered, numerical = tf.test.compute_gradient(flat, inputs, delta=1e-5)
-    for ours, expected in zip(registered, numerical, strict=True):
-        np.testing.assert_allclose(ours, expected, atol=1e-8)
+    checks.assert_matches_finite_differences(case.fused, inputs, tolerance=1e-8, delta=1e-5)
 
 
 @checks.every_case({**op_table.SMALL, **op_table.LARGE})

@@ -42,6 +42,12 @@ def upstreams_for(results, dtype):
     return [as_tensor(x, dtype) for x in comparison.random_upstreams(results)]
 
 
+def operands(case, dtype):
+    """The inputs and upstream gradients of `prepare`, without the cost of the oracle."""
+    inputs = inputs_of(case, dtype)
+    return inputs, upstreams_for(tf.nest.flatten(case.fused(*inputs)), dtype)
+
+
 def run(function, inputs, upstreams, sources=None):
     """The results and then the gradients."""
     sources = inputs if sources is None else sources
@@ -100,6 +106,20 @@ def assert_exact(case, dtype):
     for actual, expected in zip(run(case.fused, *tensors), exact, strict=True):
         assert actual.shape == expected.shape
         np.testing.assert_array_equal(as_float64(actual), rounded(expected).astype(float))
+
+
+def assert_matches_finite_differences(function, inputs, tolerance, delta=None):
+    """The inputs are joined, since TensorFlow would run every backward pass again for each."""
+
+    def flatten(tensors):
+        return tf.concat([tf.reshape(x, [-1]) for x in tf.nest.flatten(tensors)], 0)
+
+    def of_joined(joined):
+        parts = tf.split(joined, [x.shape.num_elements() for x in inputs])
+        return flatten(function(*map(tf.reshape, parts, [x.shape for x in inputs])))
+
+    [registered], [numerical] = tf.test.compute_gradient(of_joined, [flatten(inputs)], delta)
+    np.testing.assert_allclose(registered, numerical, atol=tolerance)
 
 
 def same_bits(first, second):

@@ -51,9 +51,12 @@ def assert_same(actual, expected, tolerance=2e-5):
 
 
 def assert_unchanged(function, inputs, fused=True, known=True, tolerance=2e-5, **options):
+    """Returns the ops that run after `fuse`."""
     rewritten = tf_fused.fuse(traced(function, inputs, known, **options))
     assert_same(
         results_and_gradients(rewritten, inputs), results_and_gradients(function, inputs), tolerance
     )
-    types = {op.type for op in live_ops(rewritten.get_concrete_function().graph)}
+    ops = live_ops(rewritten.get_concrete_function().graph)
+    types = {op.type for op in ops}
     assert ("TfFusedAttention" in types, "Softmax" in types) == (fused, not fused)
+    return ops

@@ -20,8 +20,8 @@ every_poison = pytest.mark.parametrize("poison", [np.nan, np.inf])
 def clean_and_spoiled(length, dtype, operand, position, poison, **options):
     """Each is the output, dquery, dkey and dvalue. One feature of one token is spoiled."""
     case = op_table.attention((length, 2, 20), (length, 1, 20), **options)
-    inputs, upstreams, _ = checks.prepare(case, dtype)
-    tensors = [*inputs, *upstreams]
+    inputs = checks.inputs_of(case, dtype)
+    tensors = [*inputs, *checks.upstreams_for([inputs[QUERY]], dtype)]
     clean = checks.run(case.fused, tensors[:3], tensors[3:])
     values = tensors[operand].numpy()
     values[position, :, 3] = poison

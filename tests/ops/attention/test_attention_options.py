@@ -64,8 +64,7 @@ def test_gradients_match_finite_differences(result, backend):
 
     shapes = [(3, 2, 2), (4, 1, 2), (4, 1, 2), (2, 3), (2,)]
     inputs = [checks.random_tensor(shape, tf.float64, i) for i, shape in enumerate(shapes)]
-    for computed, measured in zip(*tf.test.compute_gradient(attend, inputs), strict=True):
-        np.testing.assert_allclose(computed, measured, atol=1e-6)
+    checks.assert_matches_finite_differences(attend, inputs, tolerance=1e-6)
 
 
 def positions_as_values(length):
