@@ -4,6 +4,8 @@ import os
 import hypothesis
 import pytest
 
+pytest_plugins = ["sweeps"]
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The GPUs are hidden before anything can import TensorFlow. Only `-m gpu` shows them again.
 _USERS_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -106,6 +106,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("hardware", ["amx", "gpu", "no_gpu"])
 def test_fit_with_an_unknown_batch(hardware, kind, monkeypatch, caplog):
@@ -157,6 +158,7 @@ X = tf.random.stateless_normal([2, 9, 8], [0, 0])
 PAIRS = np.random.default_rng(0).random([2, 9, 9]) < np.linspace(0, 1, 9)[:, None]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(
     "options",

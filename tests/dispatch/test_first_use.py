@@ -30,6 +30,7 @@ def test_right_kernels_pass(op, dtype):
     assert _first_use.fault_of_variant(Variant(op, dtype)) is None
 
 
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.parametrize("dtype", TYPES, ids=repr)
 @pytest.mark.parametrize("head_size", _trials.HEAD_SIZES)
 def test_right_attention_passes(head_size, dtype):
@@ -76,6 +77,7 @@ def test_a_fault_at_one_head_size_and_type_spares_the_others(monkeypatch):
     assert is_fused(64) and is_fused(129) and is_fused(65, tf.bfloat16)
 
 
+@pytest.mark.sweep(at_most=3)
 @pytest.mark.parametrize(
     ("option", "sign", "options"),
     [

@@ -95,7 +95,10 @@ def test_a_fused_model_follows_the_loss_curve_of_the_stock_one(jit_compile, stoc
     np.testing.assert_allclose(fused, stock_curve, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("policy", "tolerance"), [("float32", 1e-4), ("mixed_float16", 1e-2)])
+@pytest.mark.parametrize(
+    ("policy", "tolerance"),
+    [("float32", 1e-4), pytest.param("mixed_float16", 1e-2, marks=pytest.mark.slow)],
+)
 def test_a_mask_from_an_embedding_is_heeded_in_fit(policy, tolerance):
     with layer_checks.global_policy(policy):
         stock, fused = (padded_classifier(x) for x in (keras, tf_fused))

@@ -89,6 +89,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.parametrize("case", CASES)
 def test_fit_runs_the_head_and_its_gradients_in_one_op(case, caplog):
     of_model, of_compile = CASES[case]
@@ -192,6 +193,7 @@ STAYING = {
 }
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize("case", STAYING)
 def test_a_step_that_may_read_the_logits_stays_stock_and_warns(case, caplog):
     kind, metrics = STAYING[case]

@@ -194,6 +194,7 @@ FUSED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("known", [True, False])
 @pytest.mark.parametrize("case", FUSED)
 def test_a_mixture_is_fused_however_it_is_written(case, known):
@@ -217,6 +218,7 @@ def test_no_token_or_one_under_xla_and_without(tokens):
     fused_like_stock(halves(gated), False, inputs, jit_compile=bool(tokens))
 
 
+@pytest.mark.slow
 def test_tokens_that_may_yet_broadcast_have_a_gradient_in_a_loop_under_xla():
     def loop(x, logits):
         def turn(y):
@@ -282,6 +284,7 @@ STAYING = {
 }
 
 
+@pytest.mark.sweep(at_most=6)
 @pytest.mark.parametrize("reason", STAYING)
 def test_a_mixture_that_the_op_cannot_serve_stays_stock(reason):
     assert OURS not in {op.type for op in fused_like_stock(STAYING[reason])}

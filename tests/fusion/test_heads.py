@@ -92,6 +92,7 @@ FUSED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("known", [True, False])
 @pytest.mark.parametrize("case", FUSED)
 def test_a_head_is_fused_with_all_that_the_op_can_do(case, known):
@@ -205,6 +206,7 @@ def test_auto_takes_the_stock_chunks_only_above_256_mb(monkeypatch, pose, dtype)
         assert entry_for([None, most + 1], 4096, dtype).fused
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize("wrap", [lambda x: x, tf.function], ids=["plain", "nested"])
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_the_stock_chunks_run_before_an_effect_that_reads_the_loss(monkeypatch, wrap, jit_compile):

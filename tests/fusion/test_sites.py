@@ -83,6 +83,7 @@ FUSED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("known", [True, False], ids=["known sizes", "unknown sizes"])
 @pytest.mark.parametrize("function", FUSED.values(), ids=FUSED)
 def test_a_site_is_fused_and_unchanged(function, known):
@@ -142,6 +143,7 @@ STOCK = {
 }
 
 
+@pytest.mark.sweep(at_most=6)
 @pytest.mark.parametrize(("reason", "function"), STOCK.items(), ids=STOCK)
 def test_a_site_stays_stock_and_says_why(reason, function):
     assert_unchanged(function, INPUTS, fused=False)
@@ -199,6 +201,7 @@ BANDS = {
 }
 
 
+@pytest.mark.sweep(at_most=4)
 @pytest.mark.parametrize("known", [True, False], ids=["known sizes", "unknown sizes"])
 @pytest.mark.parametrize(("hide", "window"), BANDS.values(), ids=BANDS)
 def test_a_mask_of_positions_needs_no_tensor(hide, window, known):
@@ -261,6 +264,7 @@ DROPOUTS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 @pytest.mark.parametrize("drop", DROPOUTS.values(), ids=DROPOUTS)
 def test_dropout_keeps_its_rate_and_its_gradient(drop, xla):

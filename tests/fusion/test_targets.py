@@ -52,6 +52,7 @@ def with_python_control_flow(x):
     return x
 
 
+@pytest.mark.sweep(at_most=3)
 @pytest.mark.parametrize(
     "function",
     [attend, in_a_loop, in_a_branch, with_python_control_flow, lambda x: 2 * NESTED(x)],
@@ -94,6 +95,7 @@ def with_a_false_gradient(x):
     return 2 * x, lambda upstream: upstream * inside * x
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize("activation", [tf.nn.silu, with_a_false_gradient], ids=["silu", "own"])
 @pytest.mark.parametrize("loaded", [False, True], ids=["nested", "loaded"])
 def test_a_called_function_keeps_its_custom_gradients(activation, loaded, tmp_path):
@@ -127,6 +129,7 @@ CALLED = {
 }
 
 
+@pytest.mark.sweep(at_most=3)
 @pytest.mark.parametrize("name", CALLED)
 @pytest.mark.parametrize("loaded", [False, True], ids=["nested", "loaded"])
 def test_a_called_function_trains_as_its_original_still_does(name, loaded, tmp_path):
@@ -249,7 +252,14 @@ def classifier(penalty=False):
 TOKENS = np.random.default_rng(0).integers(1, 9, (8, 20)) * (np.arange(20) < 15)
 
 
-@pytest.mark.parametrize(("penalty", "xla"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize(
+    ("penalty", "xla"),
+    [
+        (False, False),
+        pytest.param(False, True, marks=pytest.mark.slow),
+        pytest.param(True, False, marks=pytest.mark.slow),
+    ],
+)
 def test_a_hand_written_layer_trains_as_before(penalty, xla):
     def losses(model):
         model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy", jit_compile=xla)
@@ -287,6 +297,7 @@ def test_a_layer_that_calls_a_tf_function():
     assert_same(actual, results_and_gradients(attend, [X]))
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize("persistent", [False, True], ids=["once", "persistent"])
 def test_a_layer_that_calls_a_function_with_variables(persistent):
     module = Module(tf.nn.silu)
@@ -322,6 +333,7 @@ def with_lora(layer):
     layer.dense.lora_kernel_b.assign(random(2, 12))
 
 
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.parametrize(
     ("policy", "change", "tolerance"),
     [
@@ -426,6 +438,7 @@ ACROSS_GRAPHS = {
 }
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize("way", ACROSS_GRAPHS)
 def test_such_a_size_is_followed_across_graphs(way):
     layer = keras.layers.MultiHeadAttention(2, 4)

@@ -55,6 +55,7 @@ FINITE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [0.25, 90], ids=["ordinary logits", "large logits"])
 @pytest.mark.parametrize("name", FINITE)
 def test_a_finite_number_hides_a_key_only_as_far_as_it_does_in_stock_ops(name, size):
@@ -227,6 +228,7 @@ DEEP = {
 }
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize("before", DEEP.values(), ids=DEEP)
 def test_the_analysis_has_no_limit_of_depth(before):
     def deepen(step, x):

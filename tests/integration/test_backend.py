@@ -117,6 +117,7 @@ def test_another_tensorflow_minor_is_explained(tmp_path):
     assert "pip install --force-reinstall --no-deps --no-cache-dir file:///a/clone" in message
 
 
+@pytest.mark.slow
 def test_the_self_check_passes_outside_the_clone(tmp_path):
     output = checks.output_of("-m", "tf_fused", cwd=tmp_path)
     assert f"isa: {tf_fused.build_info()['isa']}" in output

@@ -27,6 +27,7 @@ def assert_wrapping_changes_nothing(case, wrap, xla):
     checks.assert_matches_oracle(case, tf.float64, runner=runner)
 
 
+@pytest.mark.sweep(at_most=8)
 @with_and_without_xla
 @every_op
 def test_while_loop(case, xla):
@@ -40,6 +41,7 @@ def test_while_loop(case, xla):
     assert_wrapping_changes_nothing(case, in_two_halves, xla)
 
 
+@pytest.mark.sweep(at_most=8)
 @with_and_without_xla
 @every_op
 def test_cond(case, xla):
@@ -59,6 +61,7 @@ def test_recompute_grad(case, xla):
     assert_wrapping_changes_nothing(case, lambda f, *xs: tf.recompute_grad(f)(*xs), xla)
 
 
+@pytest.mark.sweep(at_most=6)
 @with_and_without_xla
 @every_op
 def test_vectorized_map_gives_each_entry_its_own_gradients(case, xla):
@@ -77,6 +80,7 @@ def test_vectorized_map_gives_each_entry_its_own_gradients(case, xla):
         assert checks.same_kernel_bits(case, [result[i] for result in results], step(x))
 
 
+@pytest.mark.sweep(at_most=4)
 @with_and_without_xla
 @every_op
 def test_the_gradient_of_a_vectorized_map(case, xla):
@@ -87,6 +91,7 @@ def test_the_gradient_of_a_vectorized_map(case, xla):
     assert_wrapping_changes_nothing(case, as_one_entry, xla)
 
 
+@pytest.mark.sweep(at_most=8)
 @checks.every_case(op_table.SMALL)
 def test_a_tf1_graph_and_session(case, backend):
     inputs, upstreams, exact = checks.prepare(case, tf.float64)

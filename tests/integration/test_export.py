@@ -68,6 +68,7 @@ def test_a_reference_export_holds_no_trace_of_this_package(tmp_path):
 every_recording = pytest.mark.parametrize("folder", stored_model.RECORDED, ids=lambda f: f.name)
 
 
+@pytest.mark.sweep
 @every_recording
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 def test_a_recorded_model_gives_its_recorded_results(folder, xla):

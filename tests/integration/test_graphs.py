@@ -18,6 +18,7 @@ def trace(case, inputs, upstreams):
     return function.get_concrete_function(inputs, upstreams)
 
 
+@pytest.mark.sweep
 @checks.every_case(op_table.SMALL)
 def test_static_shapes_are_all_known(case, backend):
     inputs, upstreams, exact = checks.prepare(case, tf.float64)
@@ -26,6 +27,7 @@ def test_static_shapes_are_all_known(case, backend):
     checks.assert_matches_oracle(case, tf.float64, runner=lambda _, xs, us: traced(xs, us))
 
 
+@pytest.mark.sweep(at_most=24)
 @checks.every_case({**op_table.SMALL, **op_table.EMPTY})
 def test_unknown_sizes(case, backend):
     def runner(_, inputs, upstreams):
@@ -110,6 +112,7 @@ def test_every_size_that_can_be_known_is(call, shapes, expected):
     assert tuple(traced.structured_outputs.shape) == expected
 
 
+@pytest.mark.sweep
 @checks.every_case(op_table.SMALL)
 def test_autograph_has_nothing_to_complain_about(case, backend, monkeypatch):
     monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")

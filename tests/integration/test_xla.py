@@ -50,6 +50,7 @@ def test_a_function_that_was_traced_earlier_with_unknown_sizes(case):
     checks.assert_matches_oracle(case, tf.float64, runner=runner)
 
 
+@pytest.mark.sweep(at_most=6)
 @checks.every_case(op_table.SMALL)
 def test_the_reference_compiles_too(case):
     def runner(fused, inputs, upstreams):

@@ -273,6 +273,7 @@ EVERY_LAYER = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", EVERY_LAYER)
 @layer_checks.every_policy_and_compiler
 def test_under_each_policy_and_compiler(name, policy, jit_compile):

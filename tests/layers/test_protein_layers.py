@@ -52,6 +52,7 @@ def test_it_follows_the_algorithm(kind, leading, backend):
     assert_close(*(results_and_gradients(f, layer, [tf.cast(x, tf.float64)]) for f in calls))
 
 
+@pytest.mark.sweep
 @every_layer
 @layer_checks.every_policy_and_compiler
 def test_under_each_policy_and_compiler(kind, policy, jit_compile):

@@ -192,6 +192,7 @@ def cases(names):
     return pytest.mark.parametrize("case", [CASES[name] for name in names], ids=names)
 
 
+@pytest.mark.sweep
 @cases(list(CASES))
 def test_results_gradients_and_weight_files_are_those_of_keras(case, tmp_path, request):
     stock, fused, inputs = case.layer(keras), case.layer(tf_fused), case.inputs()
@@ -237,6 +238,7 @@ def test_flash_attention_runs_although_keras_refuses_it_on_tensorflow():
     assert_close(flash.layer(tf_fused)(x, x), CASES["multi_head-self"].layer(keras)(x, x))
 
 
+@pytest.mark.sweep
 @cases([*RICH, "multi_head-lora"])
 @layer_checks.every_policy_and_compiler
 def test_under_each_policy_and_compiler(case, policy, jit_compile):

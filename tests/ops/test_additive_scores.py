@@ -80,6 +80,7 @@ def test_nan_reaches_only_its_own_scores():
         operand[2, 17] = 1
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=lambda dtype: dtype.name)
 def test_a_gradient_larger_than_the_cache(dtype):
     checks.assert_matches_oracle(op_table.additive_scores((200,), 1, 66, 1024), dtype)

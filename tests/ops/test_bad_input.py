@@ -152,6 +152,7 @@ def test_a_bad_shape_while_tracing(call, shapes, message, backend):
         trace(call, shapes)
 
 
+@pytest.mark.sweep(at_most=30)
 @every_bad_shape
 def test_a_bad_shape_that_is_unknown_until_run_time(call, shapes, message, backend):
     try:

@@ -44,6 +44,7 @@ def case_for(equation, packed, layout, **sizes):
     return op_table.block_einsum(equation, a, b, packed, layout)
 
 
+@pytest.mark.sweep
 @pytest.mark.kernels
 @checks.every_type
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 16, 17, 32, 64, 65, 300])
@@ -76,6 +77,7 @@ def test_any_layout_and_equation(form, layout, length, dtype):
     assert_exact(case_for(*form, layout, t=length), dtype)
 
 
+@pytest.mark.sweep(at_most=6)
 @pytest.mark.parametrize("form", MATRIX_PRODUCTS + OTHER_FORMS, ids=str)
 def test_every_form_with_unknown_sizes(form, backend):
     case = case_for(*form, op_table.TINY_LAYOUT)

@@ -65,6 +65,7 @@ def test_any_equation_at_vector_sizes(case, dtype):
         assert_exact(case, dtype if single else tf.float64)
 
 
+@pytest.mark.sweep
 @checks.every_type
 @pytest.mark.parametrize(
     "equation", ["ik,kj->ij", "ki,jk->ij", "ik,jk->ji", "ikc,kjc->ijc", "cki,jck->icj"]
@@ -91,6 +92,7 @@ def test_dot_tiles_across_their_edges(equation, dtype):
         assert_exact(op_table.einsum(equation, *shapes), dtype)
 
 
+@pytest.mark.sweep
 @checks.every_type
 @pytest.mark.parametrize("equation", ["bik,bkj->bij", "kbi,kj->ibj", "ik,bkj->ibj"])
 def test_streaming_across_its_edges(equation, dtype):
@@ -134,6 +136,7 @@ def test_the_qkv_bias_gradient_wherever_its_row_falls(channels, dtype):
     assert_exact(op_table.qkv_projection((9, channels), (2, 5), biased=(True, False, True)), dtype)
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("columns", [2048, 2051])
 def test_a_result_larger_than_the_cache(columns, dtype):

@@ -18,6 +18,7 @@ def test_row_sizes_across_vector_edges(size, dtype):
     checks.assert_matches_oracle(case, dtype)
 
 
+@pytest.mark.sweep(at_most=1)
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float16], ids=["float32", "float16"])
 def test_unaligned_outputs_larger_than_the_cache(dtype):

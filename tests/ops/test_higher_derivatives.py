@@ -77,6 +77,7 @@ def test_a_penalty_on_one_gradient_reaches_every_input(case):
     assert_matches_reference(derivative, case)
 
 
+@pytest.mark.sweep(at_most=8)
 @checks.every_case(op_table.SMALL)
 def test_a_gradient_penalty_in_float16(case):
     # Eight roundings of the largest value: the loss and its two derivatives round at every step.
@@ -165,6 +166,7 @@ def test_a_second_derivative_where_ranks_are_forgotten():
         np.testing.assert_allclose(actual, expected, atol=1e-12)
 
 
+@pytest.mark.sweep(at_most=6)
 @checks.every_case(op_table.ONE_OF_EACH)
 def test_a_jacobian(case):
     inputs = checks.inputs_of(case, tf.float64)

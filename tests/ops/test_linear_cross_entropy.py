@@ -105,6 +105,7 @@ def test_weights_broadcast_have_any_float_type_and_take_no_gradient(shape, backe
     assert tape.gradient(loss, weights) is None
 
 
+@pytest.mark.sweep
 @every_mode
 @pytest.mark.parametrize(
     "options",
@@ -116,6 +117,7 @@ def test_a_mean_over_no_weight_is_zero(options, mode, backend):
     assert not any(checks.as_float64(x).any() for x in results)
 
 
+@pytest.mark.sweep
 @every_mode
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_token_of_weight_0_adds_nothing_whatever_it_holds(reduction, mode, backend):
@@ -135,6 +137,7 @@ def test_nor_under_an_infinite_upstream(dtype, backend):
     assert not dhidden[0].any() and not np.isfinite(dhidden[1]).any()
 
 
+@pytest.mark.sweep
 @every_mode
 def test_predictions_are_the_first_largest_logits_of_all_tokens(mode, backend):
     # Small integers, so that ties are exact. They fall within vectors, and across blocks of words.
@@ -193,6 +196,7 @@ def test_an_offset_common_to_all_logits_costs_no_digits(backend):
     assert_close(actual, exact(inputs, labels, label_smoothing=0.5), 1e-5)
 
 
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.parametrize("label", [-1, 700, 2**32 + 5, -(2**63)])
 def test_a_label_that_is_no_word_is_an_error_whatever_its_weight(label, backend):
     inputs, _ = operands(3)
@@ -253,6 +257,7 @@ def test_a_persistent_tape_can_be_asked_again(backend):
         assert_close(actual, exact(inputs, labels, upstream)[1:])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 def test_a_trace_is_differentiated_later(xla, backend):
     inputs, labels = operands(300, words=40)
@@ -281,6 +286,7 @@ def test_a_trace_that_tapes_one_input_has_gradients_for_all(backend):
     assert_close(checks.run(taping_hidden, inputs, None), exact(inputs, labels))
 
 
+@pytest.mark.sweep
 @every_mode
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_forward_mode_and_a_hessian_times_a_vector(reduction, mode, backend):
@@ -302,6 +308,7 @@ def test_forward_mode_and_a_hessian_times_a_vector(reduction, mode, backend):
     assert_close(MODES[mode](slopes)(x, kernel), expected, 1e-7)
 
 
+@pytest.mark.sweep(at_most=2)
 @pytest.mark.parametrize("backend", ["reference"], indirect=True)
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 @pytest.mark.parametrize("wrap", ["while_loop", "recompute_grad", "vectorized_map"])

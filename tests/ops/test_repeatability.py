@@ -31,6 +31,7 @@ def recorded_calls(monkeypatch):
     return calls
 
 
+@pytest.mark.sweep(at_most=24)
 @checks.every_type
 @checks.every_case(op_table.LARGE)
 def test_any_thread_count_gives_the_same_bits(case, dtype, recorded_calls):
@@ -69,6 +70,7 @@ def assert_threads_change_nothing(case, inputs, recorded_calls):
                 assert checks.same_bits(outputs[: len(alone)], alone)
 
 
+@pytest.mark.sweep(at_most=12)
 @checks.every_case(op_table.LARGE)
 def test_twenty_runs_give_the_same_bits(case):
     inputs, upstreams = checks.operands(case, tf.float32)

@@ -14,6 +14,7 @@ def test_kernels_match_numpy(case, dtype):
     checks.assert_matches_oracle(case, dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", ["reference"], indirect=True)
 @pytest.mark.parametrize("dtype", [tf.float64, tf.bfloat16], ids=["float64", "bfloat16"])
 @checks.every_case(op_table.ALL)
@@ -36,6 +37,7 @@ def test_gradients_match_finite_differences(case):
     checks.assert_matches_finite_differences(case.fused, inputs, tolerance=1e-8, delta=1e-5)
 
 
+@pytest.mark.sweep(at_most=30)
 @checks.every_case({**op_table.SMALL, **op_table.LARGE})
 def test_each_gradient_is_right_when_it_alone_is_asked_for(case):
     inputs, upstreams, exact = checks.prepare(case, tf.float64)

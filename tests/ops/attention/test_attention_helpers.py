@@ -34,6 +34,7 @@ def in_parts(q, k, v, table, sinks):
     return merge_attention(*zip(*parts, strict=True))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", ["eager", "unknown sizes", "xla"])
 def test_merged_parts_equal_one_call(mode, backend):
     inputs, upstreams, exact = checks.prepare(WHOLE, tf.float64)

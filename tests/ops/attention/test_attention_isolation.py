@@ -30,6 +30,7 @@ def clean_and_spoiled(length, dtype, operand, position, poison, **options):
     return (list(map(checks.as_float64, results)) for results in (clean, spoiled))
 
 
+@pytest.mark.sweep
 @checks.every_type
 @every_poison
 @every_operand
@@ -49,6 +50,7 @@ def test_nothing_crosses_between_packed_sequences(
         assert np.isnan(dkey[first:, :, 4:]).all()
 
 
+@pytest.mark.sweep
 @checks.every_type
 @every_poison
 @pytest.mark.parametrize("operand", [KEY, VALUE], ids=["key", "value"])

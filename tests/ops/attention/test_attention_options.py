@@ -42,6 +42,7 @@ def case_with(names, queries, keys):
     return op_table.attention((2, queries, 4, 12), (2, keys, 2, 12), value_size=9, **options)
 
 
+@pytest.mark.sweep(at_most=12)
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
 @pytest.mark.parametrize("names", list(itertools.combinations(NAMES, 2)), ids="-".join)
 def test_every_pair_of_options(names, sizes, backend):
@@ -50,12 +51,14 @@ def test_every_pair_of_options(names, sizes, backend):
         checks.assert_matches_oracle(case_with(names, *sizes), tf.float32)
 
 
+@pytest.mark.sweep
 @checks.every_type
 @pytest.mark.parametrize("sizes", [*SIZES.values(), (420, 900)], ids=[*SIZES, "bands"])
 def test_all_options_at_once(sizes, dtype, backend):
     checks.assert_matches_oracle(case_with(NAMES, *sizes), dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("result", [0, 1], ids=["output", "logsumexp"])
 def test_gradients_match_finite_differences(result, backend):
     def attend(q, k, v, table, sinks):

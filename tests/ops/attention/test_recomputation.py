@@ -56,6 +56,7 @@ def called_twice(x):
     return recomputed(x) + recomputed(recomputed(x))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "linear",
