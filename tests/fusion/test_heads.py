@@ -134,6 +134,13 @@ def test_a_head_that_the_op_cannot_serve_stays_stock(reason):
     assert OURS not in types and entry.kind == "cross_entropy" and reason in entry.reason
 
 
+def test_tokens_whose_logits_are_set_to_infinity_keep_the_site_stock():
+    # Their stock loss is NaN, and not that of equal logits.
+    function = on_logits(lambda z, b, w: tf.where(w[..., None] > 0, z, -np.inf))
+    (entry,) = tf_fused.fusion_report(traced(function, INPUTS), *INPUTS)
+    assert not entry.fused and "whole tokens" in entry.reason
+
+
 def test_weights_that_wait_for_the_predictions_through_a_variable_keep_the_site_stock():
     mistakes = tf.Variable(tf.zeros([3, 5], tf.int32))
 

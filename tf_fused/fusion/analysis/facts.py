@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+import tensorflow as tf
+
 from tf_fused.fusion.analysis.constants import Constants
 from tf_fused.fusion.analysis.origins import Origins
 from tf_fused.fusion.analysis.sizes import Sizes
@@ -18,3 +20,8 @@ class Facts:
     origins: Origins
     # This holds at the end of one call.
     uses: Uses
+
+    def fixed_number(self, tensor: tf.Tensor) -> float | None:
+        """The one number that fills `tensor`, if no gradient is lost by using it instead."""
+        number = self.constants.number(tensor)
+        return float(number) if number is not None and self.uses.is_fixed(tensor) else None

@@ -115,16 +115,8 @@ def _other(reading: Reading, op: tf.Operation) -> tuple[Reading, View]:
     return reading.meeting(op.inputs[is_first])
 
 
-def _number(reading: Reading, view: View) -> float | None:
-    """The number that may stand for a tensor."""
-    number = reading.facts.constants.number(view.tensor)
-    return (
-        float(number) if number is not None and reading.facts.uses.is_fixed(view.tensor) else None
-    )
-
-
 def _factor(reading: Reading, op: tf.Operation, view: View) -> float | Factor:
-    if (number := _number(reading, view)) is None:
+    if (number := reading.facts.fixed_number(view.tensor)) is None:
         return Factor(reading.atoms.source(view), divides=op.type == "RealDiv")
     require(number != 0 and math.isfinite(number), f"its factor is {number}")
     return number if op.type == "Mul" else 1 / number
@@ -210,7 +202,7 @@ def _selection(reading: Reading, op: tf.Operation) -> tuple[Reading, Test, View]
 def _fill(reading: Reading, op: tf.Operation) -> Reading:
     """A key that a `where` hides has the logit that it fills in, whatever came before."""
     reading, test, other = _selection(reading, op)
-    number = _number(reading, other)
+    number = reading.facts.fixed_number(other.tensor)
     term = reading.atoms.source(other) if number is None else number
     return reading.but(fills=(*reading.fills, Fill(test, (term,))))
 
@@ -300,7 +292,8 @@ def _scale_weights(reading: Reading, op: tf.Operation) -> Reading:
 def _zero_weights(reading: Reading, op: tf.Operation) -> Reading:
     """Zeroing weights commutes with every other step after the softmax."""
     reading, test, other = _selection(reading, op)
-    require(_number(reading, other) == 0, "it sets weights to something else than a constant 0")
+    fill = reading.facts.fixed_number(other.tensor)
+    require(fill == 0, "it sets weights to something else than a constant 0")
     if is_dropout(test, reading.facts.constants):
         return drop(reading, test)
     return reading.but(kept=(*reading.kept, test))

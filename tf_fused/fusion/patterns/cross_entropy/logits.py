@@ -86,13 +86,6 @@ def narrows_sums(cast: tf.Operation, dtype: tf.DType) -> bool:
     return cast.outputs[0].dtype == tf.float64 and dtype != tf.float64
 
 
-def fixed_number(tensor: tf.Tensor, facts: Facts) -> float | None:
-    """The finite number that fills a tensor whose gradient cannot be asked for."""
-    number = facts.constants.number(tensor)
-    is_fixed = number is not None and math.isfinite(number) and facts.uses.is_fixed(tensor)
-    return number if is_fixed else None
-
-
 def _product(op: tf.Operation, facts: Facts) -> Logits:
     require(len(op.inputs) == 2, "it has one operand")
     require(all(x.dtype == op.outputs[0].dtype for x in op.inputs), "it mixes types")
@@ -161,7 +154,7 @@ def _bias(logits: Logits, op: tf.Operation) -> Logits:
 def _scale(logits: Logits, op: tf.Operation) -> Logits:
     """b * tanh(a * z) = c * tanh(z / c) for c = b, if a * b is 1 but for one rounding."""
     other = _other(logits, op)
-    number = fixed_number(other, logits.facts)
+    number = logits.facts.fixed_number(other)
     if not number or other.shape.rank != 0 or (op.type == "RealDiv" and other is op.inputs[0]):
         raise Unfusable("its factor is no constant scalar")
     factor = 1 / number if op.type == "RealDiv" else number
@@ -185,9 +178,10 @@ def _where(logits: Logits, op: tf.Operation) -> Logits:
     """A token whose logits are all one number has the loss log(classes), and no gradient."""
     require(not (logits.blanking or logits.scales), "it follows a scale or another `where`")
     side = 1 if op.inputs[1] is logits.tensor else 2
-    condition, fill = op.inputs[0], op.inputs[3 - side]
+    condition, fill = op.inputs[0], logits.facts.fixed_number(op.inputs[3 - side])
     require(
-        fixed_number(fill, logits.facts) is not None
+        fill is not None
+        and math.isfinite(fill)
         and condition.shape.rank is not None
         and condition.shape[-1:].num_elements() == 1
         and op.outputs[0].shape.rank == logits.tensor.shape.rank,

@@ -16,7 +16,7 @@ from tf_fused.fusion.analysis.facts import Facts
 from tf_fused.fusion.analysis.operations import SHAPE_READERS
 from tf_fused.fusion.analysis.uses import has_stock_gradient
 from tf_fused.fusion.patterns.cross_entropy.chain import ON_LOSSES, REDUCTIONS, RESHAPES, core_of
-from tf_fused.fusion.patterns.cross_entropy.logits import fixed_number, narrows_sums
+from tf_fused.fusion.patterns.cross_entropy.logits import narrows_sums
 from tf_fused.fusion.tracing.junctions import results_of
 
 
@@ -63,5 +63,5 @@ def _is_linear(op: tf.Operation, losses: tf.Tensor, dtype: tf.DType, facts: Fact
         # The op gives its weights no gradient.
         return facts.uses.needs_no_gradient(op.inputs[op.inputs[0] is losses])
     if op.type == "SelectV2":
-        return fixed_number(op.inputs[2 if op.inputs[1] is losses else 1], facts) == 0
+        return facts.fixed_number(op.inputs[2 if op.inputs[1] is losses else 1]) == 0
     return True

@@ -79,11 +79,6 @@ class Prover:
     def _inputs(self, view: View) -> list[View]:
         return elementwise_inputs(self._atoms, view)
 
-    def _number(self, tensor: tf.Tensor) -> float | None:
-        """The number that fills a tensor whose gradient cannot be asked for."""
-        number = self._facts.constants.number(tensor)
-        return number if number is not None and self._facts.uses.is_fixed(tensor) else None
-
     def _may_be_experts(self, axis: Axis) -> bool:
         atoms = self._atoms
         return bool(axis) and not (without(atoms, [axis], self._summed) or atoms.size(axis).powers)
@@ -106,7 +101,7 @@ class Prover:
     def _scatter(self, view: View) -> Choice | None:
         """A scatter leaves what it does not name as it was."""
         op = view.tensor.op
-        fill = 0 if op.type == "ScatterNd" else self._number(op.inputs[0])
+        fill = 0 if op.type == "ScatterNd" else self._facts.fixed_number(op.inputs[0])
         for i, hot in enumerate(view.axes):
             if self._may_be_experts(hot) and view.tensor.shape[i] is not None:
                 return self._new_choice(hot, indices.scattered_index(self._atoms, view, i), fill)
@@ -178,7 +173,7 @@ class Prover:
     def _selection(self, view: View) -> Choice | None:
         """where(c, a, b) is b where c is false. And it is 0 where both a and b are."""
         condition, *sides = self._inputs(view)
-        numbers = [self._number(x.tensor) for x in sides]
+        numbers = [self._facts.fixed_number(x.tensor) for x in sides]
         if (choice := self._choice(condition)) and (fill := numbers[not choice.fill]) is not None:
             return choice.filled_with(fill)
         return self.zero_among([sides[1 - numbers.index(0)]]) if 0 in numbers else None
