@@ -213,6 +213,38 @@ def test_autograph_converts_a_lambda_and_has_nothing_to_say(monkeypatch):
         assert_attends(fuse(other))
 
 
+def typed_into_the_repl(source):
+    names = {"attend": attend}
+    exec(compile(source, "<stdin>", "exec"), names)
+    return names["function"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda function: fuse(function)(X),
+        lambda function: fuse(lambda x: function(x))(X),
+        lambda function: tf.function(fuse(functools.partial(function)))(X),
+        lambda function: tf_fused.fusion_report(function, X),
+        lambda function: tf_fused.backend("reference")(fuse(function))(X),
+    ],
+    ids=["directly", "as a callee", "in a tf.function", "report", "reference"],
+)
+def test_autograph_does_not_warn_of_a_function_without_source(use, caplog):
+    use(typed_into_the_repl("def function(x): return attend(x)"))
+    assert not caplog.records
+    # Outside `fuse`, the warning is TensorFlow's to give.
+    tf.function(typed_into_the_repl("def function(x): return x")).get_concrete_function(X)
+    assert "AutoGraph could not transform" in caplog.text
+
+
+def test_autograph_warns_if_the_unconverted_function_then_fails(caplog):
+    branches = typed_into_the_repl("def function(x): return attend(x) if x[0, 0, 0] > 0 else x")
+    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
+        fuse(branches)(X)
+    assert caplog.text.count("AutoGraph could not transform") == 1
+
+
 def test_a_function_with_nothing_to_fuse_is_warned_of_once(caplog):
     fuse(attend)(X)
     fused = fuse(tf.nn.relu)

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_fused.dispatch import is_reference
 from tf_fused.frontends import _private
+from tf_fused.frontends._autograph import holding_back_warnings
 from tf_fused.fusion import PATTERNS, Region, Report
 
 _LOGGER = logging.getLogger("tf_fused")
@@ -38,10 +39,13 @@ def fusing(
     def run(call: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`call()` is `function(*args, **kwargs)`."""
         before()
-        if not when():
+        if tf.executing_eagerly():
             return call()
-        with Region(PATTERNS, on_report) as region:
-            return region.finish(call(), function, args, kwargs)
+        with holding_back_warnings():
+            if not when():
+                return call()
+            with Region(PATTERNS, on_report) as region:
+                return region.finish(call(), function, args, kwargs)
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         # AutoGraph converts `function` only if it converts this wrapper, and never the rewriter.
