@@ -1,6 +1,8 @@
 """Decides whether a call runs a kernel of this package or stock TensorFlow.
 
-Ops, layers and patterns ask `choose`. Its rules are the table in `_rules.py`.
+Ops, layers and the patterns of `fuse` ask `choose`, whose rules are the table in `_rules.py`.
+*Stock* means what would run without this package. The *reference* is `tf_fused.reference`: our ops,
+written in stock ops.
 """
 
 from tf_fused.dispatch._backend import backend, is_native, is_reference

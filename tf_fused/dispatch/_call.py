@@ -17,40 +17,46 @@ from tf_fused.dispatch import _backend, _devices, _gpu
 
 
 class Caller(enum.Enum):
+    """Who asks `choose`. That decides what other code there is to fall back on."""
+
     # The op itself, whoever called it.
     OP = "op"
-    # A stand-in that the user made. It also has the code of the Keras layer.
+    # A stand-in (our subclass of a Keras attention layer) that the user made. It can fall back on
+    # the Keras layer's code.
     STAND_IN = "stand_in"
-    # A site, or a layer that `fuse` switched. Either has the user's own code.
+    # `fuse`, for stock ops that it found in a graph, or for a Keras layer that it switched to a
+    # stand-in. It can leave the user's own code in place.
     FUSE = "fuse"
 
 
 class Implementation(enum.Enum):
+    """What a call runs."""
+
     KERNEL = "kernel"
-    # The op in `tf_fused.reference`, which means all that the kernel does.
+    # The op in `tf_fused.reference`, which computes the same as the kernel, with all its options.
     REFERENCE = "reference"
     # What would run without this package: the caller's own code, or TensorFlow's own product.
     STOCK = "stock"
 
 
-# Not frozen, since that is slow to build, and every eager call of an op builds one.
+# This is not frozen, since a frozen dataclass is slow to build, and every eager call builds one.
 @dataclasses.dataclass
 class Call:
-    """All that a rule may read. The properties are computed when a rule first asks.
+    """One call of an op, as the rules see it. Its properties are computed on demand.
 
     Attributes:
       op: The op's public name.
       operands: Its float inputs, in any nest, or `tf.TensorSpec`s of them. For `expert_matmul`,
         they are x, the kernels and the index.
-      caller: Who asks.
+      caller: Who asks `choose`.
       logits: The shape of the logits that stock ops would store, with None for an unknown size.
         The last two sizes are lengths, and the others are the batch.
       options: The names of the options in use that select other code in the kernels.
       equation: An einsum's equation.
       stock_types: The types of the caller's own products, if they may differ from the operands'.
-      open_inputs: A switched layer's inputs that have a size which is unknown while tracing.
-      have_given_shapes: Says whether all sizes of such inputs come from the shapes of arguments.
-      copies_kernels: Whether the experts' kernels must be copied into an order that the op reads.
+      open_inputs: Those inputs of a layer that have a size which is unknown while tracing.
+      have_given_shapes: Tells whether no size of the given tensors depends on values.
+      copies_kernels: Whether the experts' matrices must be copied into another order of axes.
     """
 
     op: str
@@ -67,7 +73,7 @@ class Call:
 
     @functools.cached_property
     def dtype(self) -> tf.DType:
-        """Operands take the type of the tensors among them, else that of the first float array."""
+        """The type that the op runs in: that of its first float tensor, or else float array."""
         if isinstance(first := self.operands[0], tf.Tensor) and first.dtype in FLOAT_TYPES:
             return first.dtype
         typed = [x for x in tf.nest.flatten(self.operands) if hasattr(x, "dtype")]
@@ -79,7 +85,7 @@ class Call:
 
     @functools.cached_property
     def head_size(self) -> int:
-        """The largest that is known among attention's operands, or 0 for any other op."""
+        """The largest known head size among attention's operands, or 0 for any other op."""
         return max((size or 0 for size in self._head_sizes), default=0)
 
     @property
@@ -95,12 +101,12 @@ class Call:
 
     @property
     def batch(self) -> int:
-        """How many matrices of logits there are at least: an unknown size counts as 1."""
+        """The least number of matrices of logits. An unknown size counts as 1."""
         return math.prod(1 if size is None else size for size in self.logits[:-2])
 
     @property
     def lengths(self) -> list[float]:
-        """The rows and columns of each such matrix. An unknown length counts as endless."""
+        """The rows and columns of each matrix of logits. An unknown length counts as infinite."""
         return [math.inf if size is None else size for size in self.logits[-2:]]
 
     @functools.cached_property
@@ -113,20 +119,24 @@ class Call:
 
     @property
     def may_be_compiled_for_a_gpu(self) -> bool:
-        """XLA puts a whole function on one device, whatever `tf.device` says inside it."""
+        """Whether the call is being traced for XLA while a GPU is visible.
+
+        XLA puts a whole function on one device, whatever `tf.device` says inside it.
+        """
         return self._is_traced_beside_a_gpu and _private.is_tracing_for_xla()
 
     @property
     def stays_on_the_cpu(self) -> bool:
-        """Whether an op that has kernels for the CPU alone would get there, and belongs there."""
+        """Whether the call is meant for the CPU, and XLA cannot move it to a GPU."""
         device = _devices.requested().device_type if self.backend == "native" else self.device
         return (device or _devices.default_type()) == "CPU" and not self.may_be_compiled_for_a_gpu
 
     @functools.cached_property
     def accelerator(self) -> str | None:
-        """The type of any device but the CPU that the op may reach.
+        """The type of the device other than the CPU on which the op may run, or None.
 
-        A function that is first called in `tf.device("CPU")` keeps its trace for later calls.
+        A trace that is made inside `tf.device("CPU")` may still reach a GPU, because the function
+        keeps that trace for later calls outside the block.
         """
         if self.device != "CPU":
             return self.device

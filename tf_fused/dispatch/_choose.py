@@ -19,14 +19,16 @@ from tf_fused.dispatch._rules import EVERY_OP, RULES, Kind, Rule
 
 
 class NoKernelError(ValueError):
-    """The backend is "native", and the device has no kernel for a call."""
+    """Raised when the backend is "native", and the device has no kernel for a call."""
 
-    # AutoGraph keeps the type of an error that it passes on only if it has this constructor.
+    # AutoGraph re-raises errors, and keeps an error's type only if that has this constructor.
     __init__ = Exception.__init__
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
+    """The answer of `choose`: what runs, and why."""
+
     implementation: Implementation
     reason: str
     # Whether the kernel could run, but should be slower.
@@ -46,7 +48,7 @@ _KERNEL = Choice(Implementation.KERNEL, "no rule is against the kernel")
 
 @unconverted
 def choose(op: str, operands: Sequence[TensorLike], **facts: Any) -> Choice:
-    """Says what a call of `op` runs here and now, and why. `Call` lists the `facts`.
+    """Says what a call of `op` runs here and now, and why. `facts` are more fields of `Call`.
 
     Raises:
       NoKernelError: If the backend is "native", and the device has no kernel for the call.
@@ -67,7 +69,7 @@ def choose(op: str, operands: Sequence[TensorLike], **facts: Any) -> Choice:
 
 
 class _CallOnAGpu(Call):
-    """The gradient of an op that is already a kernel, wherever that runs."""
+    """A call that the rules judge as if it ran on a GPU. It describes a kernel's gradient."""
 
     accelerator = "GPU"
     has_unknown_head_size = False
@@ -76,10 +78,11 @@ class _CallOnAGpu(Call):
 def gradient_scope(
     op: str, facts: Callable[[], dict[str, Any]]
 ) -> contextlib.AbstractContextManager[object]:
-    """A scope that keeps a kernel's gradient off a GPU on which the kernel would not be chosen.
+    """Returns a scope that puts a kernel's gradient on the CPU if it may fail on the GPU.
 
-    A gradient follows its forward op under any backend, but a tape does not keep it on its device.
-    `facts` gives the other arguments of `choose`, and is called only if there is a GPU.
+    The gradient of a kernel is always a kernel, and a tape may place it on a GPU even if the
+    forward op ran on the CPU. `facts` returns the other arguments of `choose`, and is called only
+    if there is a GPU.
     """
     if _devices.default_type() == "GPU":
         call = _CallOnAGpu(op, **facts())
@@ -87,14 +90,15 @@ def gradient_scope(
         rules = (rule for rule, _ in _rules_for(op, Caller.OP, backend))
         risks = (rule for rule in rules if rule.kind in (Kind.LIMIT, Kind.DOUBT))
         if _gpu.attracts(call.dtype) and any(rule.holds(call) for rule in risks):
-            # With its number, or it would take that of an enclosing GPU, and be placed on a GPU.
+            # A plain "CPU" inside `tf.device("GPU:1")` would mean CPU:1, which does not exist, so
+            # the op would be placed on a GPU after all.
             return tf.device("CPU:0")
     return contextlib.nullcontext()
 
 
 @functools.cache
 def _rules_for(op: str, caller: Caller, backend: str) -> list[tuple[Rule, Implementation]]:
-    """Those that may decide, each with its answer to this caller."""
+    """The rules that apply to this op, caller and backend, each with what the caller then runs."""
     if op not in EVERY_OP:
         raise ValueError(f"op is {op!r}, but must be one of {', '.join(EVERY_OP)}")
     return [

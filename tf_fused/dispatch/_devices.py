@@ -14,7 +14,7 @@ _AMX_FLAGS = {tf.bfloat16: "amx_bf16", tf.float16: "amx_fp16"}
 
 
 def requested() -> tf.DeviceSpec:
-    """What the enclosing `tf.device` asks for. Its fields are None where it does not say."""
+    """The device that the enclosing `tf.device` asks for. A field that it leaves open is None."""
     if tf.executing_eagerly():
         return _private.eager_device()
     # A graph's device scopes may be functions, so only an op can tell where it would land.
@@ -27,7 +27,7 @@ def requested() -> tf.DeviceSpec:
 
 
 def softly_placed_type() -> str:
-    """The type of device that a stock op would get. One that is not there becomes the default."""
+    """The type of device that a stock op would get. A missing device becomes the default one."""
     device = requested()
     if not device.device_type:
         return default_type()
@@ -39,7 +39,10 @@ def softly_placed_type() -> str:
 
 
 def _is_a_missing_cpu(device: tf.DeviceSpec) -> bool:
-    """Inside `tf.device("GPU:1")`, a plain "CPU" inherits the number and means CPU:1."""
+    """Whether `device` is a CPU whose number does not exist.
+
+    Inside `tf.device("GPU:1")`, a plain "CPU" inherits the number and means CPU:1.
+    """
     if device.device_type != "CPU" or not device.device_index:
         return False
     host = tf.config.list_physical_devices("CPU")[0]
@@ -47,6 +50,7 @@ def _is_a_missing_cpu(device: tf.DeviceSpec) -> bool:
 
 
 def default_type() -> str:
+    """The type of device that a stock op gets outside any `tf.device`."""
     return "GPU" if _machine_has_gpu() and tf.config.get_visible_devices("GPU") else "CPU"
 
 
@@ -56,7 +60,7 @@ def _machine_has_gpu() -> bool:
 
 
 def stock_products_use_amx(dtype: tf.DType) -> bool:
-    """Whether a product on the CPU would, if it were made now.
+    """Whether a stock product of this type, made now on the CPU, would run on AMX.
 
     TensorFlow's own kernels reach AMX through oneDNN, which the user may have turned off. XLA has
     another library for it, YNNPACK, and widens float16 before it multiplies.

@@ -14,20 +14,21 @@ from tf_fused.base import _private
 from tf_fused.dispatch import _trials
 from tf_fused.dispatch._call import Call
 
-# Of the largest value in each tensor: a few roundings of the type.
+# The error that a check allows, relative to the tensor's largest value: a few roundings.
 TOLERANCES = {tf.float32: 1e-5, tf.bfloat16: 4e-2, tf.float16: 5e-3, tf.float64: 1e-13}
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """Code on a GPU that may be wrong while the rest is right."""
+    """A part of the CUDA kernels that is checked on its own, since it alone may be wrong."""
 
     op: str
     dtype: tf.DType
     # The size to which attention pads its heads, or 0.
     head_size: int = 0
+    # A key of `_trials.ATTENTION_OPTIONS`, or None for the plain call.
     option: str | None = None
-    # XLA reaches the same kernels through other glue.
+    # XLA calls the same kernels through another adapter.
     under_xla: bool = False
 
     def __str__(self) -> str:
@@ -41,7 +42,7 @@ class Variant:
 
 
 def variants_of(call: Call) -> list[Variant]:
-    """Those that a call may reach, the plainest first."""
+    """The variants that a call may run, the plainest first."""
     head_size = _trials.padded_head_size(call.head_size) if call.op == "attention" else 0
     plain = Variant(call.op, call.dtype, head_size)
     variants = [plain, *(dataclasses.replace(plain, option=x) for x in sorted(call.options))]
@@ -52,7 +53,7 @@ def variants_of(call: Call) -> list[Variant]:
 
 
 def fault_of(call: Call) -> str | None:
-    """None if every variant that the call may reach is right on every visible card."""
+    """Says which of a call's variants failed its check on a visible card, or returns None."""
     return next(filter(None, map(fault_of_variant, variants_of(call))), None)
 
 
@@ -61,7 +62,7 @@ _faults: dict[Variant, str | None] = {}
 
 
 class _TrialThread(threading.Thread):
-    """A new thread is outside the caller's graph, tapes, devices and strategy."""
+    """Checks one variant, outside the caller's graph, tapes, device scopes and strategy."""
 
     def __init__(self, variant: Variant) -> None:
         super().__init__()
@@ -80,7 +81,8 @@ class _TrialThread(threading.Thread):
 
 
 def fault_of_variant(variant: Variant) -> str | None:
-    # A trial's own gradient asks too.
+    """Says how `variant` failed its check, or returns None. The check runs once in a process."""
+    # The gradients in a check call `choose` too, and must not start another check.
     if isinstance(threading.current_thread(), _TrialThread):
         return None
     with _lock:
@@ -88,7 +90,7 @@ def fault_of_variant(variant: Variant) -> str | None:
             thread = _TrialThread(variant)
             thread.start()
             thread.join()
-            # That says nothing about the kernels, so the next call tries again.
+            # A lack of memory says nothing about the kernels, so the next call checks again.
             if thread.lacked_memory:
                 return f"There is no memory yet to check tf_fused's {variant}"
             _faults[variant] = thread.fault
@@ -100,11 +102,14 @@ def _devices() -> list[str]:
 
 
 def _find_fault(variant: Variant) -> str | None:
-    """An error that only says that a card or the host has no room is raised."""
+    """Compares a variant with the reference on each card, and describes the first failure.
+
+    An error from a lack of memory is raised instead, since it is no fault of the kernels.
+    """
     if not (devices := _devices()):
         return None
     trials = _trials.trials_of(variant.op, variant.head_size, variant.option)
-    # Compiling takes long, and one case shows the glue.
+    # XLA is slow to compile, and one case is enough to check its adapter.
     for trial in trials[:1] if variant.under_xla else trials:
         random = np.random.default_rng(0)
         inputs = [_draw(random, shape) for shape in trial.shapes]
@@ -130,7 +135,7 @@ def _find_fault(variant: Variant) -> str | None:
 
 
 def _draw(random: np.random.Generator, shape: Sequence[int]) -> np.ndarray:
-    """Eighths, which are exact in every type."""
+    """Draws multiples of 1/8, which are exact in every float type."""
     return random.integers(-12, 12, shape) / 8
 
 
@@ -160,7 +165,10 @@ def _run(
 
 
 def _is_lack_of_memory(error: Exception) -> bool:
-    """On a full card, a copy, a launch and the very first op each raise another type of error."""
+    """Whether `error` says that a card or the host is out of memory.
+
+    On a full card, a copy, a launch and the very first op each raise a different type of error.
+    """
     signs = ("Dst tensor is not initialized", "out of memory", "Failed to allocate")
     return isinstance(error, MemoryError | tf.errors.ResourceExhaustedError) or any(
         sign in str(error) for sign in signs

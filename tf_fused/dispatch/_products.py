@@ -10,17 +10,20 @@ import tensorflow as tf
 
 from tf_fused.base._equations import spell_out
 
-# Matrix units work on tiles of about this size, and gain nothing on less.
+# Matrix units (tensor cores and AMX) work on tiles of about this side, and gain nothing on less.
 _TILE = 32
 
 
 def fills_tiles(*dimensions: Iterable[int | None]) -> bool:
-    """Each argument holds the sizes that make up one dimension of a matrix product."""
+    """Whether no dimension of a matrix product is known to be shorter than a tile.
+
+    Each argument holds the sizes whose product is one dimension.
+    """
     return all(math.prod(_TILE if n is None else n for n in sizes) >= _TILE for sizes in dimensions)
 
 
 def holds_a_dense_product(equation: str, operands: Sequence[tf.Tensor]) -> bool:
-    """Whether any two operands make a matrix product, batched or not."""
+    """Whether any two operands make a matrix product, batched or not, that fills a tile."""
     terms, output = spell_out(equation, [operand.shape for operand in operands])
     sizes = [dict(zip(term, x.shape, strict=True)) for term, x in zip(terms, operands, strict=True)]
     for a, b in itertools.combinations(sizes, 2):
@@ -32,7 +35,7 @@ def holds_a_dense_product(equation: str, operands: Sequence[tf.Tensor]) -> bool:
 
 
 def has_inner_batch(equation: str, operands: Sequence[tf.Tensor]) -> bool:
-    """Whether a label that all tensors share is the last of any."""
+    """Whether a batch label (one that all tensors share) is the last axis of any tensor."""
     terms, output = spell_out(equation, [operand.shape for operand in operands])
     batch = set(output).intersection(*terms)
     return any(term[-1:] in batch for term in (*terms, output))

@@ -20,9 +20,9 @@ REFERENCE, STOCK = Implementation.REFERENCE, Implementation.STOCK
 
 
 class Kind(enum.Enum):
-    """Why a rule is there, which says under which backends it holds."""
+    """Why a rule exists. That decides under which backends it applies."""
 
-    # Under every backend.
+    # The rule applies under every backend.
     ALWAYS = "always"
     # The kernel cannot run. "auto" warns once, and "native" raises.
     LIMIT = "limit"
@@ -34,12 +34,14 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """One row of the table: if `holds` is true of a call of one of `ops`, the kernel is not run."""
+
     kind: Kind
     ops: Collection[str]
     reason: str
-    # A condition that gives text holds, and that text is the more exact reason.
+    # The condition. It may return text for "true", which then replaces `reason`.
     holds: Callable[[Call], bool | str | None]
-    # What each `Caller` runs. For a caller with None, the rule is not there.
+    # What each `Caller` runs instead of the kernel. With None, the rule does not apply to it.
     op: Implementation | None = None
     stand_in: Implementation | None = None
     fuse: Implementation | None = None
@@ -53,7 +55,7 @@ WITH_CUDA = (
 )
 EVERY_OP = (*WITH_CUDA, *_WITHOUT_CUDA)
 
-# The two ways in which a rule commonly answers its callers.
+# The two most common settings of `op`, `stand_in` and `fuse`.
 _FALLS_BACK = {"op": REFERENCE, "stand_in": REFERENCE, "fuse": STOCK}
 _OWN_CODE_STAYS = {"stand_in": STOCK, "fuse": STOCK}
 
@@ -130,7 +132,7 @@ RULES = (
         op=REFERENCE,
         **_OWN_CODE_STAYS,
     ),
-    # A call of the op keeps the kernel. The reference widens half types, and so has no AMX either.
+    # A direct call of the op keeps the kernel: the reference computes in float32, without AMX.
     Rule(
         Kind.SPEED,
         ["attention"],
@@ -250,7 +252,7 @@ RULES = (
         lambda call: bool(call.accelerator) and call.has_unknown_head_size,
         **_FALLS_BACK,
     ),
-    # Last, so that only kernels which would run are tried.
+    # This rule is last, so that only kernels which would otherwise run are checked.
     Rule(
         Kind.DOUBT,
         WITH_CUDA,

@@ -1,6 +1,7 @@
-"""The tiny cases of the check on first use. Together they launch every compiled CUDA kernel.
+"""The tiny cases that `_first_use` checks. Together they launch every compiled CUDA kernel.
 
-Where sizes select the kernel, an op's cases cover them all: a trace may not know its sizes.
+Where sizes select among an op's kernels, its cases cover all of them, because a trace may not know
+its sizes.
 """
 
 from __future__ import annotations
@@ -24,13 +25,16 @@ from tf_fused.reference._attention import attention_with_hiding
 
 _Shape = tuple[int, ...]
 
-# Attention is compiled once for each of these; see `WithTiling` in its tiling.cuh.
+# Attention is compiled once for each of these head sizes; see `WithTiling` in its tiling.cuh.
 HEAD_SIZES = (32, 64, 128, MAX_GPU_HEAD_SIZE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`native` uses no stock op, so that nothing else can be to blame."""
+    """One case: the shapes of its float inputs, and two functions that must agree on them.
+
+    `native` runs no stock op, so that a failure can only be the kernels'.
+    """
 
     shapes: Sequence[_Shape]
     native: Callable[..., Any]
@@ -38,16 +42,19 @@ class Trial:
 
 
 def padded_head_size(size: int) -> int:
+    """The head size of the compiled kernel that serves heads of `size`."""
     return next(padded for padded in HEAD_SIZES if size <= padded)
 
 
 def trials_of(op: str, head_size: int, option: str | None) -> Sequence[Trial]:
+    """The cases that check one variant of an op. Only attention has head sizes and options."""
     if op != "attention":
         return TRIALS[op]
     if option is None:
-        # Whole tiles and an edge. Then decoding, in which several blocks share out the keys.
+        # The first has whole tiles and a partial one. The second has one query, as in decoding, so
+        # several thread blocks share out the keys.
         return [_attention(_LENGTH, _LENGTH, head_size), _attention(1, 520, head_size)]
-    # Heads that need padding, in rows that are not aligned.
+    # This head size needs padding, and leaves the rows unaligned.
     trials = [_attention(_LENGTH, _LENGTH, head_size - 3, *x) for x in ATTENTION_OPTIONS[option]]
     if option == "logsumexp":
         return [dataclasses.replace(x, native=_attend_with_logsumexp) for x in trials]
@@ -61,7 +68,11 @@ def _attention(
     trained_shapes: Sequence[_Shape] = (),
     options_of: Callable[..., dict[str, Any]] = dict,
 ) -> Trial:
-    """Two query heads share one key head. `options_of` takes the further trained tensors."""
+    """A case of attention in which two query heads share one key head.
+
+    `trained_shapes` are those of further inputs whose gradients are checked, such as biases.
+    `options_of` turns these inputs into keyword arguments of the op.
+    """
 
     def native(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, *trained: tf.Tensor) -> Any:
         options = {"biases": (), **options_of(*trained)}
@@ -77,7 +88,10 @@ def _attention(
 
 @tf.custom_gradient
 def _attend_with_logsumexp(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> Any:
-    """The public op finishes the log-sum-exp in stock ops, and this in NumPy."""
+    """Attention that also returns the log-sum-exp.
+
+    The public op finishes that in stock ops, which a trial must not run, so here NumPy does.
+    """
     arguments = _attention_arguments.attention(query, key, value, (), return_logsumexp=True)
     output, statistics = raw_ops.tf_fused_attention(**arguments)
     largest, total = np.moveaxis(statistics.numpy(), -1, 0)
@@ -96,18 +110,19 @@ def _attend_with_logsumexp(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -
 
 
 def _hiding(bias: tf.Tensor, **manner: Any) -> dict[str, Any]:
-    """The ceiling is NaN, so every row weighs its hidden keys."""
+    """Options that give hidden keys a finite logit. A ceiling of NaN lets no row skip them."""
     return {"mask": _HOLES, "hiding": Hiding(np.float32("nan"), [bias], **manner)}
 
 
-# One more than a tile, at every head size.
+# Longer than a tile at every head size, and no multiple of one.
 _LENGTH = 70
 _POSITIONS = np.arange(_LENGTH)
 _HOLES = np.add.outer(_POSITIONS, _POSITIONS) % 3 > 0
 _PAIRS = (_LENGTH, _LENGTH)
 # Each option that selects other code, with the further arguments of `_attention` for its cases.
 ATTENTION_OPTIONS: dict[str, list[tuple[Sequence[_Shape], Callable[..., dict[str, Any]]]]] = {
-    # The gradients of the first two come from different kernels. The array stays in float32.
+    # The gradients of the two trained biases come from different kernels. The third bias is an
+    # array, which stays float32 beside half inputs.
     "biases": [([_PAIRS, (_LENGTH,)], lambda *trained: {"biases": [*trained, _HOLES / 4]})],
     "mask": [([], lambda: {"mask": _HOLES})],
     "window": [([], lambda: {"causal": True, "window": (40, None), "query_offset": 3})],
@@ -158,7 +173,7 @@ def _block_einsum(tokens: int, size: int) -> Trial:
 
 
 def _block_softmax() -> Trial:
-    """The gradient of packing unpacks."""
+    """A case that packs blocks and takes their softmax. Its gradient checks unpacking too."""
     layout = _layout(16)
 
     def native(dense: tf.Tensor) -> tf.Tensor:
@@ -201,7 +216,7 @@ def _additive_scores(queries: int) -> Trial:
 def _expert_matmul(
     index: np.ndarray, x_rows: int, channels: int, outputs: int, transpose_kernels: bool = False
 ) -> Trial:
-    """`x_rows` is for each token: 1, or as many as it has choices."""
+    """A case of `expert_matmul`. Each token has `x_rows` rows of `x`: 1, or one for each choice."""
 
     def native(x: tf.Tensor, kernels: tf.Tensor, biases: tf.Tensor) -> tf.Tensor:
         arguments = _arguments.expert_matmul(x, kernels, index, biases, transpose_kernels)
@@ -219,20 +234,20 @@ def _expert_matmul(
 
 
 def _routing(tokens: int) -> np.ndarray:
-    """Two choices among two experts, of which the first gets four slots in five."""
+    """An index with two choices for each token. Four in five are expert 0, the rest expert 1."""
     return (np.arange(2 * tokens).reshape(tokens, 2) % 5 == 1).astype(np.int64)
 
 
 # An index of over 512 entries is sorted in runs, which another kernel merges.
 _SHORT_INDEX, _LONG_INDEX = np.array([4, 0, 4], np.int32), np.arange(520) * 7 % 97
 
-# A side of over 64 takes the product kernel's larger tile. With its two gradients, one product of
-# a long, a short and a long side takes three of the four tiles.
+# The product kernel has four tile shapes, and takes the larger side for a dimension of over 64. One
+# product of 70 by 24 by 72 and its two gradients take three of the four.
 TRIALS = {
     "einsum": [
         _einsum("bik,kbj->bij", (2, 20, 33), (33, 2, 40)),
         _einsum("ik,kj->ij", (70, 24), (24, 72)),
-        # A long sum is split, in tiles and in the kernel of dots.
+        # A long sum is split among thread blocks, in the tiled kernel and in that for dot products.
         _einsum("ik,jk->ij", (5, 1100), (6, 1100)),
         _einsum("ik,ik->i", (3, 1100), (3, 1100)),
     ],
@@ -241,14 +256,14 @@ TRIALS = {
     "BlockLayout": [_block_softmax()],
     "scaled_index_add": [_scaled_index_add(_SHORT_INDEX, (40,)), _scaled_index_add(_LONG_INDEX)],
     "index_select_cat": [_index_select_cat(_SHORT_INDEX), _index_select_cat(_LONG_INDEX)],
-    # One query, a tile of them and more each have their own code.
+    # The kernel has separate code for one query, for up to a tile of queries, and for more.
     "additive_scores": [_additive_scores(queries) for queries in (5, 3, 1)],
     "expert_matmul": [
-        # A token repeats an expert, and expert 1 has no slot.
+        # One token chooses an expert twice, and no token chooses expert 1.
         _expert_matmul(np.array([[2, 0], [3, 3], [0, 2]], np.int32), 1, 24, 72),
-        # Over 64 slots for each expert take the tall tiles.
+        # With over 64 rows for each expert, the kernel takes its tall tiles.
         _expert_matmul(_routing(66), 2, 72, 20, transpose_kernels=True),
-        # A long sum is split: over the channels, and over one expert's slots.
+        # A long sum is split: first that over the channels, then that over one expert's rows.
         _expert_matmul(_routing(2), 1, 1030, 6),
         _expert_matmul(_routing(515), 1, 5, 6),
     ],

@@ -16,11 +16,11 @@ from tf_fused.frontends._tracing import Report, Warnings, fusing, rewrites_now, 
 class FusedFunction(_private.FunctionWithTwin):
     """A `tf.function` whose traces are rewritten, except under the reference backend."""
 
-    # The object that `fuse` was given, whose public attributes stay within reach.
+    # The object that `fuse` was given. Its public attributes can be read through this function.
     _original: Any = None
-    # Whether `fuse` made a `tf.function` of a `call` that was not one.
+    # Whether `fuse` decorated a method named `call` that was not yet a `tf.function`.
     _is_a_plain_call = False
-    # Whether a call runs the Python function in place, as Keras would have.
+    # Whether this is such a `call`, bound to a Keras layer. It then runs as plain Python.
     _is_inlined = False
 
     def uses_twin(self) -> bool:
@@ -37,13 +37,17 @@ class FusedFunction(_private.FunctionWithTwin):
         return super().__call__(*args, **kwargs)
 
     def _is_under_a_method_of(self, instance: object) -> bool:
-        """A `@tf.function` above `@fuse` passes the instance as an argument, and binds nothing."""
+        """Whether a method of `instance` is `@tf.function` applied to this fused function.
+
+        That outer `tf.function` passes the instance as an argument, and does not bind this one.
+        """
         methods = (vars(owner).get(self.__name__) for owner in type(instance).__mro__)
         return any(isinstance(x, _private.Function) and x.python_function is self for x in methods)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         method = super().__get__(instance, owner)
-        # Keras masks, `add_loss` and an inherited `training` do not pass through a `tf.function`.
+        # A layer's `call` must stay plain Python, because Keras masks, `add_loss` and an inherited
+        # `training` do not pass through a `tf.function`.
         if self._is_a_plain_call and _libraries.is_keras_layer(instance):
             method._is_inlined = True
         return method
@@ -54,7 +58,7 @@ class FusedFunction(_private.FunctionWithTwin):
         return getattr(self._original, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is fused anew, since this function's closures and traces hold the old weights."""
+        """Pickles and copies by fusing anew, since the closures and traces hold the old weights."""
         wrapper: Any = _private.python_function_of(self)
         if wrapper is not self.python_function:
             return getattr, (wrapper.__self__, self.__name__)
@@ -75,14 +79,15 @@ def is_traced(call: object) -> bool:
 
 
 def unwrapped(target: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Returns what to trace in place of `target`, and the options of `tf.function` to use."""
+    """Returns the function inside `target` to trace, and the options of `tf.function` to use."""
     if type(target) in (_private.Function, FusedFunction):
         return _private.python_function_of(target), _private.options_of(target)
     if isinstance(target, _private.Function):
         # A subclass, such as that of loaded functions, may do more than trace its Python function.
         return target, _private.options_of(target)
     if isinstance(target, tf.types.experimental.ConcreteFunction):
-        # The original takes every shape that fits its signature without another trace.
+        # A concrete function takes every shape that fits its signature, so ours should not trace
+        # again for each shape either.
         return target, {"reduce_retracing": True}
     instance: Any = target
     if not inspect.isclass(instance) and isinstance(instance.__call__, _private.Function):
@@ -93,7 +98,10 @@ def unwrapped(target: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str,
 def watched(
     function: Any, on_report: Callable[[Report], None], when: Callable[[], bool] = rewrites_now
 ) -> Callable[..., Any]:
-    """As `fusing`, but Keras's own `train_step` is rewritten before it takes its gradient."""
+    """Wraps `function` as `fusing` does, with special handling for Keras's own `train_step`.
+
+    That step must be rewritten before it takes its gradient; see `_steps`.
+    """
     if _libraries.is_keras3_layer(getattr(without_wrappers(function), "__self__", None)):
         # Imported late, because it needs Keras.
         from tf_fused.frontends import _steps
@@ -104,12 +112,15 @@ def watched(
 
 
 def as_function(wrapper: Callable[..., Any], options: dict[str, Any]) -> FusedFunction:
-    """`wrapper` comes from `fusing`."""
+    """Makes a `FusedFunction` of a wrapper that `fusing` returned."""
     return _private.decorate(wrapper, FusedFunction(wrapper, wrapper.__name__, **options))
 
 
 def _fused_copy(function: Any, options: dict[str, Any], original: Any) -> FusedFunction:
-    """Pickle restores a method by its name, which may give a `tf.function` again."""
+    """Rebuilds a pickled `FusedFunction`.
+
+    Pickle restores a method by its name, which may give a `tf.function`, so that is unwrapped.
+    """
     return _fused(unwrapped(function)[0], options, original)
 
 

@@ -1,4 +1,7 @@
-"""`fuse` for Keras 2, the package `tf_keras`. It has no stand-ins, so all is found in graphs."""
+"""`fuse` for Keras 2, the package `tf_keras`.
+
+Our layers are Keras 3's, so no layer changes its class here. Only traced graphs are rewritten.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,12 @@ from typing import Any
 from tf_fused.frontends import _layers, _transformers
 from tf_fused.frontends._tracing import Warnings, is_wrapper, standing_for
 
+# The methods that `fuse` may replace on a layer.
 _REPLACED = ("call", "generate", "__getstate__")
 
 
 def fuse_layers(model: Any) -> None:
+    """Wraps the `call` of `model`, and of each layer in it that may hold attention."""
     warnings = Warnings(model.name)
     layers = list(model._flatten_layers())
     for layer in layers:
@@ -24,7 +29,10 @@ def fuse_layers(model: Any) -> None:
 
 
 def _copy_as_stock(layer: Any) -> None:
-    """Keras 2 copies a layer by its attributes, but a replaced method would run the original."""
+    """Makes copies and pickles of `layer` leave out the methods that `fuse` replaced.
+
+    Keras 2 copies a layer by its attributes, and a copied wrapper would call the original layer.
+    """
     get_state = layer.__getstate__
     if is_wrapper(get_state):
         return

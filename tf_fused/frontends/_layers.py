@@ -19,7 +19,10 @@ TRACES = (
 
 
 def may_attend(layer: object, package: str, has_sublayers: bool) -> bool:
-    """Whether to watch a sublayer's call too, which `generate` and the like make directly."""
+    """Whether a layer may hold attention, as all but the plain layers of Keras's `package` may.
+
+    Such a layer's `call` is wrapped too, because methods like `generate` call it directly.
+    """
     kind = type(layer)
     is_builtin = kind.__module__.startswith(f"{package}.")
     return not is_builtin or has_sublayers or kind.__name__.endswith("Attention")
@@ -31,7 +34,10 @@ def watch_call(
     before: Callable[[], None] = lambda: None,
     name: str = "call",
 ) -> None:
-    """Gives `layer` a method `name` whose traces are rewritten. A `tf.function` remains one."""
+    """Wraps the method `name` of `layer`, so that its traces are rewritten.
+
+    `before` runs at the start of each call. A method that is a `tf.function` remains one.
+    """
     call = getattr(layer, name)
     if is_wrapper(vars(layer).get(name)):
         return
@@ -40,11 +46,12 @@ def watch_call(
         call = _functions.as_function(fusing(function, on_report, before), options)
     else:
         call = fusing(call, on_report, before)
-    # Keras must not track the call, or checkpoints would gain an entry.
+    # This bypasses Keras's attribute tracking, which would add an entry to checkpoints.
     object.__setattr__(layer, name, call)
 
 
 def forget_traces(model: object) -> None:
+    """Drops the traces that `model` has cached, so that `fit` and the like trace again."""
     for name in TRACES:
         if getattr(model, name, None) is not None:
             setattr(model, name, None)

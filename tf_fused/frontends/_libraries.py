@@ -1,4 +1,4 @@
-"""Recognises the objects of Keras without importing it: an owner of one has done so already."""
+"""Recognises Keras objects without importing Keras. If one exists, Keras is imported already."""
 
 from __future__ import annotations
 

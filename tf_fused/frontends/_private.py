@@ -15,7 +15,10 @@ _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
 def options_of(function: Any) -> dict[str, Any]:
-    """The arguments that made a `tf.function`. The attributes hold what it implements."""
+    """The keyword arguments with which a `tf.function` was made.
+
+    Its `experimental_implements` is among the `experimental_attributes`.
+    """
     return {
         "input_signature": function.input_signature,
         "autograph": function._autograph,
@@ -27,7 +30,7 @@ def options_of(function: Any) -> dict[str, Any]:
 
 
 def python_function_of(function: Any) -> Callable[..., Any]:
-    """What a `tf.function` traces. For an instance's method, that is an ordinary bound method."""
+    """The Python function that a `tf.function` traces. For a method, it is a plain bound method."""
     method: Any = vars(function).get("__original_wrapped__")
     if isinstance(getattr(method, "__self__", None), tf_method_target.TfMethodTarget):
         return types.MethodType(method.__func__, method.__self__.target)
@@ -52,10 +55,10 @@ def converted_like_the_caller(function: Callable[..., Any]) -> Callable[..., Any
 
 
 class FunctionWithTwin(Function):
-    """While `uses_twin()`, a second function stands in, with traces of its own.
+    """A `tf.function` with a second set of traces, its *twin*, which runs while `uses_twin()`.
 
-    It takes the arguments of `Function`, because TensorFlow makes one for each instance of a class
-    that has it as a method.
+    Its constructor takes the arguments of `Function`'s, because TensorFlow calls it again for each
+    instance of a class that has this function as a method.
     """
 
     # AutoGraph leaves the methods of this class alone, as it does those of `Function`.
@@ -64,9 +67,10 @@ class FunctionWithTwin(Function):
     def __init__(self, python_function: Callable[..., Any], name: str, **options: Any) -> None:
         super().__init__(python_function, name, **options)
         twin = Function(python_function, name, **options)
-        # TensorFlow counts retracing by a function's code, which all of our wrappers share.
+        # TensorFlow warns of frequent retracing, and counts by a function's code object. All our
+        # wrappers share one, so this makes it count by the wrapper.
         self._key_for_call_stats = twin._key_for_call_stats = python_function
-        # The twin is in a closure, since a SavedModel must not hold both functions.
+        # A closure hides the twin from TensorFlow's tracking, or a SavedModel would hold both.
         self._chosen: Callable[[], Any] = lambda: (
             twin if self.uses_twin() else super(FunctionWithTwin, self)
         )

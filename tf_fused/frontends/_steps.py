@@ -1,8 +1,9 @@
 """`fuse` for the steps of a Keras 3 model's `fit` and `evaluate`, which hold its loss and metrics.
 
-A step is rewritten when it ends, like any call. That is too late for a site whose gradient the step
-takes. Keras's own `train_step` is known to use its predictions for the loss and the metrics alone,
-so there the metrics are traced early, and the rewrite comes between the loss and its gradient.
+A call is normally rewritten when it ends. For `train_step` that is too late, because by then it has
+traced the gradient of the stock ops. The rewrite must come between the loss and its gradient, and
+must know all that reads the logits. Keras's own `train_step` gives them only to the loss and the
+metrics, so there the metrics are traced early, right after the loss.
 """
 
 from __future__ import annotations
@@ -26,20 +27,20 @@ _LOGGER = logging.getLogger("tf_fused")
 
 
 def model_of_train_step(step: object) -> keras.Model | None:
-    """None unless `step` is Keras's own `train_step` of a model, fused or not."""
+    """The model whose `train_step` this is, if that is Keras's own, fused or not. Else None."""
     step = without_wrappers(step)
     return step.__self__ if _is_from_keras(step, "train_step") else None
 
 
 def _is_from_keras(method: Any, name: str) -> bool:
-    """Not if a subclass or the instance overrides it, or someone has patched Keras's class."""
+    """Whether `method` is Keras's own `Model.<name>`, neither overridden nor patched."""
     function: Any = getattr(method, "__func__", None)
     is_inherited = function is getattr(keras.Model, name)
     return is_inherited and function.__globals__["__name__"].startswith("keras.")
 
 
 def may_have_a_site_in_its_loss(model: object) -> bool:
-    """Whether its loss is a sparse cross-entropy, or is not Keras's."""
+    """Whether the model's loss may be fused: it is a sparse cross-entropy, or the user's code."""
     if not isinstance(model, keras.Model):
         return False
     if not _is_from_keras(model.compute_loss, "compute_loss"):
@@ -58,6 +59,7 @@ def fused_train_step(
     on_report: Callable[[Report], None],
     when: Callable[[], bool] = rewrites_now,
 ) -> Callable[..., Any]:
+    """Returns Keras's own `train_step` for `model`, with a rewrite before its gradient."""
     require_supported_keras()
     stock = keras.Model.train_step
 
@@ -73,7 +75,10 @@ def fused_train_step(
 
 
 class _ModelInAStep:
-    """Stands for the model in one trace of Keras's `train_step`. The loss ends its region."""
+    """A proxy that Keras's `train_step` gets as `self`, for one trace.
+
+    It rewrites the trace and closes the region as soon as the loss has been computed.
+    """
 
     def __init__(self, model: keras.Model, region: Region, end: Callable[[], None]) -> None:
         self.__model, self.__region, self.__end = model, region, end
@@ -91,7 +96,8 @@ class _ModelInAStep:
         if region.has_a_stock_site("cross_entropy"):
             with without_tapes():
                 self.__has_updated_metrics = _update_metrics_early(model, y, y_pred, sample_weight)
-        # With that done, the step reads no more than the loss, and only for its own tape.
+        # Once the metrics are traced, the rest of the step reads only the loss, and only the step's
+        # own tape takes a gradient.
         is_known = self.__has_updated_metrics
         still_read = () if is_known else y_pred
         loss = region.finish(loss, model, x, y, sample_weight, still_read, only_tapes=is_known)
@@ -105,7 +111,10 @@ class _ModelInAStep:
 
 
 def _update_metrics_early(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> bool:
-    """Does what `compute_metrics` would, unless that could tell that the optimizer has not run."""
+    """Updates the compiled metrics before the optimizer runs, and returns whether it did.
+
+    It does not if the change of order could alter a result.
+    """
     if not _is_from_keras(model.compute_metrics, "compute_metrics"):
         return False
     if (metrics := model._compile_metrics) is None:
@@ -113,7 +122,7 @@ def _update_metrics_early(model: keras.Model, y: Any, y_pred: Any, sample_weight
     try:
         is_safe = _keep_to_themselves(model, y, y_pred, sample_weight)
     except Exception as error:
-        # If the fault is the metric's own, Keras is about to meet it too.
+        # If the metric itself is at fault, Keras will raise the same error when it traces it.
         _LOGGER.debug("fuse could not trace the metrics aside", exc_info=error)
         return False
     if is_safe:
@@ -122,13 +131,17 @@ def _update_metrics_early(model: keras.Model, y: Any, y_pred: Any, sample_weight
 
 
 def _keep_to_themselves(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> bool:
-    """Whether the metrics touch no variables but their own, as a discarded trace shows."""
+    """Whether the metrics touch only their own variables, and call no Python at run time.
+
+    To find out, this traces them into a graph that is then dropped.
+    """
     metrics = model._compile_metrics
     if not metrics.built:
         metrics.build(y, y_pred)
     with tf.__internal__.FuncGraph("metrics").as_default() as aside:
         metrics.update_state(y, y_pred, sample_weight)
-    # A metric lists any variable that it holds, so those that the step changes do not count.
+    # A metric lists every variable that it holds, even the model's. Those that the step changes do
+    # not count as its own.
     changing = {*map(id, model.weights + model.optimizer.variables + model._loss_tracker.variables)}
     own = {id(x.value.handle) for x in metrics.variables if id(x) not in changing}
     resources = {id(x) for x in aside.external_captures if x.dtype == tf.resource}

@@ -1,8 +1,8 @@
 """Lets the eager `generate` of the package `transformers` reach the kernels.
 
-Its loop calls the model eagerly for each token, and only traces are rewritten. So the loop stays
-as it is, and each call that it makes of the model or its encoder runs a trace. A trace leaves the
-batch size and the lengths open, so two or three serve every prompt.
+`generate` calls the model eagerly for each token, and only traces are rewritten. So its loop stays
+as it is, and each of its calls of the model or the encoder runs a trace. These traces leave the
+batch size and the lengths *open* (None in their shapes), so two or three serve every prompt.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ FAMILIES = ("bart", "gpt2", "t5", "whisper")
 # The axes that a trace leaves open in each argument. In any other, the batch axis alone is open.
 _OPEN_AXES: dict[str, tuple[int, ...]] = {"past_key_values": (-4, -2), "encoder_outputs": (0, 1)}
 _LIBRARIES = ("transformers.", "tf_keras.", "tensorflow.")
-# What `compile` and `fit` leave on a model, which plays no part in `generate`.
+# The attributes that `compile` and `fit` set on a model. They play no part in `generate`.
 _OF_TRAINING = ("loss", "compiled_loss", "optimizer", "stop_training", *TRACES)
 _SETTINGS = (bool, int, float, str)
 
 
 def trace_steps_of_generate(model: Any) -> None:
-    """Does nothing unless `model` generates, and is of one of `FAMILIES`."""
+    """Makes each step of `model.generate` run a trace, if the model is of one of `FAMILIES`."""
     is_known = type(model).__module__.startswith(
         tuple(f"transformers.models.{x}." for x in FAMILIES)
     )
@@ -56,6 +56,8 @@ class _Steps:
         self._state: list[Any] = []
 
     def around(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps `generate`, to turn the traces on while it runs, and to drop outdated ones."""
+
         def generating(*args: Any, **kwargs: Any) -> Any:
             if not (tf.executing_eagerly() and self._may_trace()):
                 return generate(*args, **kwargs)
@@ -66,12 +68,14 @@ class _Steps:
                 return generate(*args, **kwargs)
             finally:
                 self._thread.is_generating = False
-                # Taken afterwards, because a first call builds layers.
+                # The state is taken afterwards, because a first call builds layers.
                 self._state = _state_of(self._model)
 
         return standing_for(generate, generating)
 
     def tracing(self, call: types.MethodType) -> Callable[..., Any]:
+        """Wraps a layer's `call`, so that it runs a trace during an eager `generate`."""
+
         def step(_layer: Any, /, *args: Any, **kwargs: Any) -> Any:
             if tf.executing_eagerly() and getattr(self._thread, "is_generating", False):
                 return self._run_traced(call, args, kwargs)
@@ -80,7 +84,11 @@ class _Steps:
         return types.MethodType(standing_for(call.__func__, step), call.__self__)
 
     def _may_trace(self) -> bool:
-        """A layer of the user's may have effects in Python, which a trace would not repeat."""
+        """Whether a trace may replace the eager calls.
+
+        It may not if the user asked for eager runs or the reference, or added a layer. That layer
+        may have effects in Python, which a trace would not repeat.
+        """
         if tf.config.functions_run_eagerly() or is_reference():
             return False
         return not self._model.run_eagerly and all(map(_is_stock, self._model._flatten_layers()))
@@ -107,6 +115,8 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _specs_of(name: str, argument: Any) -> Any:
+    """The `tf.TensorSpec`s to trace the argument `name` with: its batch and lengths are open."""
+
     def spec_of(value: Any) -> Any:
         if not isinstance(value, tf.Tensor):
             return value
@@ -114,7 +124,8 @@ def _specs_of(name: str, argument: Any) -> Any:
             return tf.TensorSpec.from_tensor(value)
         shape: list[int | None] = list(value.shape)
         open_axes = _OPEN_AXES.get(name, (0,) if shape else ())
-        # A decoding step has one token, for which the models take a shorter way.
+        # Tokens and masks are open on every axis, except for a length of 1: that is a decoding
+        # step, for which the models have faster code.
         if (not value.dtype.is_floating or "mask" in name) and shape[1:] not in ([], [1]):
             open_axes = tuple(range(len(shape)))
         for axis in open_axes:
@@ -148,6 +159,7 @@ def _state_of(model: Any) -> list[Any]:
 
 
 def _is_same(old: list[Any], new: list[Any]) -> bool:
+    """Whether two results of `_state_of` have the same objects and equal settings."""
     return len(old) == len(new) and all(
         x is y or (isinstance(x, _SETTINGS) and type(x) is type(y) and x == y)
         for x, y in zip(old, new, strict=True)

@@ -1,4 +1,12 @@
-"""Finds the stock ops that one of ours can replace in a traced graph. See docs/architecture.md."""
+"""Rewrites a graph while it is traced, so that our ops replace stock ones.
+
+*Stock* ops are TensorFlow's own, as the user's program made them. A *site* is a group of them that
+computes what one of our ops does. Its *anchor* is its last op, which gives its result. Its *core*
+is the op that names it in the report, such as attention's softmax.
+
+A `Pattern` finds the sites of one kind, and reads each into a `Plan` or a `Refusal`. A `Region`
+surrounds a fused call, and applies the patterns when that call ends. docs/architecture.md has more.
+"""
 
 from tf_fused.fusion.patterns import PATTERNS
 from tf_fused.fusion.region import Region

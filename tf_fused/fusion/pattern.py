@@ -14,22 +14,25 @@ from tf_fused.fusion.analysis.facts import Facts
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How to compute an anchor's result without the stock ops before it."""
+    """How to compute a site's result with our op, instead of the site's stock ops."""
 
-    # The tensors that will no longer be computed, from the first on. Nothing else may use them.
+    # The stock tensors that will no longer be computed, earliest first. Nothing else may use them.
     skipped: Sequence[tf.Tensor]
-    # A stock op whose random draws the fused op makes instead.
+    # The stock op that draws the site's dropout, if any. Our op draws in its place.
     noise: tf.Operation | None
-    # All else that `emit` needs.
+    # The pattern's own description of the site, which its `emit` gets.
     details: Any
-    # Results of other ops that the fused op gives too. They take no gradient, so need no junction.
+    # Results of other stock ops that our op gives too, such as an `ArgMax` of the logits. They are
+    # integers, so no tape needs to learn that they were replaced.
     by_products: Sequence[tf.Tensor] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
+    """Why a site stays stock."""
+
     reason: str
-    # A look-alike is nothing that a user would want fused, and is left out of the report.
+    # Whether the ops only resemble a site, as a router's softmax does. The report leaves these out.
     is_look_alike: bool = False
     # Whether the stock ops should be faster than ours.
     is_for_speed: bool = False
@@ -37,24 +40,28 @@ class Refusal:
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
+    """One kind of site, with the functions that find it, read it and replace it."""
+
+    # The pattern's name in the report.
     kind: str
     # What the report calls the tensors that a plan skips.
     skipped_tensors: str
-    # The type of our op, which is reported wherever the program already runs it.
+    # The type of our op. Where the program already runs it, the report lists it as fused.
     fused_op: str
     # The types of op that end a site.
     anchors: Sequence[str]
-    # A type of op that every site holds, or several of which it holds one.
+    # The type of op that every site holds, or a list of types of which every site holds one.
     core: str | Sequence[str]
-    # For an anchor, the op that names its site, or None. It runs on each new anchor, so is cheap.
+    # Returns the core of the site that an anchor ends, or None. It runs on every new op of the
+    # anchors' types, so it must be cheap.
     find: Callable[[tf.Operation], tf.Operation | None]
     # Reads the site that ends in an anchor. It changes nothing.
     match: Callable[[tf.Operation, Facts], Plan | Refusal]
-    # Builds a plan's details, with a seed if the plan has noise. It decides nothing. Any
-    # by-products follow the anchor's result in a list.
+    # Adds the ops for a plan's `details`, and decides nothing. It gets a seed if the plan has
+    # `noise`. It returns the site's result, or a list of that and the by-products.
     emit: Callable[[Any, tf.Tensor | None], tf.Tensor | list[tf.Tensor]]
 
     @functools.cached_property
     def markers(self) -> frozenset[str]:
-        """A function without any of these types of op has nothing to fuse or to report."""
+        """The types of op that may indicate a site. A function with none of them is skipped."""
         return frozenset(tf.nest.flatten([self.core, self.fused_op]))

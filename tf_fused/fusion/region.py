@@ -30,7 +30,10 @@ class _Trace:
 
 
 class Region:
-    """Regions nest. The outermost one hands the report to `on_report`."""
+    """A context around one call, which `finish` rewrites.
+
+    Regions nest, and only the outermost one calls its `on_report`.
+    """
 
     def __init__(self, patterns: Sequence[Pattern], on_report: Callable[[Report], None]) -> None:
         self._patterns, self._on_report = patterns, on_report
@@ -50,14 +53,15 @@ class Region:
         self._exits.close()
 
     def has_a_stock_site(self, kind: str) -> bool:
-        """Whether the call has traced one so far, which no inner call has fused."""
+        """Whether the call has traced a site of this kind that no inner call has fused."""
         return any(self._trace.rewriter.is_stock_site(op, kind) for op in self._ops())
 
     @tf.autograph.experimental.do_not_convert
     def finish(self, result: _Result, *holders: object, only_tapes: bool = False) -> _Result:
-        """`holders` are the function and its arguments, through which it may have kept tensors.
+        """Rewrites the call's ops, and returns `result` with any replaced tensors exchanged.
 
-        With `only_tapes`, the caller knows that only the open tapes will take gradients.
+        `holders` are the objects in which the call may have kept tensors, such as the function and
+        its arguments. `only_tapes` promises that only the tapes open now will take gradients.
         """
         rewriter, results = self._trace.rewriter, _tensors_in(result)
         uses = Uses(self._ops(), [result, *holders], only_tapes)
@@ -65,7 +69,8 @@ class Region:
         changed = rewriter.rewrite(Call(uses, self._trace.junctions, results, is_shared))
         if self._is_outermost:
             self._on_report(rewriter.report(uses.after_rewriting(self._ops()) if changed else uses))
-        # A result has no junction if it was imported, rather than traced.
+        # A traced result is redirected through its junction (see `junctions`). One from an imported
+        # graph has none, so the caller must get the new tensor itself.
         if any(private.replacement_of(x) is not x for x in results):
             return tf.nest.map_structure(private.replacement_of, result)
         return result

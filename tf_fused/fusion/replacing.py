@@ -13,7 +13,7 @@ from tf_fused.fusion.analysis.size import Size, values
 from tf_fused.fusion.pattern import Pattern, Plan
 from tf_fused.fusion.tracing import draws, private
 
-# Ops that read only a skipped tensor's shape, each with that shape.
+# The ops that read only the shape of a skipped tensor, each with that shape.
 ShapeReaders = Sequence[tuple[tf.Operation, Sequence[Size]]]
 
 
@@ -33,9 +33,10 @@ def require_unused(pattern: Pattern, plan: Plan, anchor: tf.Operation, facts: Fa
 
 
 def require_own_draws(plan: Plan, anchor: tf.Operation, facts: Facts) -> None:
-    """Raises `Unfusable` if anything else may depend on the stock draws, which the op replaces.
+    """Raises `Unfusable` if anything but the site may depend on its stock dropout's draws.
 
-    An op that looks dead may be read in a way that no analysis sees, so only rearrangements pass.
+    Our op draws other numbers. Even an op that seems unused may be read in a way that no analysis
+    sees, so only ops that rearrange the weights after dropout are let through.
     """
     if plan.noise is None:
         return
@@ -51,14 +52,18 @@ def require_own_draws(plan: Plan, anchor: tf.Operation, facts: Facts) -> None:
 
 
 def require_no_cycle(plan: Plan, anchor: tf.Operation) -> None:
-    """Raises `Unfusable` if the anchor waits for a by-product, which will wait for the fused op."""
+    """Raises `Unfusable` if the site's inputs depend on one of its by-products.
+
+    Our op gives the by-products, so it would have to wait for itself.
+    """
     if not plan.by_products:
         return
     before = _closure([anchor], lambda op: [*(x.op for x in op.inputs), *op.control_inputs])
     after = _closure(
         [x.op for x in plan.by_products], lambda op: (y for x in op.outputs for y in x.consumers())
     )
-    # A trace will make each op with state wait for earlier ones.
+    # `tf.function` runs stateful ops in the order in which they were made, so they can close a
+    # cycle without sharing a tensor.
     awaited, waiting = (
         [private.position_of(op) for op in ops if op.op_def.is_stateful] for ops in (before, after)
     )
@@ -71,6 +76,7 @@ def require_no_cycle(plan: Plan, anchor: tf.Operation) -> None:
 def _closure(
     first: Iterable[tf.Operation], step: Callable[[tf.Operation], Iterable[tf.Operation]]
 ) -> set[tf.Operation]:
+    """The ops in `first`, and all that repeated `step`s reach from them."""
     found, pending = set(), list(first)
     while pending:
         if (op := pending.pop()) not in found:
@@ -80,7 +86,10 @@ def _closure(
 
 
 def shape_readers(plan: Plan, anchor: tf.Operation, facts: Facts) -> ShapeReaders:
-    """Raises `Unfusable` if the stock ops would have to run just to give one of them its shape."""
+    """Finds the ops that read only the shape of a skipped tensor, and infers those shapes.
+
+    Raises `Unfusable` if a shape cannot be had without running the stock ops.
+    """
     unused = facts.uses.unused_descendants(plan.skipped, _own_ops(plan, anchor))
     lost = set(map(id, unused))
     found = []
@@ -95,12 +104,13 @@ def shape_readers(plan: Plan, anchor: tf.Operation, facts: Facts) -> ShapeReader
 
 
 def replace(pattern: Pattern, plan: Plan, anchor: tf.Operation, readers: ShapeReaders) -> tf.Tensor:
-    """Returns the fused result, which the anchor's readers now read.
+    """Adds the plan's ops, points the readers of the anchor at their result, and returns it.
 
     The stock ops stay in the graph, unread, until TensorFlow prunes them.
     """
     with private.registered_gradients(anchor.graph), tf.name_scope(f"fused_{pattern.kind}"):
-        # The draws are the program's own, so they repeat only where its own did.
+        # The seed comes from the stock dropout's own source, so our draws repeat exactly where the
+        # stock ones would have.
         seed = None if plan.noise is None else settled(draws.seed_like(plan.noise))
         results = tf.nest.flatten(pattern.emit(plan.details, seed))
         pairs = list(zip([anchor.outputs[0], *plan.by_products], results, strict=True))
@@ -118,10 +128,12 @@ def replace(pattern: Pattern, plan: Plan, anchor: tf.Operation, readers: ShapeRe
 
 
 def _own_ops(plan: Plan, anchor: tf.Operation) -> set[tf.Operation]:
+    """The stock ops that the plan replaces."""
     return {anchor, *(tensor.op for tensor in (*plan.skipped, *plan.by_products))}
 
 
 def _answer(reader: tf.Operation, sizes: Sequence[Size]) -> tf.Tensor:
+    """What a shape reader, such as `Shape` or `ZerosLike`, gives for a tensor of these sizes."""
     dtype = reader.outputs[0].dtype
     if reader.type.endswith("Like"):
         return tf.fill(values(sizes), tf.cast(reader.type == "OnesLike", dtype))

@@ -7,20 +7,23 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One site: stock ops that compute what one of our ops does."""
+    """The outcome for one site: a group of stock ops that computes what one of our ops does."""
 
+    # The name of the site's main op in the graph.
     name: str
     fused: bool
     # For a site that stays stock, what stopped it.
     reason: str = ""
-    # The pattern's name.
+    # "attention", "cross_entropy" or "experts".
     kind: str = dataclasses.field(kw_only=True)
     # Whether it stays stock because that should be faster, which calls for no warning.
     is_for_speed: bool = dataclasses.field(default=False, kw_only=True)
 
 
 class Report(list[Entry]):
-    # Whether a pattern looked at anything, be it only a look-alike, which gets no entry.
+    """A list with an `Entry` for each site. It prints as a table."""
+
+    # Whether a pattern examined any ops, even ones that only resemble a site and get no entry.
     saw_candidates = False
 
     def __repr__(self) -> str:

@@ -29,20 +29,23 @@ _LOGGER = logging.getLogger("tf_fused")
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A call that has ended, or the body of a function."""
+    """The ops to rewrite: those of a call that has ended, or the body of a function."""
 
     uses: Uses
     junctions: Mapping[tf.Operation, Junction] = dataclasses.field(default_factory=dict)
-    # The results that the caller will exchange for their replacements.
+    # The call's results. If one is replaced, the caller returns the replacement instead.
     results: Sequence[tf.Tensor] = ()
-    # Whether other threads may have added some of its ops.
+    # Whether other threads, such as a strategy's replicas, may have added some of its ops.
     is_shared: bool = False
-    # Whether a gradient may trace it again, and find the stock ops.
+    # Whether a custom gradient may trace the call again, and would then get the stock ops.
     may_be_recomputed: bool = False
 
 
 class Rewriter:
-    """Serves one outermost call. A site that one call leaves stock is tried again by the next."""
+    """Rewrites one outermost fused call and all the calls inside it, each as it ends.
+
+    A site that an inner call leaves stock is tried again when the call around it ends.
+    """
 
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self._patterns = patterns
@@ -50,8 +53,9 @@ class Rewriter:
         self._constants = Constants()
         self._sizes = Sizes(self._constants)
         self._origins = Origins(self._sizes)
-        # By each site's core: the op that gives its result, and its entry.
+        # For each site's core: the op that gives the site's result, and its entry in the report.
         self._entries: dict[tf.Operation, tuple[tf.Operation, Entry]] = {}
+        # The ops that need no second look: they end no site, or have been rewritten.
         self._settled: set[tf.Operation] = set()
         self._saw_candidates = False
 
@@ -69,7 +73,7 @@ class Rewriter:
         return op not in self._settled and any(x.kind == kind for x, _ in self.patterns_at(op))
 
     def report(self, uses: Uses) -> Report:
-        """Leaves out the sites of the outermost call whose results nothing uses."""
+        """The entries of all sites, except the outermost call's whose results nothing uses."""
         graph = uses.ops[0].graph if uses.ops else None
         report = Report(
             entry
@@ -80,7 +84,7 @@ class Rewriter:
         return report
 
     def rewrite(self, call: Call) -> bool:
-        """Returns whether anything changed."""
+        """Fuses the sites in `call` and in the functions that it calls. Returns whether any was."""
         changed = False
         for op in call.uses.ops:
             if op in self._settled:
@@ -104,19 +108,22 @@ class Rewriter:
         reason: str = "",
         is_for_speed: bool = False,
     ) -> None:
+        """Records a site's entry in the report. Without a `reason`, the site counts as fused."""
         entry = Entry(core.name, not reason, reason, kind=pattern.kind, is_for_speed=is_for_speed)
         self._entries[core] = result, entry
 
     def _rewrite_site(
         self, pattern: Pattern, core: tf.Operation, anchor: tf.Operation, call: Call
     ) -> bool:
+        """Tries to fuse one site, records the outcome, and returns whether it was fused."""
         graph, self._saw_candidates = anchor.graph, True
         start = graph.num_operations()
-        # If no tape follows the result, it does not matter what tapes make of the ops before it.
+        # If no tape records the site's result, tapes are paused. The check that each of the site's
+        # ops is recorded then passes, as it does not matter.
         is_taped = private.tape_level(results_of(anchor))
         tapes = contextlib.nullcontext() if is_taped else private.without_tapes()
         try:
-            # Not tf.device, which takes the empty name of an unplaced op for the CPU.
+            # This is not `tf.device`, which would take an unplaced op's empty device for the CPU.
             with tapes, graph.device(anchor.device):
                 outcome = self._replaced(pattern, anchor, call)
         except Unfusable as error:
@@ -126,7 +133,8 @@ class Rewriter:
         except Exception as error:
             outcome = Refusal(_fault(error))
         if isinstance(outcome, Refusal):
-            # A gradient's ops may form a second site around the same core. The first one counts.
+            # A gradient's ops may form a second site around the same core. Its refusal must not
+            # overwrite the entry of the first.
             is_first = self._entries.get(core, [anchor])[0] is anchor
             if is_first and not outcome.is_look_alike:
                 self._enter(core, anchor, pattern, outcome.reason, outcome.is_for_speed)
@@ -136,6 +144,7 @@ class Rewriter:
         return True
 
     def _replaced(self, pattern: Pattern, anchor: tf.Operation, call: Call) -> tf.Tensor | Refusal:
+        """Matches, checks and replaces one site. Returns the fused result, or a refusal."""
         facts = Facts(self._constants, self._sizes, self._origins, call.uses)
         plan = pattern.match(anchor, facts)
         if isinstance(plan, Refusal):
@@ -151,6 +160,7 @@ class Rewriter:
         return fused
 
     def _rewrite_bodies(self, op: tf.Operation, patterns: Sequence[Pattern], outer: Call) -> bool:
+        """Rewrites the functions that `op` calls. Returns whether any of them changed."""
         self._settled.add(op)
         markers = {op_type for x in patterns for op_type in x.markers}
         may_be_recomputed = (
@@ -171,7 +181,7 @@ class Rewriter:
         return any(changes)
 
     def _rewrite_body(self, body: Body, may_be_recomputed: bool) -> bool:
-        # A copy is about to report its original's sites again, so their entries go.
+        # If the body is a copy, it will report its original's sites again, so those entries go.
         for known in [x for x in self._entries if x.graph is body.original]:
             del self._entries[known]
         uses = Uses(body.graph.get_operations(), body.graph.outputs)
@@ -183,12 +193,13 @@ class Rewriter:
 
 
 def _fault(error: Exception) -> str:
-    """The reason for a site that a fault of ours leaves stock. The program runs without us."""
+    """Logs an unexpected error of ours, and words it as the reason why a site stays stock."""
     _LOGGER.debug("fuse failed", exc_info=error)
     return f"a fault in tf_fused: {type(error).__name__}: {error}".partition("\n")[0]
 
 
 def _require_replaceable(plan: Plan, anchor: tf.Operation, call: Call) -> None:
+    """Raises `Unfusable` if the program or a tape would go on using the stock site."""
     ops, result = call.uses.ops, anchor.outputs[0]
     for tensor in filter(call.uses.is_held, plan.by_products):
         require(any(x is tensor for x in call.results), f"the program keeps {tensor.op.name}")
@@ -200,7 +211,8 @@ def _require_replaceable(plan: Plan, anchor: tf.Operation, call: Call) -> None:
         anchor not in call.junctions or not call.junctions[anchor].is_on_a_closed_tape(),
         "a tape that recorded it has closed; open the tape outside",
     )
-    # Without a junction no tape can be told, be it this thread's or another replica's.
+    # Only a junction lets a tape learn of the replacement, be that tape this thread's or another
+    # replica's.
     require(
         anchor in call.junctions or not (call.is_shared or private.tape_level([result])),
         "a tape may have recorded it unseen, behind another op callback or on another replica",

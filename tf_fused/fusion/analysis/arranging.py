@@ -12,10 +12,14 @@ from tf_fused.fusion.analysis.size import ONE, Size, product, values
 
 
 def arrange(atoms: Atoms, view: View, wanted: Sequence[Axis], whole: bool = False) -> tf.Tensor:
-    """The tensor with these axes. Unless `whole`, one that it does not have is of size 1."""
+    """Returns the tensor of `view`, transposed and reshaped to the `wanted` axes.
+
+    A wanted axis that the view lacks gets size 1, or with `whole` is broadcast to its full size.
+    """
     wanted = [atoms.leaves(axis) for axis in wanted]
     tensor, shape = view.tensor, atoms.sizes.of(view.tensor)
-    # An axis that is wanted as it is moves in one piece, which lets transposes cancel.
+    # An axis that is wanted unchanged is not split into its atoms, so that our transpose can cancel
+    # one of the program's.
     pieces: dict[Axis, Size] = {}
     filled = []
     for axis, size in zip(map(atoms.leaves, view.axes), shape, strict=True):
@@ -53,7 +57,8 @@ def _broadcast(tensor: tf.Tensor, own: list[Size], wanted: list[Size]) -> tf.Ten
     if own == wanted:
         return tensor
     if tensor.dtype.is_floating and any(x.powers for x in wanted) and is_tracing_for_xla():
-        # The other ways' gradients read `wanted`, which after a loop is no constant to XLA.
+        # The gradients of `broadcast_to` and `tile` need `wanted` as a constant, and XLA does not
+        # have it as one after a loop. So a subtraction does the broadcasting.
         return tensor - tf.zeros(values(wanted), tensor.dtype)
     # tf.broadcast_to stops at rank 5.
     if len(own) <= 5:

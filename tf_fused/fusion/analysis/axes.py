@@ -1,7 +1,8 @@
 """Follows axes through transposes and reshapes.
 
-An *atom* is an index that runs over a size, like a label of an einsum. An axis is some atoms in
-row-major order, and has none if its size is 1. A reshape regroups atoms, and may split one.
+An *atom* is an index that runs over a size, like a label of an einsum, and is named by an int. An
+`Axis` is a tuple of atoms in row-major order, and is empty if its size is 1. A transpose reorders
+axes. A reshape regroups atoms, and may split one in two.
 """
 
 from __future__ import annotations
@@ -22,11 +23,12 @@ Axis: TypeAlias = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
-    """A tensor, and what its axes are."""
+    """A tensor, with the atoms that make up each of its axes."""
 
     tensor: tf.Tensor
     axes: Sequence[Axis]
-    # The atoms' sizes at the time. A later term may broadcast one that turns out to be 1.
+    # Each atom's size when the view was made. A size that is unknown may be 1 at run time, and then
+    # grows if a later op broadcasts it.
     sizes: Sequence[Size]
 
 
@@ -36,11 +38,15 @@ class Atoms:
     def __init__(self, sizes: Sizes, can_bypass: Callable[[tf.Tensor], bool]) -> None:
         self.sizes = sizes
         self._can_bypass = can_bypass
+        # Each atom's size when it was made, and after all the broadcasting that has been read
+        # since.
         self._first: list[Size] = []
         self._current: list[Size] = []
+        # The two atoms into which a reshape has split an atom.
         self._parts: dict[int, Axis] = {}
 
     def new_axis(self, size: Size) -> Axis:
+        """Makes an axis of one new atom, or of none if `size` is 1."""
         if size == ONE:
             return ()
         self._first.append(size)
@@ -48,7 +54,7 @@ class Atoms:
         return (len(self._first) - 1,)
 
     def leaves(self, *axes: Iterable[int]) -> Axis:
-        """The atoms that have not been split."""
+        """The atoms of `axes` in order, with each split atom replaced by its parts."""
         return tuple(
             leaf
             for axis in axes
@@ -57,6 +63,7 @@ class Atoms:
         )
 
     def of(self, view: View) -> Axis:
+        """All the atoms of `view`, in row-major order."""
         return self.leaves(*view.axes)
 
     def size_in(self, view: View, atom: int) -> Size:
@@ -73,20 +80,26 @@ class Atoms:
         return View(tensor, list(axes), tuple(self._current))
 
     def meet(self, axis: Axis, size: Size) -> tuple[Axis, Axis]:
-        """An axis broadcasts with another of `size`. Returns what each of the two then is."""
+        """Broadcasts `axis` with another operand's axis of `size`.
+
+        Returns the atoms of the result's axis, and those of the other operand's.
+        """
         if size == ONE:
             return axis, ()
         leaves = self.leaves(axis) or self.new_axis(size)
         if len(leaves) == 1:
             self._current[leaves[0]] = self._current[leaves[0]].broadcast(size)
         else:
-            # A merged axis of size 1 could broadcast, and none of its atoms would own the size.
+            # If an axis of several atoms had size 1 and grew, no one atom would own the new size.
             own = self.size(leaves)
             require(own.factor != 1 or own == size, "an axis that was merged may turn out to grow")
         return leaves, leaves
 
     def broadcast(self, layout: Sequence[Axis], tensor: tf.Tensor) -> tuple[tuple[Axis, ...], View]:
-        """`tensor` meets `layout` in an elementwise op. Returns the new layout, and its view."""
+        """Broadcasts `tensor` against the axes `layout`, as an elementwise op does.
+
+        Returns the axes of the result, and the view of `tensor`.
+        """
         sizes = self.sizes.of(tensor)
         result = [()] * (len(sizes) - len(layout)) + list(layout)
         own = []
@@ -96,7 +109,7 @@ class Atoms:
         return tuple(result), self.view(tensor, own)
 
     def input_of(self, view: View, index: int) -> View:
-        """An operand of the elementwise op that made `view`."""
+        """The view of input `index` of the elementwise op that made `view`."""
         tensor = view.tensor.op.inputs[index]
         sizes = self.sizes.of(tensor)
         axes = view.axes[len(view.axes) - len(sizes) :]
@@ -104,7 +117,7 @@ class Atoms:
         return View(tensor, own, view.sizes)
 
     def regroup(self, atoms: Axis, sizes: Sequence[Size]) -> list[Axis]:
-        """The axes of a reshape to `sizes`, from the innermost."""
+        """Groups `atoms` into the axes that a reshape to `sizes` gives, splitting where needed."""
         pending, axes = list(self.leaves(atoms)), list[Axis]()
         for i in reversed(range(len(sizes))):
             missing: Size | None = sizes[i]
@@ -116,9 +129,10 @@ class Atoms:
                     raise Unfusable("its sizes cannot be matched with those before it")
                 size, first = self._current[pending[-1]], self._first[pending[-1]]
                 if not missing.over(size) and missing.over(first):
-                    # The reshape would fail if a term had broadcast this atom.
+                    # This atom cannot have grown by broadcasting, or the reshape would fail.
                     size = self._current[pending[-1]] = first
-                # The outermost atom must be divisible, or the reshape would fail.
+                # The atom is split if it is known to be divisible. The outermost one always is, or
+                # the reshape would fail.
                 if not missing.over(size) and (size.over(missing) or len(pending) == 1):
                     parts = self.new_axis(size.quotient(missing)) + self.new_axis(missing)
                     self._parts[pending.pop()] = parts
@@ -131,9 +145,10 @@ class Atoms:
         return axes
 
     def source(self, view: View, repeats: bool = True, trained: bool = True) -> View:
-        """The tensor that `view` only rearranges, or with `repeats` also copies.
+        """Goes back through transposes and reshapes, to the earliest view of the same elements.
 
-        With `trained`, it stops at a tensor that a gradient must pass through.
+        With `repeats` it goes through tiles and broadcasts too. With `trained` it stops where
+        skipping an op would change a gradient.
         """
         while not trained or self._can_bypass(view.tensor):
             if not (earlier := self.step_back(view, repeats)):
@@ -142,7 +157,7 @@ class Atoms:
         return view
 
     def step_back(self, view: View, repeats: bool = True) -> View | None:
-        """One step of `source`, whatever the gradient. None if the op is no such step."""
+        """The view of the op's input, if the op that made `view` only rearranges or repeats it."""
         op = view.tensor.op
         if not op.inputs or op.inputs[0].shape.rank is None:
             return None
@@ -159,7 +174,7 @@ class Atoms:
                 return None
         except Unfusable:
             return None
-        # What was split just now has no entry in the older sizes, and needs none.
+        # Atoms that were split just now are missing from `view.sizes`. `size_in` handles that.
         return View(op.inputs[0], axes, view.sizes)
 
     def _before_reshape(self, view: View) -> list[Axis]:

@@ -46,7 +46,10 @@ ARITHMETIC = _OF_ANY_TYPE | _OF_FLOATS
 
 
 def result_of(op: tf.Operation, operands: Sequence[float | None]) -> float | None:
-    """What an op of `ARITHMETIC` makes of these numbers. An integer stays a Python int."""
+    """Applies an op of `ARITHMETIC` to numbers, in its own type. An integer stays a Python int.
+
+    Returns None if an operand is unknown, or if the result is not certain.
+    """
     given, dtype = op.inputs[0].dtype, op.outputs[0].dtype
     if None in operands or not _is_real(dtype) or (op.type in _OF_FLOATS and not given.is_floating):
         return None
@@ -63,13 +66,15 @@ def _is_real(dtype: tf.DType) -> bool:
 
 
 class Constants(Memo):
+    """Answers what a tensor's values are, as far as the graph alone shows. None means unknown."""
+
     def __init__(self) -> None:
         super().__init__()
         self._formulas: dict[Hashable, int] = {}
 
     @remembered
     def formula(self, tensor: tf.Tensor) -> int:
-        """A number that two tensors share only if they are computed in the same way."""
+        """An id that two tensors share only if they are computed in the same way, and so equal."""
         op = tensor.op
         key: Hashable = id(tensor)
         if (values := self.array(tensor)) is not None:
@@ -81,7 +86,7 @@ class Constants(Memo):
 
     @remembered
     def array(self, tensor: tf.Tensor) -> np.ndarray | None:
-        """The values of a constant. A graph holds a small one, and captures a large one."""
+        """The values of a constant, whether the graph holds it or captures it from outside."""
         count = tensor.shape.num_elements()
         if not _is_real(tensor.dtype) or count is None or count > _MOST_ELEMENTS:
             return None
@@ -92,7 +97,7 @@ class Constants(Memo):
 
     @remembered
     def number(self, tensor: tf.Tensor) -> float | None:
-        """The one number that fills `tensor`."""
+        """The one number that all elements of `tensor` have, or None."""
         op = tensor.op
         if not _is_real(tensor.dtype):
             return None
@@ -115,7 +120,7 @@ class Constants(Memo):
 
     @remembered
     def is_binary(self, tensor: tf.Tensor) -> bool:
-        """Whether it holds only zeros and ones."""
+        """Whether `tensor` is known to hold only zeros and ones."""
         op = tensor.op
         if tensor.dtype == tf.bool or self.number(tensor) in (0, 1):
             return True
@@ -176,6 +181,7 @@ class Constants(Memo):
         return parts[0]
 
 
-# These close a loop, or may be fed another value.
+# Ops whose inputs do not decide their results: they close a loop, or may be fed another value.
 _OPAQUE = ("Merge", "RefMerge", "PlaceholderWithDefault")
+# Ops through which the entries of a short vector are followed.
 _OF_VECTORS = (*COPIES, "ConcatV2", "Pack", "Range", "Reshape", "StridedSlice", "Unpack")

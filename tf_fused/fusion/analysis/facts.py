@@ -14,11 +14,13 @@ from tf_fused.fusion.analysis.uses import Uses
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
+    """The analyses of a graph, as a pattern's `match` gets them."""
+
     # These three hold for the whole trace.
     constants: Constants
     sizes: Sizes
     origins: Origins
-    # This holds at the end of one call.
+    # This one holds only at the end of the call that is being rewritten.
     uses: Uses
 
     def fixed_number(self, tensor: tf.Tensor) -> float | None:

@@ -1,4 +1,8 @@
-"""Lets a rule about a tensor ask about that tensor's inputs, in a graph of any depth."""
+"""Caches recursive questions about tensors, and keeps them from overflowing Python's stack.
+
+A *rule* is a method that answers one question about a tensor, often by asking about that tensor's
+inputs. In a deep graph that recursion could run through thousands of ops.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,7 @@ class Memo:
 
 
 class _Postponed(Exception):
-    """Holds a question that must be answered before the open ones are asked again."""
+    """Raised to unwind the stack, with a deep question to answer before the open ones restart."""
 
 
 def remembered(

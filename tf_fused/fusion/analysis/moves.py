@@ -7,16 +7,20 @@ import tensorflow as tf
 from tf_fused.fusion.analysis.constants import Constants
 from tf_fused.fusion.analysis.operations import COPIES, NEW_AXIS, slices_of
 
+# Marks an axis of which a slice keeps only a part.
 CUT_AXIS = -2
 
 
 def source_axes(op: tf.Operation, constants: Constants) -> list[int] | None:
-    """The input's axis behind each of the result's, or `NEW_AXIS` or `CUT_AXIS`."""
+    """For each axis of the op's result, the input's axis that it comes from.
+
+    An added axis has `NEW_AXIS`, and a sliced one `CUT_AXIS`. Returns None for other kinds of op.
+    """
     if not op.inputs or None in (op.inputs[0].shape.rank, op.outputs[0].shape.rank):
         return None
     given, result = op.inputs[0].shape, op.outputs[0].shape
     axes = list(range(given.rank))
-    # NumPy behaviour casts every operand, if only to its own type.
+    # TensorFlow's NumPy behaviour casts every operand, if only to its own type.
     if op.type in COPIES or (op.type == "Cast" and op.inputs[0].dtype == op.outputs[0].dtype):
         return axes
     if op.type == "Transpose":
@@ -35,7 +39,7 @@ def source_axes(op: tf.Operation, constants: Constants) -> list[int] | None:
 
 
 def moved_axes(op: tf.Operation, constants: Constants) -> list[int] | None:
-    """`source_axes`, for an op that keeps every element."""
+    """Returns `source_axes` if the op keeps every element of its input, and else None."""
     axes = source_axes(op, constants)
     if axes is None or CUT_AXIS in axes:
         return None

@@ -12,13 +12,13 @@ PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 ADDITIONS = ("Add", "AddV2")
 SELECTIONS = ("Select", "SelectV2")
 COPIES = ("Identity", "EnsureShape", "Snapshot")
-# Each element of their result is an element of their first input.
+# Ops in which each element of the result is an element of the first input.
 REARRANGEMENTS = (
     *COPIES,
     *("BroadcastTo", "ExpandDims", "Reshape", "Slice", "Squeeze", "StridedSlice", "Tile"),
     "Transpose",
 )
-# Each element of their result comes from the same element of their one input.
+# Elementwise ops with one input.
 UNARY = (
     *("Abs", "Atan", "Cast", "Ceil", "Cos", "Elu", "Erf", "Erfc", "Exp", "Expm1", "Floor"),
     *("LeakyRelu", "Log", "Log1p", "LogicalNot", "Neg", "OnesLike", "Reciprocal", "Relu", "Relu6"),
@@ -26,32 +26,34 @@ UNARY = (
     *("StopGradient", "Tanh", "ZerosLike"),
 )
 COMPARISONS = ("Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual")
-# The same for several inputs, which broadcast.
+# Elementwise ops with several inputs, which broadcast.
 BROADCASTING = (
     *ADDITIONS,
     *COMPARISONS,
     *("BitwiseAnd", "DivNoNan", "LogicalAnd", "LogicalOr", "Maximum", "Minimum", "Mul", "Pow"),
     *("RealDiv", "SelectV2", "SquaredDifference", "Sub"),
 )
-# They write into a copy of their first input.
+# Scatters that write into a copy of their first input.
 SCATTERS_INTO = ("TensorScatterAdd", "TensorScatterUpdate")
-# These read only the shape of their input.
+# Ops that read only the shape of their input.
 SHAPE_READERS = ("Shape", "Size", "Rank", "OnesLike", "ZerosLike")
 
+# Marks an axis that an op adds, and that so comes from no axis of its input.
 NEW_AXIS = -1
 # Stands for an index of a slice that is not known while tracing.
 UNKNOWN_INDEX = 2**62
 
 
 class Unfusable(Exception):
-    """Says why a site stays stock."""
+    """Raised when a site must stay stock. Its message is the reason in the report."""
 
 
 class FasterInStock(Unfusable):
-    """Says why a site that could be fused should be faster as it is."""
+    """Raised when a site could be fused, but should be faster as it is."""
 
 
 def require(condition: object, otherwise: str) -> None:
+    """Raises `Unfusable` with the reason `otherwise`, unless `condition` is true."""
     if not condition:
         raise Unfusable(otherwise)
 
@@ -62,7 +64,10 @@ def rank_of(tensor: tf.Tensor) -> int:
 
 
 def labels_of(product: tf.Operation) -> list[list[Hashable]]:
-    """The axes of both operands and of the result, as an einsum would name them."""
+    """The labels that an einsum would give the axes of a product's operands and result.
+
+    The axes of an ellipsis are labelled by negative ints, counted from its end.
+    """
     ranks = [rank_of(x) for x in (*product.inputs, *product.outputs)]
     if product.type == "Einsum":
         terms = product.get_attr("equation").decode().replace("->", ",").split(",")
@@ -80,7 +85,10 @@ def labels_of(product: tf.Operation) -> list[list[Hashable]]:
 def slices_of(
     op: tf.Operation, entries_of: Callable[[tf.Tensor], list[int | None] | None]
 ) -> list[tuple[int, slice | int]] | None:
-    """A `StridedSlice` as pairs of an axis and its index. A bound that is unknown is NaN."""
+    """Reads a `StridedSlice` into pairs of an input axis and its slice or index.
+
+    An unknown bound is NaN, and an unknown index is `UNKNOWN_INDEX`.
+    """
     count, rank = op.inputs[1].shape.num_elements(), op.inputs[0].shape.rank
     if count is None or rank is None:
         return None
@@ -110,7 +118,7 @@ def slices_of(
 
 
 def sliced(entries: list[Any], cuts: list[tuple[int, slice | int]] | None) -> list[Any] | None:
-    """What `cuts` leave of a vector's entries, if their bounds are known."""
+    """Applies the result of `slices_of` to a vector's entries. None if a bound is unknown."""
     if not cuts or len(cuts) > 1 or cuts[0][0] == NEW_AXIS:
         return None
     cut = cuts[0][1]

@@ -1,6 +1,7 @@
 """Tells the sizes that come from shapes alone from those that depend on values.
 
-XLA knows only a bound for the latter, and its reshapes and broadcasts may take one for the other.
+XLA knows only an upper bound for the latter, as for the result of `tf.boolean_mask`, and its
+reshapes and broadcasts may use that bound in place of the true size.
 """
 
 from __future__ import annotations
@@ -35,12 +36,14 @@ _SIZING_INPUTS = {
 
 
 class Origins(Memo):
+    """Finds out whether a size is *given*: decided by constants and the arguments' shapes alone."""
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self._sizes, self._constants = sizes, sizes.constants
 
     def are_from_shapes(self, sizes: Iterable[Size]) -> bool:
-        """The shapes of the outermost function's arguments count as given."""
+        """Whether all `sizes` follow from constants and the outermost function's input shapes."""
         return all(
             self._has_given_shape(tensor) if kind == "axis" else self._has_given_values(tensor)
             for size in sizes
@@ -55,7 +58,7 @@ class Origins(Memo):
         if op.type == "Placeholder":
             outer = bodies.outer_tensor(tensor)
             return outer is None or self._has_given_shape(outer)
-        # A Merge closes a loop, around which this would never end.
+        # A Merge closes a TensorFlow 1 loop, around which this recursion would never end.
         kinds = (op.type, *bodies.called_op_types(op))
         if op.type in ("Merge", "RefMerge") or any(x.startswith(_SIZED_BY_DATA) for x in kinds):
             return False
@@ -65,7 +68,7 @@ class Origins(Memo):
 
     @remembered
     def _has_given_values(self, tensor: tf.Tensor) -> bool:
-        """Whether constants and given shapes decide its values."""
+        """Whether constants and given shapes decide the values of `tensor`."""
         if not tf.is_symbolic_tensor(tensor):
             return tensor.dtype != tf.resource
         op = tensor.op
@@ -81,6 +84,7 @@ class Origins(Memo):
         return all(map(self._has_given_values, op.inputs))
 
     def _sizing_inputs(self, op: tf.Operation) -> Sequence[tf.Tensor]:
+        """The inputs of `op` whose values decide the sizes of its results."""
         # An index that picks one entry, or the start of a slice of given size, changes no size.
         axes = source_axes(op, self._constants)
         if axes is not None and CUT_AXIS not in axes:
@@ -91,7 +95,7 @@ class Origins(Memo):
 
 
 def have_given_shapes(tensors: Iterable[tf.Tensor]) -> bool:
-    """`Origins.are_from_shapes`, for a caller that is no pattern."""
+    """Whether no size of these tensors depends on values. It serves callers without `Facts`."""
     sizes = Sizes(Constants())
     origins = Origins(sizes)
     return all(x.shape.rank is not None and origins.are_from_shapes(sizes.of(x)) for x in tensors)

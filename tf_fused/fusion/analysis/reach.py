@@ -14,17 +14,22 @@ from typing import Any
 
 import tensorflow as tf
 
-# Their instances may hold a user's tensors, but their classes and globals do not.
+# Packages whose instances may hold a user's tensors, but whose classes and globals do not.
 _LIBRARIES = {"keras", "numpy", "tensorflow", "tf_fused", "tf_keras", *sys.stdlib_module_names}
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
-# These lead to every tensor, or to everything in the process.
+# The search stops at these types, which lead to every tensor, or to everything in the process.
 _NOT_FOLLOWED = (tf.Graph, types.ModuleType, types.FrameType, logging.Logger)
-# Keras links each layer to all the others through these, which hold no traced tensor.
+# The search stops at these classes too. They link each Keras layer to all the others, and hold no
+# traced tensor.
 _KERAS_LINKS = ("Node", "KerasTensor")
 
 
 def reachable_tensors(roots: Iterable[object]) -> list[tf.Tensor]:
-    """Follows containers, attributes, closures, classes, and the globals that functions name."""
+    """The tensors that Python code could get from `roots`.
+
+    The search follows containers, attributes, closures, classes, and the globals that functions
+    name.
+    """
     found: list[tf.Tensor] = []
     pending, seen = list(roots), dict[int, object]()
     while pending:
@@ -33,13 +38,14 @@ def reachable_tensors(roots: Iterable[object]) -> list[tf.Tensor]:
             seen[id(value)] = value
             if issubclass(type(value), tf.Tensor):
                 found.append(value)
-            # What the collector does not track is a number or the like, and holds nothing.
+            # An object that the garbage collector does not track, such as a number, holds nothing.
             pending += filter(gc.is_tracked, _held_by(value))
     return found
 
 
 def _held_by(value: Any) -> Iterable[object]:
-    # Not isinstance, which would run the code of a proxy.
+    """The objects that the search goes on to from `value`."""
+    # This avoids `isinstance`, which would run the code of a proxy object.
     kind = type(value)
     if kind is types.FunctionType:
         return _held_by_function(value)
@@ -60,14 +66,17 @@ def _held_by(value: Any) -> Iterable[object]:
 
 
 def _held_by_function(function: types.FunctionType) -> list[object]:
+    """A function's closure, defaults and attributes, and the globals that its code names."""
     package = _package_of(function.__globals__.get("__name__"))
-    # Our wrappers keep what they wrap in an attribute. Their closures lead to the whole model.
+    # The closures of our wrappers lead to the whole model, and are not needed: each wrapper has
+    # what it wraps in an attribute too.
     closed = [] if package == "tf_fused" else gc.get_referents(*function.__closure__ or ())
     held = [*closed, function.__defaults__, function.__kwdefaults__, vars(function)]
     if package in _LIBRARIES:
         return held
     names = _names_in(function.__code__)
-    # An installed package's code leads on to that of dozens of others, and never to the user's.
+    # From an installed package, only code of the same package is followed. Its imports lead to
+    # dozens of other packages, and never to the user's code.
     is_installed = function.__code__.co_filename.startswith(_INSTALLED)
     named = [*closed, *_values(function.__globals__, names), *_values(sys.modules, names)]
     modules = set()
@@ -79,7 +88,8 @@ def _held_by_function(function: types.FunctionType) -> list[object]:
                 modules.add(value)
                 named += _values(vars(value), names)
         elif type(value) is types.FunctionType and value.__closure__:
-            # A decorator's wrapper belongs to that decorator's package.
+            # A decorator's wrapper belongs to the decorator's package, but its closure may hold the
+            # user's function.
             held.append(value)
     return held
 
@@ -89,7 +99,7 @@ def _values(namespace: dict[str, Any], names: frozenset[str]) -> list[object]:
 
 
 def _package_of_code(value: Any) -> str | None:
-    """None for what is not a module, a class or a function."""
+    """The package that defines a module, class or function, or None for any other value."""
     if issubclass(type(value), types.ModuleType):
         return _package_of(vars(value).get("__name__"))
     is_code = issubclass(type(value), type | types.FunctionType)
@@ -98,6 +108,7 @@ def _package_of_code(value: Any) -> str | None:
 
 @functools.lru_cache(4096)
 def _names_in(code: types.CodeType) -> frozenset[str]:
+    """The global and attribute names that `code` and its inner functions use."""
     inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
     return frozenset(code.co_names).union(*inner)
 

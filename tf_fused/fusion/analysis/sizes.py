@@ -31,27 +31,31 @@ _LIKE_FIRST_INPUT = (
     *SCATTERS_INTO,
     *("BiasAdd", "Cumsum", "FusedBatchNormV3", "MatrixBandPart", "Softmax"),
 )
+# For ops that are told their result's shape, the input that holds it.
 _SHAPED_BY_INPUT = {
     **dict.fromkeys(("Fill", "RandomUniform", "StatelessRandomUniformV2"), 0),
     "BroadcastTo": 1,
     "ScatterNd": 2,
 }
-# A size that is read from more places gets a symbol of its own, so that none grows with the graph.
+# A size that is read from more tensors than this becomes one new symbol, so that no size's formula
+# grows with the graph.
 _MOST_SOURCES = 16
 
 
 class Sizes(Memo):
+    """Gives each axis of a tensor a `Size`, in terms of the earliest tensors that decide it."""
+
     def __init__(self, constants: Constants) -> None:
         super().__init__()
         self.constants = constants
 
     def of(self, tensor: tf.Tensor) -> list[Size]:
-        """Raises `Unfusable` if the rank is unknown."""
+        """The size of each axis of `tensor`. Raises `Unfusable` if its rank is unknown."""
         rank_of(tensor)
         return self._of(tensor)
 
     def assume(self, tensor: tf.Tensor, sizes: Sequence[Size]) -> None:
-        """Records sizes that the caller has shown."""
+        """Records the sizes of `tensor`, which the caller has proved by other means."""
         self._remember("_of", tensor, _completed(tensor, sizes))
 
     @remembered
@@ -67,6 +71,7 @@ class Sizes(Memo):
         )
 
     def _infer(self, tensor: tf.Tensor) -> Sequence[Size | None] | None:
+        """The sizes that the op of `tensor` shows, with None for each one that it does not."""
         op, rank = tensor.op, rank_of(tensor)
         if op.type == "IdentityN":
             return self.of(op.inputs[tensor.value_index])
@@ -106,7 +111,7 @@ class Sizes(Memo):
             starts = self.constants.entries(op.inputs[1]) or [None] * rank
             cuts = zip(wanted, starts, self.of(op.inputs[0]), strict=True)
             wanted = [whole if (x, start) == (Size(-1), 0) else x for x, start, whole in cuts]
-            # -1 asks for the rest, and an entry that is unknown may be that.
+            # A size of -1 means the rest of the axis, and an unknown entry may be -1.
             return [x if x.factor >= 0 and x.is_from_shapes() else None for x in wanted]
         if op.type == "TopKV2":
             return [*self.of(op.inputs[0])[:-1], None]
@@ -141,7 +146,7 @@ class Sizes(Memo):
 
     @remembered
     def entries(self, tensor: tf.Tensor) -> list[Size] | None:
-        """The numbers in a scalar or vector of sizes."""
+        """The numbers in a scalar or a short vector, such as a shape, each as a `Size`."""
         op, count = tensor.op, tensor.shape.num_elements()
         if count is None or count > MOST_ENTRIES:
             return None
@@ -184,6 +189,7 @@ class Sizes(Memo):
 
 
 def _completed(tensor: tf.Tensor, sizes: Sequence[Size | None]) -> list[Size]:
+    """Prefers the tensor's static sizes to `sizes`, and makes a symbol where neither has one."""
     return [
         Size(static) if static is not None else size or Size.of("axis", tensor.ref(), axis)
         for axis, (static, size) in enumerate(zip(tensor.shape, sizes, strict=True))

@@ -1,4 +1,8 @@
-"""Who can see each tensor of a call, once that call has ended."""
+"""Finds out which tensors of a call the program can still use, once that call has ended.
+
+A tensor is *held* if Python code can still reach it. An op is *live* if a held tensor or a stateful
+op depends on its result, and is *dead* otherwise.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,11 @@ from tf_fused.fusion.tracing import junctions, private
 
 
 class Uses(Memo):
-    """`ops` are what the call added to its graph. The program still has `holders`.
+    """The uses of the tensors of one call.
 
-    With `only_tapes`, no gradient will be taken but by the tapes that are open now.
+    `ops` are what the call added to its graph. `holders` are the objects that the program still
+    has, such as the results and the arguments. With `only_tapes`, only the tapes that are open now
+    will take gradients.
     """
 
     def __init__(
@@ -32,28 +38,28 @@ class Uses(Memo):
 
     @functools.cached_property
     def has_frames(self) -> bool:
-        """Whether it has TensorFlow 1's loops or branches, which new ops could not join."""
+        """Whether the call has TensorFlow 1's loops or branches, which new ops could not join."""
         return any(op.type in ("Enter", "RefEnter", "Switch", "RefSwitch") for op in self.ops)
 
     def is_held(self, tensor: tf.Tensor) -> bool:
-        """Whether the program can reach it, and so read it later or ask for its gradient."""
+        """Whether the program can reach `tensor`, and so read it later or ask for its gradient."""
         return id(tensor) in self._held or self._is_older(tensor.op)
 
     def is_live(self, op: tf.Operation) -> bool:
-        """Whether an effect, or the value of a tensor that is held, depends on its result."""
+        """Whether a stateful op, or the value of a held tensor, depends on the result of `op`."""
         return op in self._live
 
     def is_exposed(self, tensor: tf.Tensor) -> bool:
-        """Whether the program may ask for its gradient."""
+        """Whether the program may ask for a gradient with respect to `tensor`."""
         return tensor.dtype.is_floating and self.is_held(tensor)
 
     def can_bypass(self, tensor: tf.Tensor) -> bool:
-        """Whether no gradient would change if a reader computed it anew from its op's inputs."""
+        """Whether we may read the inputs of the op of `tensor` instead, and change no gradient."""
         return not self.is_exposed(tensor) and has_stock_gradient(tensor.op)
 
     @remembered
     def is_fixed(self, tensor: tf.Tensor) -> bool:
-        """Whether no gradient that the program may ask for passes through it."""
+        """Whether no gradient that the program may ask for passes through `tensor`."""
         op = tensor.op
         if not tensor.dtype.is_floating:
             return True
@@ -63,11 +69,11 @@ class Uses(Memo):
         return stops or all(map(self.is_fixed, op.inputs))
 
     def needs_no_gradient(self, tensor: tf.Tensor) -> bool:
-        """`is_fixed`, or else known to be followed by nothing that will take a gradient."""
+        """Whether `tensor` is fixed, or no tape that will take a gradient records it."""
         return (self._only_tapes and not private.tape_level([tensor])) or self.is_fixed(tensor)
 
     def may_be_differentiated(self, tensor: tf.Tensor) -> bool:
-        """Whether the program may ask for the gradient of anything that is computed from it."""
+        """Whether the program may differentiate anything that is computed from `tensor`."""
         if self._only_tapes:
             return bool(private.tape_level(junctions.results_of(tensor.op)))
         found, seen = [tensor], set[tf.Operation]()
@@ -80,7 +86,7 @@ class Uses(Memo):
     def unused_descendants(
         self, tensors: Sequence[tf.Tensor], own: Collection[tf.Operation]
     ) -> list[tf.Tensor]:
-        """`tensors`, and all that dead ops compute from them. It does not follow `own` ops."""
+        """Lists `tensors`, and then all that dead ops outside `own` compute from them."""
         found, seen = list(tensors), set(own)
         for tensor in found:
             for reader in tensor.consumers():
@@ -90,6 +96,7 @@ class Uses(Memo):
         return found
 
     def _is_older(self, op: tf.Operation) -> bool:
+        """Whether `op` was made before the call began."""
         return private.position_of(op) < self._start
 
     @functools.cached_property
@@ -104,7 +111,8 @@ class Uses(Memo):
             contextvars.copy_context(),
             *getattr(graph, "internal_captures", ()),
             *map(graph.get_collection, graph.get_all_collection_keys()),
-            # An activation's gradient holds only its op's inputs, and shows them to no one.
+            # A custom gradient may read any tensor that it holds. That of a stock activation, such
+            # as SiLU, is known to hold only its own inputs.
             *private.custom_gradients_of(x for x in self.ops if not private.activation_of(x)),
         ]
         tensors = filter(tf.is_symbolic_tensor, reachable_tensors(roots))
@@ -126,13 +134,13 @@ class Uses(Memo):
 
 
 def has_stock_gradient(op: tf.Operation) -> bool:
-    """Whether its gradient is the registered one, and each open tape follows it."""
+    """Whether `op` has the gradient that is registered for its type, and no tape skipped it."""
     if private.has_own_gradient(op) or junctions.is_junction(op):
         return False
     return is_followed_by_tapes(op)
 
 
 def is_followed_by_tapes(op: tf.Operation) -> bool:
-    """Whether each open tape that follows one of its inputs follows its results."""
+    """Whether each open tape that records an input of `op` records its results too."""
     floats = [x for x in op.inputs if x.dtype.is_floating]
     return private.tape_level(junctions.results_of(op)) >= private.tape_level(floats)

@@ -1,4 +1,7 @@
-"""Edits the functions that ops call. Like `private`, this rests on TensorFlow's private API."""
+"""Edits the functions that ops call: inner `tf.function`s, loop bodies and branches.
+
+Like `private`, this module rests on TensorFlow's private API.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +45,7 @@ def _function(graph: tf.Graph, name: str) -> Any:
 
 
 def _op_types_in(graph: tf.Graph, name: str) -> frozenset[str]:
-    """Those of a function, and of all that it calls."""
+    """The types of the ops in the function `name`, and in all the functions that it calls."""
     function = _function(graph, name)
     if function not in _known_op_types:
         types = set()
@@ -55,36 +58,40 @@ def _op_types_in(graph: tf.Graph, name: str) -> frozenset[str]:
 
 
 def called_op_types(op: tf.Operation) -> frozenset[str]:
-    """Those in the functions of `op`, at any depth."""
+    """The types of the ops in the functions that `op` calls, at any depth."""
     names = (op.get_attr(attribute).name for attribute, _ in _ATTRIBUTES.get(op.type, ()))
     return frozenset().union(*(_op_types_in(op.graph, name) for name in names))
 
 
 def captured_by(tensor: tf.Tensor) -> tf.Tensor | None:
-    """The tensor outside its function that a placeholder stands for."""
+    """The outer tensor that `tensor` stands for, if it is the placeholder of a capture."""
     captures = getattr(tensor.graph, "captures", ()) if tensor.op.type == "Placeholder" else ()
     return next((outer for outer, inner in captures if inner is tensor), None)
 
 
 def outer_tensor(placeholder: tf.Tensor) -> tf.Tensor | None:
-    """What a function was given for it. While that is being traced, only captures are known."""
+    """The outer tensor that a function gets for `placeholder`, or None if that is unknown.
+
+    While the function is still being traced, only its captures are known.
+    """
     captured = captured_by(placeholder)
     return getattr(placeholder, "argument", None) if captured is None else captured
 
 
 def changes_in_a_loop(placeholder: tf.Tensor) -> bool:
-    """Whether it is a loop variable, of which `outer_tensor` gives only the first value."""
+    """Whether `placeholder` is a loop variable, of which `outer_tensor` gives the first value."""
     return getattr(placeholder, "changes", False)
 
 
 def _passes_on(result: tf.Tensor, placeholder: tf.Tensor) -> bool:
+    """Whether a loop body's `result` is its `placeholder`, unchanged."""
     while result.op.type == "Identity":
         result = result.op.inputs[0]
     return result is placeholder
 
 
 def _arguments_of(op: tf.Operation) -> Sequence[tf.Tensor]:
-    """An If keeps its first input, the condition, from its branches."""
+    """The inputs that `op` passes to its functions. An `If` does not pass its condition."""
     return op.inputs[op.type.endswith("If") :]
 
 
@@ -93,9 +100,10 @@ class Body:
 
     def __init__(self, op: tf.Operation, attribute: str, cache: str) -> None:
         self._op, self._attribute, self._cache = op, attribute, cache
-        # Others may share a function whose graph the op does not hold.
+        # A graph that the op does not cache may be shared with other callers, so it is copied.
         self.graph: Any = getattr(op, cache, None) or _copy(op, attribute)
         self.original = getattr(self.graph, "original", None)
+        # `outer_tensor` and `changes_in_a_loop` read these notes.
         for i, (own, given) in enumerate(zip(self.graph.inputs, _arguments_of(op), strict=False)):
             own.argument = given
             own.changes = attribute == "cond" or (
@@ -104,7 +112,7 @@ class Body:
 
     @staticmethod
     def all_with(op: tf.Operation, op_types: Collection[str]) -> list[Body]:
-        """The functions of `op` that hold any such op."""
+        """The bodies of the functions of `op` that hold an op of one of `op_types`."""
         return [
             Body(op, attribute, cache)
             for attribute, cache in _ATTRIBUTES.get(op.type, ())
@@ -113,6 +121,7 @@ class Body:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
+        """A context in which new ops go into this body, and no tape records them."""
         with record.stop_recording(), self.graph.as_default():
             yield
 
@@ -132,14 +141,18 @@ class Body:
         op._set_func_attr("f", function.name)
         op._gradient_function = gradient = function._get_gradient_function()
         outside = {inner.ref(): outer for outer, inner in getattr(op.graph, "captures", ())}
-        # A tape that has recorded the call would use the original's gradient, so it is told again.
-        # It knows a captured input only by the tensor outside.
+        # A tape that has recorded the call would use the original's gradient, so the call is
+        # recorded again. The tape knows a captured input only as the tensor outside the graph.
         inputs = [x if tape_level([x]) else outside.get(x.ref(), x) for x in op.inputs]
         record_again(op.outputs, inputs, lambda *upstreams: gradient(op, *upstreams))
 
 
 def _copy(op: tf.Operation, attribute: str) -> Any:
-    """A function's definition lacks what only its graph knows, which this puts back."""
+    """Makes an editable copy of the function that `attribute` of `op` names.
+
+    The copy is built from the function's definition, which lacks shapes, data about resource
+    handles, and custom gradients. These are taken from the original graph.
+    """
     function = _function(op.graph, op.get_attr(attribute).name)
     inputs = _arguments_of(op)
     shapes = [x.shape for x in inputs]
@@ -155,13 +168,14 @@ def _copy(op: tf.Operation, attribute: str) -> Any:
     for own in copy.get_operations():
         namesake = namesakes.get(own.name)
         if namesake and namesake.type == own.type and own.type != "Placeholder":
-            # A gradient may have given the original more results.
+            # Taking a gradient may have added results to the original op.
             for known, result in zip(namesake.outputs, own.outputs, strict=False):
                 result.set_shape(known.shape)
                 handle_data_util.copy_handle_data(known, result)
             _adopt_custom_gradient(own, namesake)
         if own.type not in _CALLS:
-            # A gradient rewrites these functions, under names that the original's would take.
+            # Inner loops and branches get new names. Taking a gradient derives functions from them,
+            # whose names would otherwise clash with those derived from the original's.
             for names in _ATTRIBUTES.get(own.type, ()):
                 Body(own, *names).commit()
     return copy
@@ -182,7 +196,7 @@ def _adopt_custom_gradient(op: tf.Operation, original: tf.Operation) -> None:
 
 
 def _in_copies(tensor: tf.Tensor, copy: Any) -> tf.Tensor:
-    """What stands for `tensor` in `copy`, or in a copy around it."""
+    """The counterpart of an original's `tensor` in `copy`, or in a copied graph around it."""
     while tf.is_symbolic_tensor(tensor) and hasattr(copy, "original"):
         if tensor.graph is copy.original:
             inputs = zip(tensor.graph.inputs, copy.inputs, strict=False)

@@ -1,4 +1,7 @@
-"""Hands a stock op's random draws over to a fused op, which draws from a seed."""
+"""Replaces the random draws of a stock dropout by a seed, from which our op draws.
+
+Throughout, `noise` is the stock op that makes the draws.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ UNIFORM = ("RandomUniform", "StatelessRandomUniformV2")
 
 
 def seed_like(noise: tf.Operation) -> tf.Tensor:
-    """Two integers that repeat whenever the draws of `noise` would."""
+    """Makes a seed of two integers that repeats whenever the draws of `noise` would."""
     if noise.type == "StatelessRandomUniformV2":
         key, counter = (tf.bitcast(x, tf.int64) for x in noise.inputs[1:3])
         return tf.stack([key[0], tf.reduce_sum(counter)])
@@ -23,7 +26,10 @@ def seed_like(noise: tf.Operation) -> tf.Tensor:
 
 
 def retire(noise: tf.Operation, seed: tf.Tensor) -> None:
-    """Marks `noise` as replaced. An op with state runs even if unread, so it is given no work."""
+    """Marks `noise` as replaced, and takes its work away.
+
+    A stateful op runs even if nothing reads it, so it is given an empty shape.
+    """
     noise.is_retired = True
     if noise.type == "RandomUniform":
         shape, draws = noise.inputs[0], noise.outputs[0]
@@ -34,9 +40,10 @@ def retire(noise: tf.Operation, seed: tf.Tensor) -> None:
 def is_repeated(
     noise: tf.Operation, ops: Sequence[tf.Operation], formula: Callable[[tf.Tensor], int]
 ) -> bool:
-    """Whether other stock ops make the same draws, as when a program recomputes by hand.
+    """Whether another stock op draws the same numbers as `noise`, as in recomputing by hand.
 
-    If one of them has been replaced already, this one must be too, to go on matching it.
+    If such an op has been replaced already, this returns False: `noise` must then be replaced too,
+    so that the two go on matching.
     """
     twins = [
         op
@@ -52,9 +59,10 @@ def is_repeated(
 def lies_in_a_custom_gradient(
     first: tf.Operation, last: tf.Operation, ops: Sequence[tf.Operation]
 ) -> bool:
-    """Whether a `tf.custom_gradient` may enclose these ops, and so trace them again.
+    """Whether a `tf.custom_gradient` may enclose the ops `first` to `last`, and trace them again.
 
-    A custom gradient ends in one `IdentityN`, which reads its results and its arguments.
+    A custom gradient shows in the graph only as an `IdentityN` at its end, which reads its results
+    and its arguments. Its own ops were made between those.
     """
     start, end = private.position_of(first), private.position_of(last)
     for op in ops:
@@ -66,14 +74,17 @@ def lies_in_a_custom_gradient(
 
 
 def _reads_an_argument(identity: tf.Operation, earliest: int) -> bool:
-    """Whether one of its inputs comes from another. If not, nothing shows where it began."""
+    """Whether an input of `identity` is computed from another, which is then an argument.
+
+    Without an argument, nothing shows where the custom gradient began.
+    """
     inputs = set(map(id, identity.inputs))
     pending, seen = [x.op for x in identity.inputs], set()
     while pending:
         op = pending.pop()
         if op not in seen and private.position_of(op) >= earliest:
             seen.add(op)
-            # A variable's gradient is taken at its handle, which is no argument.
+            # The `IdentityN` also reads the handles of variables, which are not arguments.
             if any(id(x) in inputs and x.dtype != tf.resource for x in op.inputs):
                 return True
             pending += [x.op for x in op.inputs]

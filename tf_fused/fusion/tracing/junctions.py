@@ -18,15 +18,18 @@ from tf_fused.fusion.tracing import private
 
 @dataclasses.dataclass(frozen=True)
 class Junction:
+    """The identity behind one site's result."""
+
     tensor: tf.Tensor
-    # How many tapes followed the result when it was made; see `private.tape_level`.
+    # The `private.tape_level` of the result when it was made.
     tape_level: int
 
     def is_on_a_closed_tape(self) -> bool:
-        """Whether a tape that recorded it has closed. That tape would keep the stock gradient."""
+        """Whether a tape that recorded the result has closed, and so keeps the stock gradient."""
         return private.tape_level([self.tensor]) < self.tape_level
 
     def record(self, source: tf.Tensor) -> None:
+        """Tells the open tapes that the junction now copies `source`."""
         if self.tape_level:
             private.record_again([self.tensor], [source], lambda upstream: [upstream])
 
@@ -36,7 +39,7 @@ def is_junction(op: tf.Operation) -> bool:
 
 
 def results_of(op: tf.Operation) -> list[tf.Tensor]:
-    """What the program and its tapes take for the op's results."""
+    """The results of `op` as the program and its tapes see them: through any junction."""
     return [getattr(tensor, "junction", tensor) for tensor in op.outputs]
 
 
@@ -44,7 +47,10 @@ def results_of(op: tf.Operation) -> list[tf.Tensor]:
 def inserting(
     op_types: Collection[str], wants_one: Callable[[tf.Operation], object]
 ) -> Iterator[dict[tf.Operation, Junction]]:
-    """Gives the junctions that it puts behind new ops of these types, on this thread."""
+    """While open, puts a junction behind each op of `op_types` that `wants_one` accepts.
+
+    It sees the ops that this thread traces, and yields a dict that it fills with their junctions.
+    """
     junctions: dict[tf.Operation, Junction] = {}
 
     def exchange(result: tf.Tensor) -> tf.Tensor:

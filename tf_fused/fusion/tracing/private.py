@@ -13,7 +13,8 @@ from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.framework import op_callbacks, ops
 from tensorflow.python.ops import gradients_util
 
-# By the names of their gradients. That of tanh is for float64 alone.
+# TensorFlow's activations that use `tf.custom_gradient`, by the names of their gradient functions.
+# `tf.tanh` uses one only in float64.
 _ACTIVATIONS = {
     "tensorflow.python.ops.nn_impl.swish.<locals>.swish_impl.<locals>.grad": tf.nn.silu,
     "tensorflow.python.ops.math_ops.tanh.<locals>._tanh_float64.<locals>.grad": tf.tanh,
@@ -39,12 +40,12 @@ def set_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
 
 
 def position_of(op: tf.Operation) -> int:
-    """Grows with each op that is made."""
+    """A number that orders the ops of a graph by when they were made."""
     return op._id
 
 
 def tape_level(tensors: Iterable[tf.Tensor]) -> int:
-    """0 if no open tape follows these, 1 if one does, and 2 if several or a persistent one do."""
+    """0 if no open tape records `tensors`, 1 if one does, 2 if several or a persistent one do."""
     return gradients_util.PossibleTapeGradientTypes(list(tensors))
 
 
@@ -55,24 +56,31 @@ def without_tapes() -> contextlib.AbstractContextManager[None]:
 def record_again(
     outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Any]
 ) -> None:
-    """A tape keeps one producer for each tensor: the last that it was told of."""
+    """Tells the open tapes that `outputs` come from `inputs`, with the gradient `backward`.
+
+    This replaces what they recorded before, since a tape keeps only a tensor's latest producer.
+    """
     record.record_operation_backprop_only("Fused", list(outputs), list(inputs), backward)
 
 
 def tangents_of(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
-    """Those that the open `ForwardAccumulator`s hold."""
+    """The tangents that the open `ForwardAccumulator`s hold for `tensors`."""
     return list(forwardprop_util.pack_tangents(list(tensors)).tangents)
 
 
 @contextlib.contextmanager
 def watching_new_ops(exchange: Callable[[tf.Tensor], tf.Tensor]) -> Iterator[None]:
-    """The program gets `exchange(x)` for the first result of each op that this thread traces."""
+    """While open, hands the program `exchange(x)` for the first result `x` of each new op.
+
+    Only the ops that this thread traces are affected.
+    """
     thread = threading.current_thread()
 
     def callback(
         _type: str, _inputs: Any, _attributes: Any, results: Any, *_: Any, **__: Any
     ) -> Any:
-        # A callback is given what the one before it returned. Replicas share their callbacks.
+        # `results` is what the previous callback returned, which may be None. A strategy's replica
+        # threads share their callbacks, hence the test of the thread.
         if results is None:
             return None
         results = list(results)
@@ -88,7 +96,8 @@ def watching_new_ops(exchange: Callable[[tf.Tensor], tf.Tensor]) -> Iterator[Non
 
 
 def gradient_override_of(op: tf.Operation) -> str | None:
-    # Not through `node_def`, which would copy a constant's values.
+    """The registered name of the gradient that replaces that of the op's type, or None."""
+    # This avoids `node_def`, which would copy a constant's values.
     try:
         return op.get_attr("_gradient_op_type").decode()
     except ValueError:
@@ -106,7 +115,7 @@ def custom_gradients_of(candidates: Iterable[tf.Operation]) -> list[Callable[...
 
 
 def activation_of(op: tf.Operation) -> Callable[..., tf.Tensor] | None:
-    """The activation of TensorFlow's whose `tf.custom_gradient` ends in this op, if there is one.
+    """The TensorFlow activation whose `tf.custom_gradient` ends in `op`, or None.
 
     The op's inputs are the activation's result, and then its arguments.
     """
@@ -127,7 +136,7 @@ def is_registered(gradient: str | None) -> bool:
 
 @contextlib.contextmanager
 def registered_gradients(graph: tf.Graph) -> Iterator[None]:
-    """New ops in this block escape any `gradient_override_map` around it."""
+    """Gives the ops made in this block their usual gradients, despite a `gradient_override_map`."""
     saved = graph._gradient_override_map, graph._gradient_function_map
     graph._gradient_override_map, graph._gradient_function_map = {}, {}
     try:

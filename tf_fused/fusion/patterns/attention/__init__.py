@@ -1,4 +1,8 @@
-"""Attention: a product, a softmax and a second product, with masks and the like between them."""
+"""Attention: a product, a softmax and a second product, with masks and the like between them.
+
+`chain` finds the ops, `steps` reads them into a `Reading`, `planning` turns that into a call of our
+attention op, and `emit` adds the call. In this package, "the op" is that op.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,12 @@ from tf_fused.fusion.patterns.attention.steps import OneKey, read
 
 
 def find(product: tf.Operation) -> tf.Operation | None:
+    """The softmax of a site that ends in `product`, or None."""
     return next((chain.softmax for chain in chains_ending_in(product)), None)
 
 
 def match(product: tf.Operation, facts: Facts) -> Plan | Refusal:
+    """Plans the first chain into `product` that can be fused, or says why none can."""
     chains = [x for x in chains_ending_in(product) if not x.starts_with_a_dense_layer()]
     refusals = []
     for chain in chains:

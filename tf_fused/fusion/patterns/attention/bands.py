@@ -1,4 +1,7 @@
-"""Finds the parts of a mask that only compare positions, and so need no tensor."""
+"""Finds the parts of a mask that only compare positions, such as a causal mask or a window.
+
+Such a part is a *band* of diagonals, which the op takes as numbers and not as a tensor.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +22,9 @@ from tf_fused.fusion.patterns.attention.masks import Masks, Test
 _FAR = 2**40
 # How many ops deep a formula of positions may be.
 _MOST_DEPTH = 8
-# Which input is the smaller, and by how much at least.
+# For each comparison of integers: which input is the smaller, and the least difference.
 _COMPARISONS = {"LessEqual": (0, 0), "Less": (0, 1), "GreaterEqual": (1, 0), "Greater": (1, 1)}
-# Up to here each float type holds every integer.
+# Each float type holds every integer up to this magnitude exactly.
 _EXACT = {tf.bfloat16: 2**8, tf.float16: 2**11, tf.float32: 2**24, tf.float64: 2**53}
 
 
@@ -53,7 +56,10 @@ class _Affine:
 
 
 class Bands:
-    """For one site. `lengths` are those of the logits' queries and keys, after all broadcasting."""
+    """Finds the bands in the masks of one site.
+
+    `lengths` has the sizes of the logits' `queries` and `keys`, after all broadcasting.
+    """
 
     def __init__(
         self, atoms: Atoms, masks: Masks, queries: Axis, keys: Axis, lengths: Mapping[Axis, Size]
@@ -62,7 +68,7 @@ class Bands:
         self._queries, self._keys, self._lengths = queries, keys, lengths
 
     def split(self, tests: Sequence[Test]) -> tuple[Band, list[Test]]:
-        """A band and other tests, which all hold exactly where `tests` all do."""
+        """Splits `tests` into a band and remaining tests, which together keep the same keys."""
         band, others = Band(), []
         pending = self._masks.parts(tests)
         for test in pending:
@@ -78,7 +84,7 @@ class Bands:
         return band, others
 
     def _spans(self, view: View, axis: int) -> Axis | None:
-        """The queries or the keys, if that axis runs over all of them, and does not broadcast."""
+        """The atoms of the queries or keys, if `axis` of `view` spans all of them. Else None."""
         atoms = self._atoms.leaves(view.axes[axis])
         size = self._atoms.sizes.of(view.tensor)[axis]
         return (
@@ -88,7 +94,7 @@ class Bands:
         )
 
     def _oriented(self, view: View, band: Band | None) -> Band | None:
-        """`band` is about the last two axes of `view`."""
+        """Restates a band over the last two axes of `view` as one over queries and keys."""
         if band is None or len(view.axes) < 2:
             return None
         axes = self._spans(view, -2), self._spans(view, -1)
@@ -103,6 +109,7 @@ class Bands:
         return self._oriented(test.view, self._diagonals(op)) if fits else None
 
     def _band(self, test: Test) -> Band | None:
+        """The band in which `test` holds, or None if it is not shown to be one."""
         view, op = test.view, test.view.tensor.op
         if op.type in _COMPARISONS and test.tells_one_from_zero:
             smaller, gap = _COMPARISONS[op.type]
@@ -118,7 +125,7 @@ class Bands:
         return _band_below([limit], self._affine(view), 1)
 
     def _candidates(self, view: View) -> list[_Affine | None]:
-        """The formulas of which the tensor is the largest: two for a magnitude, or else one."""
+        """Formulas whose maximum is the tensor: `x` and `-x` for `abs(x)`, or else its own."""
         view = self._atoms.source(view, trained=False)
         if view.tensor.op.type != "Abs":
             return [self._affine(view)]
@@ -126,7 +133,7 @@ class Bands:
         return [inner, inner and self._if_exact(inner.negated(), view.tensor.dtype)]
 
     def _matrix_band(self, tensor: tf.Tensor, negated: bool) -> Band | None:
-        """If the last two axes hold ones between two diagonals, and zeros elsewhere."""
+        """The band of a tensor whose matrices hold ones between two diagonals, and else zeros."""
         shift = 0
         while start := self._corner_of(tensor.op):
             tensor, shift = tensor.op.inputs[0], shift + start[0] - start[1]
@@ -138,7 +145,7 @@ class Bands:
         return band and Band(band.least + shift, band.most + shift)
 
     def _corner_of(self, op: tf.Operation) -> Sequence[int] | None:
-        """Where a slice starts in the last two axes."""
+        """The row and the column at which `op` starts, if it is a slice and they are known."""
         start: list[int | None] = []
         if op.type == "Slice":
             start = (self._constants.entries(op.inputs[1]) or [])[-2:]
@@ -150,6 +157,7 @@ class Bands:
         return known if len(known) == 2 else None
 
     def _diagonals(self, band_part: tf.Operation) -> Band | None:
+        """The band that a `MatrixBandPart` keeps, or None if its bounds are unknown."""
         sizes, counts = self._atoms.sizes, []
         if band_part.inputs[0].shape.rank is None:
             return None
@@ -157,7 +165,8 @@ class Bands:
         for count, size in zip(band_part.inputs[1:], lengths, strict=True):
             while count.op.type == "Cast" and count.op.inputs[0].dtype == tf.int32:
                 count = count.op.inputs[0]
-            # The op refuses more diagonals than there are, so callers clip.
+            # `band_part` refuses more diagonals than the matrix has, so programs clip the count to
+            # the size. That changes no band.
             for i in range(2) if count.op.type == "Minimum" else ():
                 if sizes.entries(count.op.inputs[i]) == [size]:
                     count = count.op.inputs[1 - i]
@@ -168,7 +177,7 @@ class Bands:
         return Band(-counts[0], counts[1])
 
     def _affine(self, view: View, depth: int = _MOST_DEPTH) -> _Affine | None:
-        """The tensor's formula, if no op on the way to it can round or wrap around."""
+        """The tensor as a formula of positions, if no op on the way can round or wrap around."""
         view = self._atoms.source(view, trained=False)
         op, dtype = view.tensor.op, view.tensor.dtype
         if not (dtype.is_integer or dtype in _EXACT) or not depth:
@@ -190,7 +199,7 @@ class Bands:
         return self._if_exact(parts[0].negated() if op.type == "Neg" else parts[0], dtype)
 
     def _positions(self, view: View) -> _Affine | None:
-        """A count along the queries or the keys."""
+        """The formula of a `Range`, or a `Cumsum` of ones, that counts the queries or the keys."""
         op, number = view.tensor.op, self._constants.number
         start = axis = None
         if op.type == "Range" and number(op.inputs[2]) == 1:
@@ -203,11 +212,12 @@ class Bands:
         return _Affine(int(along == self._queries), int(along == self._keys), int(start))
 
     def _if_exact(self, formula: _Affine | None, dtype: tf.DType) -> _Affine | None:
-        """None unless the type holds the formula's value at every position."""
+        """Returns `formula` if `dtype` holds its value at every position exactly, and else None."""
         if formula is None:
             return None
         low, high = (-_EXACT[dtype], _EXACT[dtype]) if dtype in _EXACT else (dtype.min, dtype.max)
-        # Beyond 2^23 positions float32 rounds, and the band is nearer to what the program means.
+        # An unknown length is taken to be at most this. Beyond 2^23 positions float32 would round,
+        # and the band is then nearer to what the program means.
         assumed = 2**23 if dtype.is_floating else 2**30
         lengths = (self._lengths[x] for x in (self._queries, self._keys))
         corners = itertools.product(*((0, assumed if x.powers else x.factor - 1) for x in lengths))
@@ -218,7 +228,7 @@ class Bands:
 
 
 def _band_below(lows: Sequence[_Affine | None], high: _Affine | None, gap: int) -> Band | None:
-    """Where `low + gap <= high` for each of `lows`."""
+    """The band in which `low + gap <= high` for each of `lows`, or None if that is no band."""
     band = Band()
     for low in lows:
         if low is None or high is None:
@@ -232,7 +242,10 @@ def _band_below(lows: Sequence[_Affine | None], high: _Affine | None, gap: int) 
 
 
 def _within_reach(band: Band) -> Band | None:
-    """Drops a bound that no position reaches. The op has no way to write a band that is empty."""
+    """Makes a bound that no position reaches infinite.
+
+    Returns None for an empty band, which the op's arguments cannot express.
+    """
     if band.least > band.most or band.least > _FAR or band.most < -_FAR:
         return None
     return Band(
@@ -241,6 +254,7 @@ def _within_reach(band: Band) -> Band | None:
 
 
 def _constant_band(values: np.ndarray, negated: bool) -> Band | None:
+    """The band in which a constant matrix is not 0 (or is 0, if `negated`), or None."""
     if values.ndim < 2 or math.prod(values.shape[:-2]) != 1:
         return None
     seen = np.reshape(values != 0, values.shape[-2:]) != negated
@@ -253,5 +267,5 @@ def _constant_band(values: np.ndarray, negated: bool) -> Band | None:
     inside = np.tri(rows, columns, most, bool) & ~np.tri(rows, columns, least - 1, bool)
     if not np.array_equal(seen, inside):
         return None
-    # A side that reaches the corner hides nothing.
+    # A bound that reaches the matrix's corner hides nothing.
     return Band(-math.inf if seen[-1, 0] else least, math.inf if seen[0, -1] else most)

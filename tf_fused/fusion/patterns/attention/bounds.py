@@ -1,4 +1,4 @@
-"""Bounds that are computed at run time, from a few reductions. They have no gradient."""
+"""Computes bounds on the logits at run time, from a few reductions. They have no gradient."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tf_fused.base._conversion import accumulator_of
 from tf_fused.base._hiding import Hiding
 from tf_fused.fusion.patterns.attention.hiding import FAINT, Visibility
 
-# More than a sum of products can gain by rounding.
+# A margin on the bound of `query . key`, larger than what rounding can add to it.
 _SLACK = 1.01
 
 
@@ -25,7 +25,11 @@ def hiding_of(
     biases: Sequence[tf.Tensor],
     hidden: Sequence[tf.Tensor],
 ) -> Hiding | None:
-    """Rounding keeps the order of numbers, so the sum of the terms' largest bounds every sum."""
+    """Builds the op's `Hiding`, or returns None if no key is hidden by a finite number.
+
+    Its ceiling bounds the logits of the hidden and the faint keys. It is the sum of each term's
+    maximum, which holds after rounding too, since rounding keeps the order of numbers.
+    """
     if not (hidden or visibility.faint):
         return None
     dtype = accumulator_of(query.dtype)
@@ -80,6 +84,6 @@ def _largest(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def _magnitude(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Two reductions in place cost less than one of `abs(tensor)`."""
+    """The largest absolute value in `tensor`. Two reductions cost less than storing its `abs`."""
     tensor = tf.stop_gradient(tensor)
     return tf.cast(tf.maximum(tf.reduce_max(tensor), -tf.reduce_min(tensor)), dtype)

@@ -17,14 +17,19 @@ from tf_fused.fusion.analysis.operations import (
     labels_of,
 )
 
+# The most ops between the softmax and either product.
 _LONGEST = 64
+# The most products that are tried as the first one of a softmax.
 _MOST_CANDIDATES = 4
 _REARRANGING = ("Reshape", "Transpose", "ExpandDims", "Squeeze", "ConcatV2", "StridedSlice")
 
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    # Each is an input of the next one's op. They run from the logits to the weights.
+    """The ops of a possible site, found by their types and shapes alone."""
+
+    # The tensors from the first product's result to the weights that the second product reads. Each
+    # is an input of the next one's op.
     tensors: list[tf.Tensor]
     softmax: tf.Operation
     second_product: tf.Operation
@@ -48,7 +53,11 @@ class Chain:
         return True
 
     def looks_like_a_router(self) -> bool:
-        """One matrix gives the scores, and it is stored, or each token has its own values."""
+        """Whether the softmax seems to weigh experts or classes, and not keys.
+
+        Its scores then come from one matrix, and either that is a stored weight, or each token has
+        values of its own.
+        """
         (values,) = [x for x in self.second_product.inputs if x is not self.tensors[-1]] or [None]
         kernel = self.first_product.inputs[1]
         is_stored = _origin(kernel).op.type in ("Const", "ReadVariableOp")
@@ -57,7 +66,10 @@ class Chain:
 
 
 def chains_ending_in(product: tf.Operation) -> Iterator[Chain]:
-    """The chains through one softmax. There are several if a bias comes from a product too."""
+    """Yields the chains that end in `product`, which all pass through the same softmax.
+
+    There are several if a bias comes from a product too.
+    """
     for operand in product.inputs if len(product.inputs) == 2 else ():
         for after in _paths_to(operand, ("Softmax",), set()):
             softmax = after[0].op
@@ -71,7 +83,10 @@ def chains_ending_in(product: tf.Operation) -> Iterator[Chain]:
 def _paths_to(
     tensor: tf.Tensor, op_types: tuple[str, ...], seen: set[tf.Operation], depth: int = 0
 ) -> Iterator[list[tf.Tensor]]:
-    """Back through anything that keeps the shape, so that a site with an unknown step is found."""
+    """Yields the paths of tensors that lead from an op of `op_types` to `tensor`.
+
+    The search passes ops that no rule knows, so that such a site is still found and reported.
+    """
     op = tensor.op
     if op.type in op_types:
         yield [tensor]
@@ -85,6 +100,7 @@ def _paths_to(
 
 
 def _may_carry(source: tf.Tensor, result: tf.Tensor) -> bool:
+    """Whether the logits or weights in `result` may have come from its op's input `source`."""
     if not source.dtype.is_floating or result.op.type in (*SHAPE_READERS, "Max"):
         return False
     if result.op.type in _REARRANGING:
@@ -95,6 +111,7 @@ def _may_carry(source: tf.Tensor, result: tf.Tensor) -> bool:
 
 
 def _origin(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor before any copies, casts and reshapes."""
     while tensor.op.type in (*COPIES, "Cast", "Reshape"):
         tensor = tensor.op.inputs[0]
     return tensor

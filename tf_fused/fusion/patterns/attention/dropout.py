@@ -1,4 +1,4 @@
-"""The rule for `where(uniform >= rate, weights, 0)`, as TensorFlow's and Keras's dropouts end."""
+"""Reads dropout, which in TensorFlow and in Keras ends in `where(uniform >= rate, weights, 0)`."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from tf_fused.fusion.tracing import draws
 
 
 def is_dropout(test: Test, constants: Constants) -> bool:
+    """Whether `test` compares uniform random draws with a rate."""
     mask = test.view.tensor
     compares = mask.op.type == "GreaterEqual" and not test.negated
     return compares and _back_to_the_noise(mask, constants)[-1].op.type in draws.UNIFORM
 
 
 def drop(reading: Reading, test: Test) -> Reading:
-    """The op drops as many weights, independently, by draws of its own."""
+    """Hands a dropout over to the op, which drops weights at the same rate by its own draws."""
     facts = reading.facts
     tensors = _back_to_the_noise(test.view.tensor, facts.constants)
     noise, rate = tensors[-1], facts.constants.number(test.view.tensor.op.inputs[1])
@@ -30,7 +31,8 @@ def drop(reading: Reading, test: Test) -> Reading:
         and all(len(x.consumers()) == 1 and not facts.uses.is_held(x) for x in tensors),
         "dropout's draws are shared",
     )
-    # The op rescales by itself. The chain's own factor was rounded to its type.
+    # The op divides by `1 - rate` itself, so the program's factor is taken out. That factor was
+    # rounded to its type, so what remains counts as 1 if it is within that rounding.
     kept = 1 - (rate or 0.0)
     scale = reading.output_scale * kept
     rounding = float(ml_dtypes.finfo(noise.dtype.as_numpy_dtype).eps) / kept
@@ -39,7 +41,7 @@ def drop(reading: Reading, test: Test) -> Reading:
 
 
 def _back_to_the_noise(mask: tf.Tensor, constants: Constants) -> list[tf.Tensor]:
-    """The tensors behind a mask, through `x * 1 + 0` and casts, where these change nothing."""
+    """The tensors from `mask` back to its random draws, through `x * 1 + 0` and exact casts."""
     tensors = [mask, mask.op.inputs[0]]
     while True:
         op = tensors[-1].op

@@ -22,6 +22,7 @@ from tf_fused.ops.attention import attention_on_the_kernel
 
 
 def emit(plan: AttentionPlan, seed: tf.Tensor | None) -> tf.Tensor:
+    """Adds the op with the stock ops around it, and returns the site's result."""
     reading, layout, visibility = plan.reading, plan.layout, plan.visibility
     query = _operand(plan, plan.query, [*layout.rows, reading.features])
     key = _operand(plan, plan.key, [*layout.key_rows, reading.features])
@@ -32,7 +33,7 @@ def emit(plan: AttentionPlan, seed: tf.Tensor | None) -> tf.Tensor:
     if plan.folded:
         query, key, scale = *_with_folded(plan, query * scale, key), 1
 
-    # A term that both kinds of key have is computed once.
+    # A term that both visible and hidden keys have is computed once.
     computed = {x: _term(plan, x) for x in dict.fromkeys((*visibility.biases, *visibility.hidden))}
     biases, hidden = (
         [computed[x] for x in terms] for terms in (visibility.biases, visibility.hidden)
@@ -56,13 +57,15 @@ def emit(plan: AttentionPlan, seed: tf.Tensor | None) -> tf.Tensor:
     results = attention_on_the_kernel(arguments)
     output, sums = results if needs_sums else (results, None)
     if visibility.may_give_nan:
+        # The stock softmax gives NaN for a row whose logits are all -inf, where the op gives 0.
         is_blind = tf.equal(sums, -math.inf) & (tf.shape(key)[-3] > 0)
         output += tf.expand_dims(
             tf.where(is_blind, tf.constant(math.nan, plan.dtype), tf.zeros([], plan.dtype)), -1
         )
     if reading.sink is not None:
         sink = arrange(reading.atoms, reading.atoms.source(reading.sink), layout.rows)
-        # It is sigmoid(sums - sink), whose stock gradient loses digits near 1.
+        # The keys' share is sigmoid(sums - sink), written so because the gradient of `tf.sigmoid`
+        # loses digits near 1.
         share = tf.exp(-tf.nn.softplus(tf.cast(sink, accumulator_of(plan.dtype)) - sums))
         output *= tf.expand_dims(tf.cast(share, plan.dtype), -1)
     return _result(plan, output)
@@ -75,6 +78,7 @@ def _operand(plan: AttentionPlan, view: View, axes: Sequence[Axis]) -> tf.Tensor
 def _zeroed(
     plan: AttentionPlan, tensor: tf.Tensor, tests: Sequence[Test], axes: Sequence[Axis]
 ) -> tf.Tensor:
+    """Sets the rows of `tensor` that fail any of `tests` to zero."""
     for test in tests:
         passes = test.of(arrange(plan.reading.atoms, test.view, [*axes, ()]))
         tensor = tf.where(passes, tensor, tf.zeros([], tensor.dtype))
@@ -82,6 +86,7 @@ def _zeroed(
 
 
 def _result(plan: AttentionPlan, output: tf.Tensor) -> tf.Tensor:
+    """Applies the steps after the softmax to the op's output, and gives it the stock layout."""
     reading, atoms = plan.reading, plan.reading.atoms
     output = _zeroed(plan, output, plan.kept_rows, plan.layout.rows)
     for factor in reading.output_factors:
@@ -104,7 +109,10 @@ def _times(
 def _with_factors(
     plan: AttentionPlan, query: tf.Tensor, key: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """t * u * (q . k) = (t * q / p) . (u * k * p), where a power of two p keeps both in range."""
+    """Moves the tensors that scale the logits onto the query and the key.
+
+    t * u * (q . k) = (t * q / p) . (u * k * p), where a power of two p keeps both in range.
+    """
     if not plan.reading.factors:
         return query, key
     of_query = _product(plan, plan.query_factors, plan.layout.rows)
@@ -125,7 +133,10 @@ def _product(plan: AttentionPlan, factors: Sequence[Factor], rows: Sequence[Axis
 def _with_folded(
     plan: AttentionPlan, query: tf.Tensor, key: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """A query holds its biases as more features, and a key picks its own by a one-hot code."""
+    """Appends the folded biases to the query as more features, and one-hot codes to the key.
+
+    In the first product, each key's code then picks that key's bias.
+    """
     atoms, queries, keys = plan.reading.atoms, [query], [key]
     for view, sign, part in plan.folded:
         size = atoms.size(part)
@@ -143,13 +154,14 @@ def _mask(plan: AttentionPlan, test: Test) -> tf.Tensor:
 
 
 def _term(plan: AttentionPlan, term: Term) -> tf.Tensor:
-    """A tensor that the op can read as it is keeps its type. All else has the type of its sums."""
+    """Computes a bias for the op: a plain tensor of the op's type as it is, all else widened."""
     if isinstance(term, View) and term.tensor.dtype == plan.dtype:
         return arrange(plan.reading.atoms, term, plan.layout.logits)
     return _wide_term(plan, term)
 
 
 def _wide_term(plan: AttentionPlan, term: Term) -> tf.Tensor:
+    """Computes `term` in the type of the op's sums."""
     dtype = accumulator_of(plan.dtype)
     if isinstance(term, View):
         return tf.cast(arrange(plan.reading.atoms, term, plan.layout.logits), dtype)
@@ -168,6 +180,7 @@ def _wide_term(plan: AttentionPlan, term: Term) -> tf.Tensor:
 
 
 def _window(band: Band) -> dict[str, Any]:
+    """The arguments of the op that hide the keys outside `band`."""
     if band.most != math.inf:
         window = None if band.least == -math.inf else (int(band.most - band.least), 0)
         return {"causal": True, "query_offset": int(band.most), "window": window}

@@ -1,8 +1,9 @@
 """Decides how the op hides keys: by which band and masks, and with which logits.
 
-A finite number hides nothing for certain. So the op is told what a hidden key's logit is, and a
-bound on it, and skips that key only in rows where its weight is 0. Nothing here can change a
-result by the size of a number: such tests only choose where skipping is worth a try.
+Programs hide a key with a finite number such as -1e4, which large logits can outweigh. So the op is
+given a hidden key's logit and a bound on it, and skips that key only in rows where its weight is
+exactly 0. A bias that may be a mask is treated likewise: the keys that it lowers by much are
+*faint*. The thresholds here only choose where skipping is worth a try, and change no result.
 """
 
 from __future__ import annotations
@@ -32,34 +33,40 @@ from tf_fused.fusion.patterns.attention.terms import (
     views_in,
 )
 
-# A key whose bias is below this is probably padding.
+# A key whose bias is below this is faint: it is probably padding.
 FAINT = -5000.0
 # How many tensors are looked at, to see how a bias was made.
 _MOST_VISITS = 64
+# Ops through which a mask's large number may reach a bias.
 _CARRYING = (*REARRANGEMENTS, *ADDITIONS, *SELECTIONS, "Cast", "Minimum", "Mul", "Neg", "Sub")
+# Ops whose results are taken for a trained bias, and not for a mask.
 _LEARNED = (*PRODUCTS, "GatherV2", "ReadVariableOp", "ResourceGather")
 
 
 @dataclasses.dataclass(frozen=True)
 class Visibility:
+    """Which keys each query sees, and what the logits of the others are."""
+
     biases: tuple[Term, ...]
     # A key is hidden unless it is in the band and passes all the tests.
     band: Band = dataclasses.field(default_factory=Band)
     tests: tuple[Test, ...] = ()
-    # A hidden key's logit is their sum, with `adds` on top of its own. With none, it is -inf.
+    # A hidden key's logit is the sum of these terms, or -inf if there are none. With `adds`, the
+    # sum is added to the logit that the key would otherwise have.
     hidden: tuple[Term, ...] = ()
     adds: bool = False
     # Whether a hidden key's weight is set to zero after the softmax.
     zeroes: bool = False
-    # Without `zeroes`, a weight that fails one of these is set to zero.
+    # Tests that set a weight to zero after the softmax where they fail. Empty with `zeroes`.
     kept: tuple[Test, ...] = ()
     # Whether a row may have only logits of -inf, from which the stock softmax makes NaN.
     may_give_nan: bool = False
-    # The positions in `biases` of those that may be masks.
+    # The positions in `biases` of the biases that may be masks, and so make keys faint.
     faint: tuple[int, ...] = ()
 
 
 def visibility_of(reading: Reading, queries: Axis) -> Visibility:
+    """Sorts the masks and biases of `reading` into what the op takes."""
     keys = reading.atoms.leaves(reading.keys)
     lengths = {queries: reading.atoms.size(queries), keys: _key_length(reading)}
     bands = Bands(reading.atoms, reading.masks, queries, keys, lengths)
@@ -74,7 +81,8 @@ def visibility_of(reading: Reading, queries: Axis) -> Visibility:
     infinite = [is_minus_infinity(x.terms) for x in reading.fills] or [
         is_minus_infinity(result.hidden)
     ]
-    # Dropping a term would drop its gradient, unless the keys that are seen have that term too.
+    # Hidden logits of -inf need no terms. But dropping a tensor would drop its gradient, unless the
+    # visible keys have that tensor too.
     if all(infinite) and _adds_nothing_of_its_own(reading):
         result = dataclasses.replace(result, hidden=(), adds=False, zeroes=False)
     is_square = lengths[queries] == lengths[keys]
@@ -84,7 +92,7 @@ def visibility_of(reading: Reading, queries: Axis) -> Visibility:
         result,
         kept=() if zeroes else tuple(reading.masks.parts(reading.kept)),
         may_give_nan=any(infinite) and may_be_blind and not (reading.kept or reading.sink),
-        # With one query, the bound would cost as much as the keys that it skips.
+        # With one query, computing the bound would cost as much as the keys that it lets us skip.
         faint=tuple(
             i
             for i, term in enumerate(result.biases)
@@ -94,7 +102,10 @@ def visibility_of(reading: Reading, queries: Axis) -> Visibility:
 
 
 def _key_length(reading: Reading) -> Size:
-    """The second product does not broadcast its sum, so the values' length is the final one."""
+    """The number of keys, after all broadcasting.
+
+    The values' length is exact, since the second product does not broadcast the axis that it sums.
+    """
     atoms, value = reading.atoms, reading.value
     length = atoms.size(reading.keys)
     if value is not None and length.powers:
@@ -105,6 +116,7 @@ def _key_length(reading: Reading) -> Size:
 
 
 def _filled_in(reading: Reading) -> tuple[Term, ...]:
+    """The terms of a hidden key's logit. Where several fills hide it, the last one counts."""
     terms = reading.fills[0].terms if reading.fills else ()
     for fill in reading.fills[1:]:
         if fill.terms != terms:
@@ -113,12 +125,17 @@ def _filled_in(reading: Reading) -> tuple[Term, ...]:
 
 
 def _adds_nothing_of_its_own(reading: Reading) -> bool:
+    """Whether every tensor in a hidden key's logit is a bias of the visible keys too."""
     seen = {view for term in reading.biases for view in views_in(term)}
     return all(view in seen for x in reading.fills for term in x.terms for view in views_in(term))
 
 
 def _with_a_bias_as_mask(reading: Reading, bands: Bands) -> tuple[Visibility, list[Test]]:
-    """s + where(m, 0, f) = where(m, s, s + f). That pays if `m` has a band, or zeroes weights."""
+    """Turns a bias of two values into a mask: s + where(m, 0, f) = where(m, s, s + f).
+
+    That pays if `m` has a band, or also zeroes the weights. Returns the other biases, and the
+    mask's test if there is one.
+    """
     for i, bias in enumerate(reading.biases):
         view, coefficient = unscaled(bias)
         values = reading.masks.two_valued(view) if isinstance(view, View) else None
@@ -137,7 +154,7 @@ def _with_a_bias_as_mask(reading: Reading, bands: Bands) -> tuple[Visibility, li
 
 
 def _may_hide(reading: Reading, term: Term, queries: Axis) -> bool:
-    """Whether a bias is made with a very large number, or comes from outside in a mask's shape."""
+    """Whether a bias may be a mask: it holds a very large number, or is unknown and mask-shaped."""
     atoms = reading.atoms
     keys = atoms.leaves(reading.keys)
     batch = [x for x in atoms.leaves(*reading.softmax_layout) if x not in (*queries, *keys)]
@@ -157,7 +174,7 @@ def _may_hide(reading: Reading, term: Term, queries: Axis) -> bool:
 
 
 def _is_unknown(reading: Reading, tensor: tf.Tensor) -> bool:
-    """Whether it is neither a constant, nor learned, nor made from what has been looked at."""
+    """Whether `tensor` is no constant, and comes from no op that `_may_hide` can judge."""
     is_understood = tensor.op.type in (*_CARRYING, *_LEARNED, "Fill", "OnesLike", "ZerosLike")
     return not is_understood and reading.facts.constants.array(tensor) is None
 

@@ -14,20 +14,20 @@ from tf_fused.fusion.analysis.facts import Facts
 
 # How many ops may stand between a mask and the numbers that it is turned into.
 _MOST_STEPS = 16
-# These keep every integer on its side of any threshold in [0, 1).
+# Casts that keep every integer on its side of any threshold in [0, 1).
 _ORDERED_CASTS = {(x, tf.float32) for x in (tf.int32, tf.int64)} | {(tf.int32, tf.int64)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Test:
-    """`view > threshold`, where False counts as 0, or with `negated` the opposite."""
+    """The condition `view > threshold`, where False counts as 0, or the opposite if `negated`."""
 
     view: View
     negated: bool = False
     threshold: float = 0
 
     def of(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Applies it to the view's tensor, in any arrangement."""
+        """Computes the test on `tensor`, which is the view's tensor in any arrangement of axes."""
         if tensor.dtype != tf.bool:
             limit = self.threshold if tensor.dtype.is_floating else math.floor(self.threshold)
             tensor = tensor > tf.constant(limit, tensor.dtype)
@@ -35,6 +35,7 @@ class Test:
 
     @property
     def tells_one_from_zero(self) -> bool:
+        """Whether the threshold lies between 0 and 1, so that the test reads a mask as it is."""
         return 0 <= self.threshold < 1
 
 
@@ -47,16 +48,19 @@ class TwoValued:
     failing: float
 
     def flipped(self) -> TwoValued:
+        """The same tensor, described by the opposite test."""
         opposite = dataclasses.replace(self.test, negated=not self.test.negated)
         return TwoValued(opposite, self.failing, self.passing)
 
 
 class Masks:
+    """Simplifies and compares the masks of one site."""
+
     def __init__(self, atoms: Atoms, facts: Facts) -> None:
         self._atoms, self._constants, self._uses = atoms, facts.constants, facts.uses
 
     def parts(self, tests: Sequence[Test]) -> list[Test]:
-        """Simpler tests, each once, which all hold exactly where `tests` all do."""
+        """Splits `tests` into the simplest tests that together keep the same keys, each once."""
         pending, seen, parts = list(reversed(tests)), set(), []
         while pending:
             test = pending.pop()
@@ -74,12 +78,15 @@ class Masks:
         return parts
 
     def are_the_same(self, first: Sequence[Test], second: Sequence[Test]) -> bool:
-        """Whether the two groups are shown to hide the same keys."""
+        """Whether two groups of tests are shown to hide the same keys."""
         parts = self.parts(first), self.parts(second)
         return set(map(self._key, parts[0])) == set(map(self._key, parts[1]))
 
     def two_valued(self, view: View) -> TwoValued | None:
-        """Reads a tensor such as `(1 - keep) * -1e9`, if no gradient can pass through it."""
+        """Reads a tensor such as `(1 - keep) * -1e9` as a mask and two numbers.
+
+        Returns None for any other tensor, or if a gradient may pass through it.
+        """
         if not self._uses.is_fixed(view.tensor):
             return None
         steps: list[tuple[tf.Operation, list[float | None]]] = []
@@ -105,12 +112,14 @@ class Masks:
         return None
 
     def _key(self, test: Test) -> Hashable:
+        """A value that two tests share only if they are the same test."""
         axes = tuple(map(self._atoms.leaves, test.view.axes))
         is_plain = test.tells_one_from_zero and self._constants.is_binary(test.view.tensor)
         formula = self._constants.formula(test.view.tensor)
         return formula, axes, test.negated, 0 if is_plain else test.threshold
 
     def _simpler(self, test: Test) -> list[Test]:
+        """Tests on the inputs of the op of `test` that together equal it, or none if unknown."""
         tensor, number = test.view.tensor, self._constants.number
         op, is_binary = tensor.op, self._constants.is_binary
 
@@ -150,7 +159,10 @@ def _has_known_ranks(op: tf.Operation) -> bool:
 def _through(
     steps: Sequence[tuple[tf.Operation, list[float | None]]], start: TwoValued
 ) -> TwoValued | None:
-    """Applies the ops from the last to the first. None marks where the mask enters each."""
+    """Applies `steps`, from the last to the first, to the two numbers of `start`.
+
+    A step is an op with its constant operands, among which None stands for the mask.
+    """
     values: list[float | None] = [start.passing, start.failing]
     for op, numbers in reversed(steps):
         values = [result_of(op, [x if n is None else n for n in numbers]) for x in values]

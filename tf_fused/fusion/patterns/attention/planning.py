@@ -26,7 +26,10 @@ _TINY = 2.0**-14
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The axes of the op's tensors, without their features."""
+    """The axes of the op's tensors, without their features.
+
+    `rows` are those of the query and the result, and `key_rows` those of the key and the value.
+    """
 
     rows: Sequence[Axis]
     key_rows: Sequence[Axis]
@@ -35,6 +38,8 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class AttentionPlan:
+    """All that `emit` needs to replace one site."""
+
     reading: Reading
     query: View
     key: View
@@ -43,19 +48,22 @@ class AttentionPlan:
     visibility: Visibility
     # The type in which the op runs.
     dtype: tf.DType
+    # The tensors that scale the logits, by the operand onto which they move.
     query_factors: Sequence[Factor]
     key_factors: Sequence[Factor]
-    # Whether the factors could take an operand out of its type's range. A power of two then
-    # moves from one operand to the other.
+    # Whether those factors could take an operand out of its type's range. If so, a power of two is
+    # moved from one operand to the other at run time.
     balances: bool
-    # Biases that join the first product as more features, each with its sign and its key atoms.
+    # Biases that are folded into the first product as more features; see `_foldable`. Each comes
+    # with its sign, and the atoms of the keys along which it varies.
     folded: Sequence[tuple[View, float, Axis]]
-    # A value, or a row of the result, that fails one of these is set to zero.
+    # A key's value, or a row of the result, is set to zero where it fails one of these tests.
     kept_values: Sequence[Test]
     kept_rows: Sequence[Test]
 
 
 def plan_of(reading: Reading, skipped: Sequence[tf.Tensor]) -> AttentionPlan:
+    """Plans the call of the op, or raises `Unfusable`. It must read none of `skipped`."""
     queries = _queries(reading)
     query = reading.atoms.source(reading.operands[0], repeats=False)
     key, value = _key_and_value(reading)
@@ -76,7 +84,10 @@ def plan_of(reading: Reading, skipped: Sequence[tf.Tensor]) -> AttentionPlan:
 
 
 def _queries(reading: Reading) -> Axis:
-    """The innermost axis of the logits that only the query has. Any others count as heads."""
+    """The queries' axis: the innermost of the logits that only the query operand has.
+
+    Any other such axis counts as heads.
+    """
     atoms, (query, key) = reading.atoms, reading.operands
     own = {*atoms.of(query)} - {*atoms.of(key)}
     rows = [tuple(x for x in atoms.leaves(axis) if x in own) for axis in reading.softmax_layout]
@@ -84,12 +95,13 @@ def _queries(reading: Reading) -> Axis:
 
 
 def _outer_atoms(reading: Reading, view: View) -> Axis:
+    """The atoms of a key or a value other than its position and features: its batch and heads."""
     inner = reading.atoms.leaves(reading.keys, reading.features, reading.value_features)
     return tuple(x for x in reading.atoms.of(view) if x not in inner)
 
 
 def _key_and_value(reading: Reading) -> tuple[View, View]:
-    """As they were before any transpose, and before they were repeated if both were."""
+    """The key and the value before any transpose, and before any repeat that both went through."""
     assert reading.value is not None
     for repeats in (True, False):
         key, value = (
@@ -101,7 +113,7 @@ def _key_and_value(reading: Reading) -> tuple[View, View]:
 
 
 def _wider(reading: Reading, key: View, value: View, queries: Axis) -> View:
-    """The one of the two that the other is broadcast to."""
+    """Whichever of the key and the value has all the batch axes and heads of the other."""
     of_key, of_value = ({*_outer_atoms(reading, x)} for x in (key, value))
     batch = {*reading.atoms.leaves(*reading.softmax_layout)} - {*reading.atoms.leaves(queries)}
     require(
@@ -112,7 +124,7 @@ def _wider(reading: Reading, key: View, value: View, queries: Axis) -> View:
 
 
 def _factors(reading: Reading, layout: Layout) -> tuple[list[Factor], list[Factor]]:
-    """Those that move onto the query, and those that move onto the key."""
+    """Splits the factors of the logits into those for the query and those for the key."""
     of_keys = [x for x in reading.factors if reading.varies_by_key(x.view)]
     require(
         all(_fits_the_keys(reading, x.view, layout) for x in of_keys),
@@ -122,13 +134,17 @@ def _factors(reading: Reading, layout: Layout) -> tuple[list[Factor], list[Facto
 
 
 def _fits_the_keys(reading: Reading, view: View, layout: Layout) -> bool:
+    """Whether `view` varies only along axes that the op's key has."""
     return {*reading.atoms.of(view)} <= {*reading.atoms.leaves(*layout.key_rows)}
 
 
 def _zeroing(
     reading: Reading, tests: Sequence[Test], layout: Layout
 ) -> tuple[list[Test], list[Test]]:
-    """Zeroing a key's weights is zeroing its value, and zeroing a row's is zeroing its result."""
+    """Splits the tests that zero weights into those for the values and those for the result.
+
+    Zeroing a key's weights is zeroing its value, and zeroing a row's weights is zeroing its result.
+    """
     of_keys = [x for x in tests if reading.varies_by_key(x.view)]
     require(
         all(_fits_the_keys(reading, x.view, layout) for x in of_keys),
@@ -138,12 +154,16 @@ def _zeroing(
 
 
 def _layout(reading: Reading, key: View, queries: Axis) -> Layout:
-    """What lies between a key's position and its features becomes the heads, with no copy."""
+    """Chooses the op's batch axes and heads so that `key` needs no transpose.
+
+    The axes before the key's position become the batch, and those after it the heads.
+    """
     atoms = reading.atoms
     in_order, shared = atoms.of(key), _outer_atoms(reading, key)
     start = min((in_order.index(x) for x in atoms.leaves(reading.keys) if x in in_order), default=0)
     leading: list[Axis] = [(x,) for x in shared if in_order.index(x) < start]
-    # A batch of 1 stays: XLA would update a cache a second time, to give it another shape.
+    # A batch axis of size 1 is kept. To drop it from a cache of keys, XLA would update that cache a
+    # second time.
     leading = [()] * (len(key.axes) - 3 - len(leading)) + leading
     key_heads = tuple(x for x in shared if in_order.index(x) >= start)
     taken = atoms.leaves(shared, queries, reading.value_features)
@@ -156,10 +176,10 @@ def _layout(reading: Reading, key: View, queries: Axis) -> Layout:
 
 
 def _in_parts(reading: Reading) -> tuple[Term, ...]:
-    """A bias that is a broadcast sum stays in its parts, which are smaller.
+    """The biases, with one that is a broadcast sum split into its parts, which are smaller.
 
-    The op sums its biases from the left before it adds the product, so a sum keeps its grouping if
-    it comes first. The first two biases commute.
+    The op adds its biases from the left, so a sum keeps its rounding only if its parts come first.
+    The first two biases commute, so either of them may be split.
     """
     biases = reading.biases
     for first, second in (0, 1), (1, 0):
@@ -169,6 +189,7 @@ def _in_parts(reading: Reading) -> tuple[Term, ...]:
 
 
 def _parts_of(reading: Reading, term: Term) -> list[Term]:
+    """The terms whose sum, from the left, is `term`. It is only split where a sum broadcasts."""
     view, coefficient = unscaled(term)
     if not (isinstance(view, View) and is_exact(coefficient)):
         return [term]
@@ -179,7 +200,7 @@ def _parts_of(reading: Reading, term: Term) -> list[Term]:
 
 
 def _addends(reading: Reading, view: View) -> list[View]:
-    """The two sides of a sum, if one of them broadcasts."""
+    """The two operands of the sum that made `view`, if one of them broadcasts. Else nothing."""
     atoms, op = reading.atoms, view.tensor.op
     is_sum = op.type in ADDITIONS and reading.facts.uses.can_bypass(view.tensor)
     if not (is_sum and all(x.shape.rank for x in op.inputs)):
@@ -202,7 +223,10 @@ def _only_shrinks(reading: Reading) -> bool:
 
 
 def _dtype(reading: Reading, operands: Sequence[View], balances: bool) -> tf.DType:
-    """No type gets narrower. A factor that moves could leave the range of float16."""
+    """The type that the op runs in, which is no narrower than any of the stock ones.
+
+    Float16 is widened if a factor moves, since the scaled tensor could leave its range.
+    """
     types = {x.tensor.dtype for x in operands} | {reading.tensor.dtype}
     moves_a_factor = balances or reading.output_factors or abs(reading.output_scale) != 1
     if len(types) == 1 and not (moves_a_factor and tf.float16 in types):
@@ -213,10 +237,12 @@ def _dtype(reading: Reading, operands: Sequence[View], balances: bool) -> tf.DTy
 def _foldable(
     reading: Reading, visibility: Visibility, dtype: tf.DType
 ) -> list[tuple[View, float, Axis]]:
-    """The biases of a key's row and column in an image, which the op could only take for all pairs.
+    """The biases to fold into the first product as more features: all of them, or none.
 
-    They must come from products, and so be finite: the keys' one-hot codes multiply each of them by
-    0. The scale moves onto the query, so it may only shrink that.
+    This serves a bias for each row and each column of an image, as in SAM, which the op could
+    otherwise only take expanded to all pairs. Such biases must come from products, and so be
+    finite, because the keys' one-hot codes multiply them by 0. The scale moves onto the query, so
+    it must not enlarge that.
     """
     atoms, folded = reading.atoms, []
     keys = atoms.leaves(reading.keys)
@@ -238,6 +264,7 @@ def _among(atoms: Atoms, axis: Axis, view: View) -> Axis:
 
 
 def _require_known_sizes(plan: AttentionPlan, skipped: Sequence[tf.Tensor]) -> None:
+    """Raises `Unfusable` if a size needs the skipped ops, or depends on values."""
     sizes, lost = plan.reading.atoms.all_sizes(), set(map(id, skipped))
     require(
         not any(id(tensor) in lost for size in sizes for _, tensor in size.sources()),
@@ -250,6 +277,7 @@ def _require_known_sizes(plan: AttentionPlan, skipped: Sequence[tf.Tensor]) -> N
 
 
 def _require_a_kernel(plan: AttentionPlan) -> None:
+    """Raises `Unfusable` unless the call fits the op's limits, and `choose` picks the kernel."""
     reading, visibility = plan.reading, plan.visibility
     numbers = (
         reading.scale,

@@ -19,7 +19,10 @@ FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 
 @dataclasses.dataclass(frozen=True)
 class Fill:
-    """A key that fails `test`, and passes that of each later fill, has the logit `sum(terms)`."""
+    """A mask that replaces logits, as `where` does.
+
+    A key that fails `test`, and passes the test of each later fill, has the logit `sum(terms)`.
+    """
 
     test: Test
     terms: tuple[Term, ...]
@@ -27,10 +30,10 @@ class Fill:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """Each rule takes one and returns the next. Where no fill applies, a logit is
+    """What a chain computes up to `tensor`. Each rule takes a reading and returns the next.
 
-    cap * tanh(scale * factors * query . key) + sum(biases), or without a cap
-    scale * factors * query . key + sum(biases).
+    With `s = scale * factors * query . key`, a logit to which no fill applies is
+    `cap * tanh(s) + sum(biases)`, or without a cap `s + sum(biases)`.
     """
 
     facts: Facts
@@ -39,33 +42,38 @@ class Reading:
     # The chain's latest tensor, and its axes.
     tensor: tf.Tensor
     layout: tuple[Axis, ...]
-    # From the first product. The softmax puts the query first.
+    # The first product's operands, and the axis that it sums. Once the softmax has been read, the
+    # query is the first operand.
     operands: tuple[View, View]
     features: Axis
 
+    # Set by the steps on the logits.
     scale: float = 1.0
     factors: tuple[Factor, ...] = ()
     cap: float | None = None
     biases: tuple[Term, ...] = ()
     fills: tuple[Fill, ...] = ()
+    # A sink is one more logit in each row, without a value. It is attached from the concat that
+    # appends it to the slice that drops its weight.
     sink: View | None = None
     sink_is_attached: bool = False
     # The axis whose maximum was subtracted, and the tensors that gave it.
     shifted_axis: Axis | None = None
     side_tensors: tuple[tf.Tensor, ...] = ()
 
-    # From the softmax.
+    # Set by the softmax: its axis, and all the axes at that point.
     keys: Axis = ()
     softmax_layout: tuple[Axis, ...] = ()
 
-    # A weight that fails one of these is set to zero.
+    # Set by the steps on the weights. A weight that fails a test in `kept` is set to zero, and
+    # `noise` is the op that draws for dropout.
     kept: tuple[Test, ...] = ()
     noise: tf.Operation | None = None
     dropout_rate: float = 0.0
     output_scale: float = 1.0
     output_factors: tuple[Factor, ...] = ()
 
-    # From the second product, after which `layout` is its result's.
+    # Set by the second product, after which `layout` is that of its result.
     value: View | None = None
     value_features: Axis = ()
 
@@ -73,7 +81,7 @@ class Reading:
         return dataclasses.replace(self, **changes)
 
     def meeting(self, tensor: tf.Tensor) -> tuple[Reading, View]:
-        """`tensor` meets the chain in an elementwise op, which may give the chain more axes."""
+        """Broadcasts `tensor` against the chain. Returns the new reading, and the tensor's view."""
         layout, view = self.atoms.broadcast(self.layout, tensor)
         return self.but(layout=layout), view
 
@@ -82,6 +90,7 @@ class Reading:
 
 
 def first_product(op: tf.Operation, facts: Facts) -> Reading:
+    """Starts a reading at the product of the query and the key."""
     atoms = Atoms(facts.sizes, facts.uses.can_bypass)
     *terms, result = _plain_labels(op)
     axes: dict[Hashable, Axis] = {}
@@ -95,6 +104,7 @@ def first_product(op: tf.Operation, facts: Facts) -> Reading:
 
 
 def second_product(reading: Reading, op: tf.Operation) -> Reading:
+    """Ends a reading at the product of the weights and the values."""
     require(not reading.sink_is_attached, "the extra logit has a value")
     atoms, side, labels = reading.atoms, op.inputs[1] is reading.tensor, _plain_labels(op)
     weights, values, result = labels[side], labels[not side], labels[2]
@@ -116,6 +126,7 @@ def second_product(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _plain_labels(product: tf.Operation) -> list[list[Hashable]]:
+    """The labels of a product. Raises `Unfusable` if it takes a diagonal, or is not of floats."""
     labels = labels_of(product)
     require(all(len(set(x)) == len(x) for x in labels), "it takes a diagonal")
     for tensor in (*product.inputs, *product.outputs):
@@ -126,7 +137,7 @@ def _plain_labels(product: tf.Operation) -> list[list[Hashable]]:
 def _operand(
     atoms: Atoms, tensor: tf.Tensor, labels: Sequence[Hashable], axes: dict[Hashable, Axis]
 ) -> View:
-    """Adds the operand's labels to `axes`."""
+    """Returns the view of a product's operand, and records the atoms of its labels in `axes`."""
     own = []
     for label, size in zip(labels, atoms.sizes.of(tensor), strict=True):
         axes[label], axis = atoms.meet(axes.get(label, ()), size)

@@ -1,4 +1,8 @@
-"""Reads a chain, with one rule for each op. A rule's docstring is the identity it rests on."""
+"""Reads a chain, with one rule for each op. A rule's docstring gives the identity it rests on.
+
+In the identities, s is the logits, w the weights, v the values, m a mask, b a bias, f the number
+that a mask fills in, and c a factor.
+"""
 
 from __future__ import annotations
 
@@ -37,10 +41,11 @@ Rule = Callable[[Reading, tf.Operation], Reading]
 
 
 class OneKey(Unfusable):
-    """The softmax is over one key, so there is nothing to gain."""
+    """Raised when the softmax is over one key, so that there is nothing to gain."""
 
 
 def read(chain: Chain, facts: Facts) -> Reading:
+    """Applies the rules to each op of `chain`. Raises `Unfusable` if none fits an op."""
     with _explaining(chain.first_product):
         reading = first_product(chain.first_product, facts)
     for op in (*(x.op for x in chain.tensors[1:]), chain.second_product):
@@ -49,7 +54,7 @@ def read(chain: Chain, facts: Facts) -> Reading:
             rule = second_product if op is chain.second_product else _rule_for(reading, op)
             reading = rule(reading, op).but(tensor=op.outputs[0])
             if not reading.sink_is_attached and op is not chain.second_product:
-                # A later step may reshape by this tensor's shape.
+                # Record this tensor's sizes, since a later step may reshape by its shape.
                 facts.sizes.of(reading.tensor)
                 facts.sizes.assume(reading.tensor, list(map(reading.atoms.size, reading.layout)))
     return reading
@@ -57,6 +62,7 @@ def read(chain: Chain, facts: Facts) -> Reading:
 
 @contextlib.contextmanager
 def _explaining(op: tf.Operation) -> Iterator[None]:
+    """Requires `op` to have its stock gradient, and puts its name before any reason to refuse."""
     try:
         require(has_stock_gradient(op), "it has a gradient of its own, or a tape skipped it")
         yield
@@ -78,14 +84,15 @@ def _rule_for(reading: Reading, op: tf.Operation) -> Rule:
     else:
         rules = _ON_WEIGHTS if reading.keys else _ON_LOGITS
     require(op.type in rules, "this step is not understood")
-    # The subtraction makes large logits small, so later steps would round more finely than ours.
+    # Subtracting the maximum makes large logits small. A later stock step would then round more
+    # finely than the op, which subtracts last.
     is_in_order = reading.shifted_axis is None or reading.keys or op.type == "Softmax"
     require(is_in_order, "it comes after the maximum is subtracted")
     return rules[op.type]
 
 
 def _cast(reading: Reading, op: tf.Operation) -> Reading:
-    """A cast only rounds, and the op's sums are at least as wide as its result."""
+    """Skips a cast: it only rounds, and the op's sums are at least as precise."""
     dtype = op.outputs[0].dtype
     require(dtype in FLOATS, f"its result has type {dtype.name}")
     is_wider = dtype == tf.float64 and reading.operands[0].tensor.dtype != tf.float64
@@ -94,7 +101,7 @@ def _cast(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _move(reading: Reading, op: tf.Operation) -> Reading:
-    """Moving axes changes no element."""
+    """Follows a transpose, or an axis of size 1 that comes or goes. No element changes."""
     moved = moved_axes(op, reading.facts.constants) or []
     dropped = (axis for i, axis in enumerate(reading.layout) if i not in moved)
     require(not any(dropped), "it drops an axis whose size is not known to be 1")
@@ -102,20 +109,21 @@ def _move(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _reshape(reading: Reading, op: tf.Operation) -> Reading:
-    """Regrouping axes changes no element."""
+    """Follows a reshape. No element changes."""
     atoms = reading.atoms
     axes = atoms.regroup(atoms.leaves(*reading.layout), atoms.sizes.of(op.outputs[0]))
     return reading.but(layout=tuple(axes))
 
 
 def _other(reading: Reading, op: tf.Operation) -> tuple[Reading, View]:
-    """The operand that is not the chain."""
+    """Broadcasts the operand of `op` that is not the chain's tensor, and returns its view too."""
     is_first = op.inputs[0] is reading.tensor
     require(is_first or op.type != "RealDiv", _WRONG_WAY)
     return reading.meeting(op.inputs[is_first])
 
 
 def _factor(reading: Reading, op: tf.Operation, view: View) -> float | Factor:
+    """What a `Mul` or a `RealDiv` by `view` multiplies by: a number if possible, or a tensor."""
     if (number := reading.facts.fixed_number(view.tensor)) is None:
         return Factor(reading.atoms.source(view), divides=op.type == "RealDiv")
     require(number != 0 and math.isfinite(number), f"its factor is {number}")
@@ -123,13 +131,14 @@ def _factor(reading: Reading, op: tf.Operation, view: View) -> float | Factor:
 
 
 def _is_a_mask(reading: Reading, op: tf.Operation, view: View) -> bool:
+    """Whether `op` multiplies by a mask of zeros and ones that needs no gradient."""
     constants, tensor = reading.facts.constants, view.tensor
     is_binary = constants.is_binary(tensor) and constants.number(tensor) is None
     return op.type == "Mul" and is_binary and reading.facts.uses.is_fixed(tensor)
 
 
 def _scale_logits(reading: Reading, op: tf.Operation) -> Reading:
-    """(s + b) * c = s * c + b * c. For a mask of zeros and ones, s * m = where(m, s, 0)."""
+    """Reads a factor, (s + b) * c = s * c + b * c, or a mask, s * m = where(m, s, 0)."""
     reading, view = _other(reading, op)
     if _is_a_mask(reading, op, view):
         return reading.but(fills=(*reading.fills, Fill(Test(view), (0.0,))))
@@ -149,14 +158,14 @@ def _scale_logits(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _cap(reading: Reading, op: tf.Operation) -> Reading:
-    """tanh(s) is the cap with c = 1."""
+    """Reads tanh(s) as a soft cap of 1. The factors around it become the scale and the cap."""
     is_first = reading.cap is None and not (reading.biases or reading.fills)
     require(is_first, "the cap comes after a bias, a mask or another cap")
     return reading.but(cap=1.0)
 
 
 def _add(reading: Reading, op: tf.Operation) -> Reading:
-    """where(m, s, f) + b = where(m, s + b, f + b)."""
+    """Reads a bias, which hidden keys get too: where(m, s, f) + b = where(m, s + b, f + b)."""
     if op.type == "Sub" and _maximum_behind(op.inputs[1], reading.tensor):
         return _shift(reading, op)
     require(op.type != "Sub" or op.inputs[0] is reading.tensor, _WRONG_WAY)
@@ -167,11 +176,13 @@ def _add(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _with_bias(reading: Reading, view: View, sign: float) -> Reading:
+    """Adds `sign * view` to the logits of the visible keys, and to those of each fill."""
     source = reading.atoms.source(view)
-    # What is added for each fill, and last for the keys that none hides.
+    # The terms to add for each fill, and last those for the visible keys.
     added: list[tuple[Term, ...]] = [(source if sign > 0 else Scaled(source, sign),)]
     added *= len(reading.fills) + 1
-    # A bias that is made from a fill's own mask, as GPT-2's is, is a number on either side of it.
+    # A bias that is made from a fill's own mask, as GPT-2's is, is one number for the keys that
+    # this fill hides, and another for those that it lets pass.
     if reading.fills and (values := reading.masks.two_valued(view)):
         for i, fill in enumerate(reading.fills):
             for way in (values, values.flipped()):
@@ -187,7 +198,7 @@ def _with_bias(reading: Reading, view: View, sign: float) -> Reading:
 
 
 def _selection(reading: Reading, op: tf.Operation) -> tuple[Reading, Test, View]:
-    """The test that keeps the chain's element, and what stands in its place otherwise."""
+    """Reads a `where` into the test that keeps the chain's element, and the other operand."""
     condition, first, second = op.inputs
     require(
         op.type == "SelectV2" or condition.shape.rank in (0, len(reading.layout)),
@@ -200,7 +211,7 @@ def _selection(reading: Reading, op: tf.Operation) -> tuple[Reading, Test, View]
 
 
 def _fill(reading: Reading, op: tf.Operation) -> Reading:
-    """A key that a `where` hides has the logit that it fills in, whatever came before."""
+    """Reads a `where` on the logits: a key that it hides gets its fill, whatever came before."""
     reading, test, other = _selection(reading, op)
     number = reading.facts.fixed_number(other.tensor)
     term = reading.atoms.source(other) if number is None else number
@@ -208,10 +219,10 @@ def _fill(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _shift(reading: Reading, op: tf.Operation) -> Reading:
-    """softmax(s - max(s)) = softmax(s)."""
+    """Skips the subtraction of each row's maximum: softmax(s - max(s)) = softmax(s)."""
     tensors = _maximum_behind(op.inputs[1], reading.tensor)
     require(tensors and not reading.keys, "this step is not understood beside an extra logit")
-    # Whether or not a tape follows the maximum, its stock gradient is 0.
+    # The gradient through the maximum is 0, so it does not matter whether a tape recorded it.
     require(not any(has_own_gradient(x.op) for x in tensors), "its maximum has its own gradient")
     maximum = tensors[-1].op
     axes = reading.facts.constants.integers(maximum.inputs[1]) or []
@@ -221,7 +232,7 @@ def _shift(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _maximum_behind(tensor: tf.Tensor, source: tf.Tensor) -> list[tf.Tensor]:
-    """The tensors back to `Max(source)`, if `tensor` is that."""
+    """The tensors from `tensor` back to `Max(source)`, or none if it is not that maximum."""
     tensors = [tensor]
     while tensors[-1].op.type in (*COPIES, "StopGradient", "Cast"):
         tensors.append(tensors[-1].op.inputs[0])
@@ -230,7 +241,7 @@ def _maximum_behind(tensor: tf.Tensor, source: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _attach_sink(reading: Reading, op: tf.Operation) -> Reading:
-    """One more logit z scales the others' weights by sigmoid(logsumexp(s) - z)."""
+    """Reads a sink: one more logit z scales the other weights by sigmoid(logsumexp(s) - z)."""
     *parts, axis = op.inputs
     require(
         len(parts) == 2
@@ -244,7 +255,7 @@ def _attach_sink(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _detach_sink(reading: Reading, op: tf.Operation) -> Reading:
-    """The sink's own weight is dropped."""
+    """Reads the slice that drops the sink's own weight."""
     *rows, last = (cut for _, cut in slices_of(op, reading.facts.constants.entries) or [(0, 0)])
     keys = reading.atoms.size(reading.keys)
     ends = [-1] if keys.powers else [-1, keys.factor]
@@ -258,9 +269,9 @@ def _detach_sink(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _softmax(reading: Reading, op: tf.Operation) -> Reading:
-    """Its axis must be the keys, which one operand has and the other has not."""
+    """Reads the softmax. Its axis is the keys, so the one operand that has it is the key."""
     require(not reading.keys, "it is a second softmax")
-    # What the stock softmax gives the row's other keys then depends on whether oneDNN runs it.
+    # Beside a logit of +inf, the stock softmax's results depend on whether oneDNN runs it.
     require(not any(is_minus_infinity(x.terms, -1) for x in reading.fills), "a logit is +inf")
     atoms = reading.atoms
     keys = atoms.leaves(reading.layout[-1])
@@ -278,7 +289,7 @@ def _softmax(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _scale_weights(reading: Reading, op: tf.Operation) -> Reading:
-    """(w * c) @ v = (w @ v) * c, if c is the same for all of a row's keys."""
+    """Reads a mask, or a factor that all keys of a row share: (w * c) @ v = (w @ v) * c."""
     reading, view = _other(reading, op)
     if _is_a_mask(reading, op, view) and reading.varies_by_key(reading.atoms.source(view)):
         return reading.but(kept=(*reading.kept, Test(view)))
@@ -290,7 +301,7 @@ def _scale_weights(reading: Reading, op: tf.Operation) -> Reading:
 
 
 def _zero_weights(reading: Reading, op: tf.Operation) -> Reading:
-    """Zeroing weights commutes with every other step after the softmax."""
+    """Reads a `where` that zeroes weights, which commutes with all steps after the softmax."""
     reading, test, other = _selection(reading, op)
     fill = reading.facts.fixed_number(other.tensor)
     require(fill == 0, "it sets weights to something else than a constant 0")

@@ -1,4 +1,4 @@
-"""The formulas of what is added to a logit, or stands in its place."""
+"""A *term* is the formula of something that is added to a logit, or that replaces it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tf_fused.fusion.patterns.attention.masks import Test
 
 @dataclasses.dataclass(frozen=True)
 class Factor:
-    """A tensor that multiplies, or divides."""
+    """A tensor to multiply by, or to divide by."""
 
     view: View
     divides: bool
@@ -21,13 +21,15 @@ class Factor:
 
 @dataclasses.dataclass(frozen=True)
 class Sum:
-    """Its parts, added from the left."""
+    """The sum of `parts`, added from the left."""
 
     parts: tuple[Term, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Scaled:
+    """`term * factor`."""
+
     term: Term
     factor: float | Factor
 
@@ -45,18 +47,22 @@ Term: TypeAlias = float | View | Sum | Scaled | Choice
 
 
 def scaled(terms: tuple[Term, ...], factor: float | Factor) -> tuple[Term, ...]:
-    """`(a + b) * c` is `a * c + b * c` only if `c` rounds neither, since the two may cancel."""
+    """Multiplies the sum of `terms` by `factor`.
+
+    `(a + b) * c` becomes `a * c + b * c` only if `c` rounds neither, since `a` and `b` may cancel.
+    """
     if len(terms) > 1 and not is_exact(factor):
         return (Scaled(Sum(terms), factor),)
     return tuple(Scaled(term, factor) for term in terms)
 
 
 def is_exact(factor: float | Factor) -> bool:
+    """Whether `factor` is plus or minus a power of two, so multiplying by it does not round."""
     return not isinstance(factor, Factor) and abs(math.frexp(factor)[0]) == 0.5
 
 
 def unscaled(term: Term) -> tuple[Term, float]:
-    """A term without the numbers that multiply it, and their product."""
+    """Splits a term into what it scales and the product of the numbers that it scales that by."""
     coefficient = 1.0
     while isinstance(term, Scaled) and not isinstance(term.factor, Factor):
         coefficient *= term.factor
@@ -65,7 +71,7 @@ def unscaled(term: Term) -> tuple[Term, float]:
 
 
 def is_minus_infinity(terms: Sequence[Term], sign: float = 1) -> bool:
-    """Whether `sign` times their sum is, for finite tensors."""
+    """Whether `sign * sum(terms)` is -inf, given that the tensors in it are finite."""
     for term, coefficient in map(unscaled, terms):
         if isinstance(term, float) and term * coefficient * sign == -math.inf:
             return True
@@ -75,7 +81,7 @@ def is_minus_infinity(terms: Sequence[Term], sign: float = 1) -> bool:
 
 
 def views_in(term: Term) -> Iterator[View]:
-    """The tensors that it adds."""
+    """Yields the tensors that `term` adds, without its factors."""
     if isinstance(term, View):
         yield term
     elif isinstance(term, Scaled):

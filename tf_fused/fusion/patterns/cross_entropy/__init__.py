@@ -1,7 +1,8 @@
 """The head of a language model: a product whose logits go into a sparse softmax cross-entropy.
 
-A site ends in the sum or the mean of the tokens' losses if the op can do all up to there, since its
-forward pass then makes the gradients too. Otherwise it ends in the cross-entropy itself.
+In this package, "the op" is `linear_cross_entropy`, and the core is the stock cross-entropy. A site
+ends in the sum or the mean of the tokens' losses if the op can take over every step up to there,
+since its forward pass can then make the gradients too. Otherwise it ends in the core.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from tf_fused.fusion.patterns.cross_entropy.planning import plan_of
 
 
 def match(anchor: tf.Operation, facts: Facts) -> Plan | Refusal:
+    """Plans the head that ends in `anchor`, or says why it stays stock."""
     core = core_of(anchor)
     assert core is not None
     chain = logits_of(core)

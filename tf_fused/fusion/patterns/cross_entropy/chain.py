@@ -10,8 +10,9 @@ from tf_fused.fusion.analysis.operations import COPIES, PRODUCTS, SHAPE_READERS
 
 CORE = "SparseSoftmaxCrossEntropyWithLogits"
 REDUCTIONS = ("Sum", "Mean")
-# These keep every element, and their order.
+# Ops that keep every element, and their order.
 RESHAPES = ("Reshape", "ExpandDims", "Squeeze")
+# The ops that may lie between the tokens' losses and their sum or mean.
 ON_LOSSES = (*COPIES, *RESHAPES, "Cast", "Mul", "SelectV2")
 _LONGEST = 32
 
@@ -28,13 +29,14 @@ def core_of(anchor: tf.Operation) -> tf.Operation | None:
 
 
 def logits_of(core: tf.Operation) -> list[tf.Tensor]:
-    """The tensors from a product's result to the core's input, or none."""
+    """The tensors from a product's result to the core's input. Empty if there is no product."""
     return _path_to(core.inputs[0], PRODUCTS, _earlier_logits)
 
 
 def _path_to(
     last: tf.Tensor, op_types: Collection[str], earlier: Callable[[tf.Tensor], Iterable[tf.Tensor]]
 ) -> list[tf.Tensor]:
+    """A path of tensors from an op of `op_types` to `last`, found by going back by `earlier`."""
     pending, seen = [[last]], set()
     while pending:
         first = (path := pending.pop())[0]
@@ -51,7 +53,10 @@ def _earlier_losses(losses: tf.Tensor) -> Iterable[tf.Tensor]:
 
 
 def _earlier_logits(logits: tf.Tensor) -> Iterable[tf.Tensor]:
-    """Through anything that keeps the classes, so that a site with an unknown step is found."""
+    """The inputs of the op of `logits` that may hold the logits too, the likeliest first.
+
+    The search passes ops that no rule knows, so that such a site is still found and reported.
+    """
     if logits.op.type in SHAPE_READERS:
         return ()
     classes = logits.shape[-1:]

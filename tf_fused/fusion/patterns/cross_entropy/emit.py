@@ -20,6 +20,7 @@ from tf_fused.reference._linear_cross_entropy import in_chunks
 
 
 def emit(plan: HeadPlan, seed: tf.Tensor | None) -> list[tf.Tensor]:
+    """Adds the op with the stock ops around it. Returns the loss, and then any predictions."""
     logits, reduction = plan.logits, plan.reduction
     labels, weights = _labels_and_weights(plan)
     if reduction:
@@ -39,6 +40,7 @@ def emit(plan: HeadPlan, seed: tf.Tensor | None) -> list[tf.Tensor]:
 
 
 def _call(plan: HeadPlan, labels: tf.Tensor, weights: tf.Tensor) -> Sequence[tf.Tensor]:
+    """Calls the kernel, or the reference that works in chunks, as the plan says."""
     logits = plan.logits
     arguments = _arguments.linear_cross_entropy(
         _hidden(logits),
@@ -55,17 +57,18 @@ def _call(plan: HeadPlan, labels: tf.Tensor, weights: tf.Tensor) -> Sequence[tf.
     )
     if plan.is_on_the_kernel:
         return linear_cross_entropy_on_the_kernel(arguments, None)
-    # A trace runs its effects in the order in which they were made. An assertion that is made now
-    # would wait for the program's own, which may wait for the loss.
+    # The reference makes no assertions here. A trace runs them in the order in which they were
+    # made, so ours would wait for the program's own, which may wait for the loss.
     return tf.nest.flatten(in_chunks(arguments, None, asserts=False))
 
 
 def _tokens_of(tensor: tf.Tensor, logits: Logits) -> list[Size]:
+    """The sizes of all axes of `tensor` but the last, which holds the classes."""
     return logits.facts.sizes.of(tensor)[:-1]
 
 
 def _hidden(logits: Logits) -> tf.Tensor:
-    """With the tokens in one row, after all that the program did to those of the logits."""
+    """The hidden states as `[tokens, channels]`, sliced and moved as the logits' tokens were."""
     hidden, order = logits.hidden, list(logits.order)
     channels = logits.facts.sizes.of(hidden)[order[-1]]
 
@@ -84,6 +87,7 @@ def _hidden(logits: Logits) -> tf.Tensor:
 
 
 def _moved(op: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:
+    """Applies the transpose or the slice `op` to `tensor`."""
     if op.type == "Transpose":
         return tf.transpose(tensor, op.inputs[1])
     masks = (f"{x}_mask" for x in ("begin", "end", "ellipsis", "new_axis", "shrink_axis"))
@@ -99,6 +103,7 @@ def _bias(logits: Logits) -> tf.Tensor | None:
 
 
 def _kept_tokens(logits: Logits) -> tf.Tensor:
+    """For each token, whether the blanking `where` leaves its logits as they are."""
     assert logits.blanking is not None
     condition, result = logits.blanking.inputs[0], logits.blanking.outputs[0]
     shape = values([*_tokens_of(result, logits), Size(1)])
@@ -107,28 +112,30 @@ def _kept_tokens(logits: Logits) -> tf.Tensor:
 
 
 def _labels_and_weights(plan: HeadPlan) -> tuple[tf.Tensor, tf.Tensor]:
-    """The stock op refuses a label that is no class on a CPU, and gives NaN on a GPU or in XLA.
+    """The labels and weights for the op, which treat a bad label as the stock op does.
 
-    A gather raises in the same places, and elsewhere gives some class. Its weight is then NaN.
+    For a label that is no class, the stock op raises on a CPU, and gives NaN on a GPU or under XLA.
+    `tf.gather` raises in the same places, and elsewhere returns some other class. The weight of
+    such a token is NaN, and that of all others 1.
     """
     logits = plan.logits
     given = tf.reshape(plan.core.inputs[1], values(_tokens_of(logits.tensor, logits)))
     given = tf.cast(given, tf.int64)
     labels = tf.gather(tf.range(logits.classes, dtype=tf.int64), given, name="class_of_each_label")
     ones = tf.cast(tf.equal(labels, given), accumulator_of(logits.hidden.dtype))
-    # A constant NaN would trip `enable_check_numerics` on every call.
+    # This makes the NaN as 0 / 0, since a constant NaN would trip `enable_check_numerics`.
     return labels, ones / ones
 
 
 def _folded(reduction: Reduction, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each token's weight in the reduction's sum, and the number of terms in that sum."""
+    """Returns each token's weight in the reduction's sum, and the number of terms in that sum."""
     shape = tf.shape(weights)
     for losses, result in itertools.pairwise(reduction.tensors):
         op = result.op
         if op.type == "Mul":
             weights *= tf.cast(tf.stop_gradient(op.inputs[op.inputs[0] is losses]), weights.dtype)
         elif op.type == "SelectV2":
-            # The zeros keep their shape, which may broadcast the losses.
+            # The program's own zeros are used, since their shape may broadcast the losses.
             sides = [weights if x is losses else tf.cast(x, weights.dtype) for x in op.inputs[1:]]
             weights = tf.where(op.inputs[0], *sides)
         elif op.type in RESHAPES:
@@ -148,12 +155,14 @@ def _reshaped(op: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _prediction(logits: Logits, predictions: tf.Tensor, argmax: tf.Operation) -> tf.Tensor:
+    """The op's predictions, in the shape and the type of the stock `argmax`."""
     if op := logits.blanking:
         before, after = (
             _tokens_of(x, logits) for x in (op.inputs[logits.kept_side], op.outputs[0])
         )
         if before != after:
-            # The `where` may have repeated tokens.
+            # The blanking `where` may have repeated tokens by broadcasting, and the repeats are
+            # cut.
             predictions = tf.reshape(predictions, values(after))
             predictions = tf.slice(predictions, [0] * len(before), values(before))
     predictions = tf.reshape(predictions, values(_tokens_of(argmax.inputs[0], logits)))

@@ -23,21 +23,24 @@ _ROUNDING = {tf.float16: 2.0**-11, tf.bfloat16: 2.0**-8, tf.float32: 2.0**-24, t
 
 @dataclasses.dataclass(frozen=True)
 class Logits:
-    """Each rule takes one and returns the next. Unless it is blanked, a token's logits are
+    """What a chain computes up to `tensor`. Each rule takes one of these and returns the next.
 
-    cap * tanh((hidden @ kernel + bias) / cap), or without a cap hidden @ kernel + bias.
+    A token's logits are `z = hidden @ kernel + bias`, or with a cap `cap * tanh(z / cap)`. A
+    `where` may *blank* a token, which is to set all its logits to one constant.
     """
 
     facts: Facts
     # The chain's latest tensor. Its last axis is the classes.
     tensor: tf.Tensor
     hidden: tf.Tensor
-    # The axes of `hidden`, in the order of the product's tokens, and then its channels.
+    # The permutation that puts the token axes of `hidden` in the product's order, and its channels
+    # last.
     order: Sequence[int]
     kernel: tf.Tensor
     is_transposed: bool
     classes: int
-    # The tensors so far that hold the op's logits, in the op's order.
+    # The chain's tensors that hold the same logits as the op, with the tokens in the same order.
+    # The op can give an `ArgMax` of any of them.
     final: tuple[tf.Tensor, ...]
 
     bias: tf.Tensor | None = None
@@ -46,7 +49,7 @@ class Logits:
     scales: tuple[float, ...] = ()
     # The slices and transposes of the tokens.
     moves: tuple[tf.Operation, ...] = ()
-    # A `where` that gives some tokens equal logits, and which of its inputs the others keep.
+    # The `where` that blanks some tokens, and the index of its input that holds the logits.
     blanking: tf.Operation | None = None
     kept_side: int = 0
 
@@ -55,6 +58,7 @@ class Logits:
 
 
 def read(chain: Sequence[tf.Tensor], facts: Facts) -> Logits:
+    """Applies the rules to each op of `chain`. Raises `Unfusable` if none fits an op."""
     logits = None
     for tensor in chain:
         op = tensor.op
@@ -82,11 +86,12 @@ def has_classes_last(tensor: tf.Tensor, logits: Logits) -> bool:
 
 
 def narrows_sums(cast: tf.Operation, dtype: tf.DType) -> bool:
-    """Whether an op that runs in `dtype` sums in a narrower type than this cast gives."""
+    """Whether `cast` gives float64, while the op, running in `dtype`, would sum in float32."""
     return cast.outputs[0].dtype == tf.float64 and dtype != tf.float64
 
 
 def _product(op: tf.Operation, facts: Facts) -> Logits:
+    """Starts the reading at the product of the hidden states and one matrix."""
     require(len(op.inputs) == 2, "it has one operand")
     require(all(x.dtype == op.outputs[0].dtype for x in op.inputs), "it mixes types")
     *terms, result = labels_of(op)
@@ -106,7 +111,7 @@ def _product(op: tf.Operation, facts: Facts) -> Logits:
     kernel, is_transposed = op.inputs[side], of_kernel[0] in result
     classes = facts.sizes.of(kernel)[not is_transposed]
     require(classes.factor and not classes.powers, "the number of classes is unknown, or 0")
-    # A tied embedding is read in place.
+    # Go back through transposes, so that a tied embedding is read in place.
     while kernel.op.type in (*COPIES, "Transpose") and facts.uses.can_bypass(kernel):
         if not (axes := source_axes(kernel.op, facts.constants)):
             break
@@ -116,18 +121,18 @@ def _product(op: tf.Operation, facts: Facts) -> Logits:
 
 
 def _same(logits: Logits, op: tf.Operation) -> Logits:
-    """A reshape that leaves the classes last keeps each token's logits, and the tokens' order."""
+    """Skips a copy or a reshape. If the classes stay last, it keeps the tokens and their order."""
     return logits
 
 
 def _cast(logits: Logits, op: tf.Operation) -> Logits:
-    """A cast only rounds, and the op's logits are at least as fine."""
+    """Skips a cast: it only rounds, and the op's logits are at least as precise."""
     require(not narrows_sums(op, logits.hidden.dtype), "the op would sum in float32")
     return logits
 
 
 def _move(logits: Logits, op: tf.Operation) -> Logits:
-    """move(hidden @ kernel) = move(hidden) @ kernel, if the last axis stays whole and last."""
+    """Reads a slice or a transpose of the tokens: move(hidden @ kernel) = move(hidden) @ kernel."""
     axes = source_axes(op, logits.facts.constants)
     require(axes and axes[-1] == logits.tensor.shape.rank - 1, "it cuts or moves the classes")
     require(not logits.blanking, "it comes after a `where`")
@@ -135,7 +140,7 @@ def _move(logits: Logits, op: tf.Operation) -> Logits:
 
 
 def _bias(logits: Logits, op: tf.Operation) -> Logits:
-    """The op adds one number for each class to the product."""
+    """Reads a bias. The op takes one, with a number for each class, right after the product."""
     is_first = logits.bias is None and not (logits.cap or logits.scales or logits.blanking)
     require(is_first, "the op adds one bias, straight to the product")
     bias, dtype = _other(logits, op), logits.hidden.dtype
@@ -152,7 +157,7 @@ def _bias(logits: Logits, op: tf.Operation) -> Logits:
 
 
 def _scale(logits: Logits, op: tf.Operation) -> Logits:
-    """b * tanh(a * z) = c * tanh(z / c) for c = b, if a * b is 1 but for one rounding."""
+    """Reads a factor of a soft cap: c * tanh(a * z) is one if a * c is 1 within one rounding."""
     other = _other(logits, op)
     number = logits.facts.fixed_number(other)
     if not number or other.shape.rank != 0 or (op.type == "RealDiv" and other is op.inputs[0]):
@@ -170,12 +175,13 @@ def _scale(logits: Logits, op: tf.Operation) -> Logits:
 
 
 def _tanh(logits: Logits, op: tf.Operation) -> Logits:
+    """Reads the tanh between the two factors of a soft cap."""
     require(len(logits.scales) == 1, "it is no soft cap `c * tanh(z / c)`")
     return logits.but(scales=(*logits.scales, 1))
 
 
 def _where(logits: Logits, op: tf.Operation) -> Logits:
-    """A token whose logits are all one number has the loss log(classes), and no gradient."""
+    """Reads a `where` that blanks tokens. Equal logits have the loss log(classes), a constant."""
     require(not (logits.blanking or logits.scales), "it follows a scale or another `where`")
     side = 1 if op.inputs[1] is logits.tensor else 2
     condition, fill = op.inputs[0], logits.facts.fixed_number(op.inputs[3 - side])

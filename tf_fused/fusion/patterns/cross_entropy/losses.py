@@ -22,15 +22,21 @@ from tf_fused.fusion.tracing.junctions import results_of
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
+    """The sum or mean of the tokens' losses, and the steps that lead to it."""
+
     op: tf.Operation
-    # From the core's result to the input of `op`. Each is an input of the next one's op.
+    # The tensors from the core's result to the input of `op`. Each is an input of the next one's
+    # op.
     tensors: Sequence[tf.Tensor]
     # Whether a step may repeat losses, by broadcasting. No reshape comes after such a step.
     may_repeat: bool
 
 
 def reduction_after(core: tf.Operation, dtype: tf.DType, facts: Facts) -> Reduction | None:
-    """None unless the losses serve one reduction alone, through steps that the op can make."""
+    """The reduction of the core's losses, or None if the op cannot take it over.
+
+    It can if nothing else uses the losses, and every step on the way is linear.
+    """
     tensors, may_repeat = [core.outputs[0]], False
     while op := _only_reader(losses := tensors[-1], facts):
         result = op.outputs[0]
@@ -47,6 +53,7 @@ def reduction_after(core: tf.Operation, dtype: tf.DType, facts: Facts) -> Reduct
 
 
 def _only_reader(losses: tf.Tensor, facts: Facts) -> tf.Operation | None:
+    """The one live op that reads the values of `losses`, or None if they have any other use."""
     readers = {x for x in losses.consumers() if x.type not in SHAPE_READERS}
     live = list(filter(facts.uses.is_live, readers))
     if len(live) != 1 or facts.uses.is_held(losses) or losses.shape.rank is None:
@@ -55,6 +62,7 @@ def _only_reader(losses: tf.Tensor, facts: Facts) -> tf.Operation | None:
 
 
 def _is_linear(op: tf.Operation, losses: tf.Tensor, dtype: tf.DType, facts: Facts) -> bool:
+    """Whether `op` only weighs, masks, casts or reshapes the losses, as the op's weights can."""
     if op.type not in ON_LOSSES or op.outputs[0].shape.rank is None:
         return False
     if op.type == "Cast":

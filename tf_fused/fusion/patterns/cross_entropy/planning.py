@@ -21,19 +21,23 @@ from tf_fused.fusion.patterns.cross_entropy.predictions import predictions_of
 
 @dataclasses.dataclass(frozen=True)
 class HeadPlan:
+    """All that `emit` needs to replace one site."""
+
     logits: Logits
     core: tf.Operation
     reduction: Reduction | None
     # The `ArgMax` ops whose results the op gives too.
     predictions: Sequence[tf.Operation]
-    # If not, the same chunks run in stock ops.
+    # Whether the kernel runs. If not, the reference makes the logits chunk by chunk in stock ops.
     is_on_the_kernel: bool
 
 
 def plan_of(
     chain: Sequence[tf.Tensor], core: tf.Operation, reduction: Reduction | None, facts: Facts
 ) -> Plan:
-    # First, so that no step of a head that is better left stock is worth a warning.
+    """Plans the call of the op, or raises `Unfusable`."""
+    # `choose` is asked before the steps are read. A head that is faster in stock ops then gets that
+    # reason, which gives no warning, whatever its steps are.
     has_early_gradients = reduction and any(taped(chain[-1:]))
     recomputes = not has_early_gradients and facts.uses.may_be_differentiated(core.outputs[0])
     choice = choose(
@@ -66,7 +70,10 @@ def _known_channels(product: tf.Operation) -> int:
 
 
 def _shape_of_logits(chain: Sequence[tf.Tensor]) -> list[int | None]:
-    """As a batch, a length and the classes. Tokens that lie in one row count as a batch."""
+    """The logits' shape as `choose` takes it: a batch, a length and the classes.
+
+    Tokens that lie along one axis count as a batch of length 1.
+    """
     shapes = [x.shape.as_list() for x in chain if x.shape.rank]
     *tokens, _ = max(reversed(shapes), key=len)
     classes = next((x[-1] for x in reversed(shapes) if x[-1] is not None), None)
@@ -76,6 +83,7 @@ def _shape_of_logits(chain: Sequence[tf.Tensor]) -> list[int | None]:
 def _require_known_inputs(
     plan: HeadPlan, shaped: Sequence[tf.Tensor], skipped: Sequence[tf.Tensor]
 ) -> None:
+    """Raises `Unfusable` if our inputs need the skipped ops, or a size depends on values."""
     facts, lost = plan.logits.facts, set(map(id, skipped))
     require(id(plan.logits.bias) not in lost, "its bias is made of the logits")
     sizes = [size for tensor in shaped for size in facts.sizes.of(tensor)]

@@ -20,9 +20,9 @@ _TINY = float(np.finfo(np.float32).tiny)
 def predictions_of(
     logits: Logits, chain: Collection[tf.Tensor]
 ) -> tuple[list[tf.Operation], list[tf.Tensor]]:
-    """The `ArgMax` ops, and the tensors beside the chain that lie on the way to them.
+    """Returns the `ArgMax` ops of the logits, and the tensors between the chain and them.
 
-    Any other reader is left for the rewriter to find.
+    Any other reader of the logits is left for the rewriter to find, which then refuses the site.
     """
     found: list[tf.Operation] = []
     beside: list[tf.Tensor] = []
@@ -45,7 +45,7 @@ def predictions_of(
 
 
 def _same_order(op: tf.Operation, tensor: tf.Tensor, logits: Logits) -> list[tf.Tensor]:
-    """The tensors that a step adds, if it keeps the largest logit in its place."""
+    """The tensors that `op` makes, if it keeps each token's largest logit in place. Else none."""
     if op.type == "SelectV2":
         return _signed_zeros(op, tensor, logits)
     keeps = op.type in _KEEP_THE_LARGEST and op.outputs[0].dtype in FLOAT_TYPES
@@ -53,7 +53,10 @@ def _same_order(op: tf.Operation, tensor: tf.Tensor, logits: Logits) -> list[tf.
 
 
 def _signed_zeros(select: tf.Operation, tensor: tf.Tensor, logits: Logits) -> list[tf.Tensor]:
-    """Keras's `argmax` starts with `where((z == 0) & signbit(z), -tiny, z)`, which only rounds."""
+    """The tensors of `where((z == 0) & signbit(z), -tiny, z)`, if `select` is that. Else none.
+
+    Keras's `argmax` starts with this step, which changes a logit by no more than rounding.
+    """
     condition, fill, kept = select.inputs
     number = logits.facts.constants.number
     if kept is not tensor or condition.op.type != "LogicalAnd" or fill.shape.rank != 0:
@@ -65,7 +68,7 @@ def _signed_zeros(select: tf.Operation, tensor: tf.Tensor, logits: Logits) -> li
     if zero.shape.rank != 0 or number(zero) != 0 or tiny is None or not abs(tiny) <= _TINY:
         return []
     steps = [select.outputs[0], condition, is_zero]
-    # Any second test would do, if it keeps the shape.
+    # The step only touches zeros whatever its second test is, so that need only keep the shape.
     while sign is not tensor:
         if sign.op.type not in ("Less", "BitwiseAnd", "Bitcast", "Cast"):
             return []

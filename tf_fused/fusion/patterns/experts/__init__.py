@@ -2,9 +2,11 @@
 
 A site ends in the sum over the experts. `routing` shows that its terms are 0 outside the experts
 that an index chose, and `steps` that each term comes from one token and one expert. The fused
-program then computes only the chosen terms: a token's *slots* take the place of the experts.
+program then computes only the chosen terms. A *slot* is one of a token's choices, so the axis of
+the slots takes the place of that of the experts.
 
-The routing weights are still made by the stock ops. They are small, and are read at the slots.
+The routing weights are small, so the stock ops still make them, and they are gathered for the
+slots. In this package, "the op" is `expert_matmul`, and *kernels* are the experts' matrices.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from tf_fused.fusion.patterns.experts.planning import plan_of
 
 
 def match(anchor: tf.Operation, facts: Facts) -> Plan | Refusal:
+    """Plans the mixture that ends in `anchor`, or says why it stays stock."""
     try:
         plan = plan_of(anchor, facts)
     except FasterInStock as error:

@@ -18,6 +18,7 @@ from tf_fused.ops.expert_matmul import expert_matmul_on_the_kernel
 
 
 def emit(plan: MixturePlan, seed: tf.Tensor | None) -> tf.Tensor:
+    """Adds the ops that compute the chosen experts' terms, and returns their sum."""
     atoms = plan.atoms
     given = [arrange(atoms, x, [plan.tokens, slots], whole=True) for x, slots in plan.indices]
     index = tf.concat([tf.cast(x, tf.int64) for x in given], axis=1)
@@ -35,7 +36,10 @@ def emit(plan: MixturePlan, seed: tf.Tensor | None) -> tf.Tensor:
 
 
 def _existing_experts(index: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """An index that the op takes, and the slots that count: the first to name each expert."""
+    """Returns `index` clipped to the experts that exist, and a mask of the slots that count.
+
+    A slot counts if its expert exists, and no earlier slot of its token names the same one.
+    """
     existing = tf.clip_by_value(index, 0, count - 1)
     places = tf.range(index.shape[1])
     is_repeat = tf.equal(index[:, :, None], index[:, None, :]) & (places[:, None] > places)
@@ -43,7 +47,7 @@ def _existing_experts(index: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tenso
 
 
 class _Slots:
-    """Computes each value once, for the experts in `index`."""
+    """Computes each `Value` once, as `[tokens, slots, channels]`, for the experts in `index`."""
 
     def __init__(self, plan: MixturePlan, index: tf.Tensor) -> None:
         self._plan, self._atoms, self._index = plan, plan.atoms, index
@@ -71,6 +75,7 @@ class _Slots:
         return expert_matmul_on_the_kernel(arguments, None)
 
     def _operand(self, operand: Operand) -> tf.Tensor:
+        """Arranges a stock tensor. If it differs by expert, this gathers the chosen entries."""
         plan, view = self._plan, operand.view
         if view.tensor.shape.rank == 0:
             return view.tensor
@@ -83,7 +88,7 @@ class _Slots:
             starts = tf.range(tf.cast(self._atoms.size(tokens).value(), tf.int64)) * plan.count
             rows += starts[:, None]
         elif dtype.is_floating:
-            # The gradient sums over all tokens.
+            # The gather's gradient sums over all tokens, for which a half type is too coarse.
             table = widened(table)
         # The reshape also makes the gather's gradient dense, as the stock one is.
         shape = values(map(self._atoms.size, [(*tokens, *plan.experts), operand.channels]))

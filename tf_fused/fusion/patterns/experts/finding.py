@@ -1,7 +1,8 @@
-"""Finds candidates from types of ops and static sizes alone. It proves nothing.
+"""Finds possible sites from the types of ops and static sizes alone. It proves nothing.
 
-A candidate sums over an axis, and behind it lie a choice among that many experts and a product
-with that many kernels. Each search looks at a bounded number of tensors.
+A possible site sums over an axis of some size, here called `count`. Before that sum lie a choice
+among `count` experts, and a product with `count` kernels. Each search looks at a bounded number of
+tensors.
 """
 
 from __future__ import annotations
@@ -28,7 +29,9 @@ from tf_fused.fusion.tracing.junctions import is_junction
 from tf_fused.fusion.tracing.private import position_of
 
 ANCHORS = ("Sum", *PRODUCTS)
+# The ops that may choose experts. `TopKV2` is last, as it does so only through a comparison.
 CHOOSERS = ("OneHot", "ScatterNd", *SCATTERS_INTO, "TopKV2")
+# The ops that may lie between the choice and the sum over the experts.
 _ON_ROUTING_WEIGHTS = frozenset(
     [
         *(*REARRANGEMENTS, *ADDITIONS, *COMPARISONS, *SELECTIONS, *PRODUCTS),
@@ -42,7 +45,7 @@ _IN_A_GRADIENT = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
 
 
 def find(anchor: tf.Operation) -> tf.Operation | None:
-    """One of the experts' products, if `anchor` ends a candidate."""
+    """One of the experts' products if `anchor` ends a possible site, and else None."""
     if not anchor.outputs[0].dtype.is_floating or _IN_A_GRADIENT.search(anchor.name):
         return None
     operands = anchor.inputs[: 1 if anchor.type == "Sum" else 2]
@@ -55,12 +58,12 @@ def find(anchor: tf.Operation) -> tf.Operation | None:
 
 
 def product_behind(tensors: Iterable[tf.Tensor], count: int) -> tf.Operation | None:
-    """A product with `count` kernels, from which on that many experts lie along some axis."""
+    """Searches back from `tensors` for a product whose result has an axis of `count` experts."""
     return _search(tensors, count, _makes_experts, _before_experts)
 
 
 def is_made_of_weights(tensor: tf.Tensor) -> bool:
-    """Whether it comes from variables and constants alone, as kernels with a low-rank update do."""
+    """Whether `tensor` comes from variables and constants alone, as kernels with LoRA do."""
     found = [tensor.op]
     for op in found:
         is_given = op.type == "Placeholder" and not _is_captured_eagerly(op.outputs[0])
@@ -72,7 +75,7 @@ def is_made_of_weights(tensor: tf.Tensor) -> bool:
 
 
 def reads_a_top_k(comparison: tf.Operation) -> bool:
-    """Whether it compares with the largest values, or with their indices."""
+    """Whether an operand of `comparison` is the values or the indices of a top-k."""
     for tensor in comparison.inputs:
         for _ in range(_MOST_TENSORS):
             if tensor.op.type not in (*REARRANGEMENTS, "Cast", "Min", "StopGradient"):
@@ -89,7 +92,11 @@ def _search(
     is_wanted: Callable[[tf.Operation, int], bool],
     earlier: Callable[[tf.Operation, int], Iterable[tf.Tensor]],
 ) -> tf.Operation | None:
-    """Depth first through tensors that have an axis of `count`. Routing weights are the smaller."""
+    """Searches back for a wanted op, depth first, through tensors with an axis of `count`.
+
+    Smaller tensors are tried first, because the routing weights are smaller than the experts'
+    results.
+    """
     pending, seen = sorted(tensors, key=_bulk, reverse=True), set[tf.Operation]()
     while pending and len(seen) < _MOST_TENSORS:
         tensor = pending.pop()
@@ -113,13 +120,16 @@ def _is_chooser(op: tf.Operation, count: int) -> bool:
 
 
 def _before_routing_weights(op: tf.Operation, count: int) -> Iterable[tf.Tensor]:
+    """The inputs of `op` in which to go on looking for the choice of experts."""
     if op.type in ADDITIONS:
-        # The later term is routed, or is a mask. The earlier may be a model's whole residual sum.
+        # Only the term that was made later is followed, which is the routed one or a mask. The
+        # earlier one may be the model's whole residual stream.
         return [max(op.inputs, key=lambda x: position_of(x.op))]
     return op.inputs if op.type in _ON_ROUTING_WEIGHTS and not _is_router(op, count) else ()
 
 
 def _makes_experts(op: tf.Operation, count: int) -> bool:
+    """Whether `op` gives the results of a product for each of `count` experts."""
     if op.type != "Reshape":
         return _has_kernels(op, count)
     # One wide product, as `tf.tensordot` makes, may hold the experts side by side.
@@ -131,18 +141,20 @@ def _makes_experts(op: tf.Operation, count: int) -> bool:
 
 
 def _before_experts(op: tf.Operation, count: int) -> Iterable[tf.Tensor]:
+    """The inputs of `op` in which to go on looking for the experts' product."""
     is_the_end = op.type in SHAPE_READERS or _is_router(op, count)
     return () if is_the_end else (x for x in op.inputs if x.dtype.is_floating)
 
 
 def _has_kernels(op: tf.Operation, count: int) -> bool:
+    """Whether `op` is a product with an operand that may stack `count` matrices."""
     if op.type not in PRODUCTS or not _summed_sizes(op) or _is_router(op, count):
         return False
     return any(x.shape.rank > 2 and count in _sizes(x) for x in op.inputs)
 
 
 def _is_router(op: tf.Operation, count: int) -> bool:
-    """Whether it is a dense layer with one output for each expert."""
+    """Whether `op` is a dense layer with one output for each expert."""
     if not _is_readable_product(op) or op.outputs[0].shape[-1:] != [count]:
         return False
     *terms, result = labels_of(op)
@@ -150,6 +162,7 @@ def _is_router(op: tf.Operation, count: int) -> bool:
 
 
 def _counts_of_experts(anchor: tf.Operation) -> list[int]:
+    """The sizes that `anchor` sums over and that may be the number of experts."""
     summed = [x for x in _summed_sizes(anchor) if x]
     if anchor.type == "Sum":
         return summed if len(summed) == 1 else []
@@ -159,7 +172,7 @@ def _counts_of_experts(anchor: tf.Operation) -> list[int]:
 
 
 def _summed_sizes(op: tf.Operation) -> list[int | None]:
-    """Those other than 1."""
+    """The sizes, other than 1, of the axes that a `Sum` or a product sums over."""
     sizes: Collection[int | None] = ()
     if op.type == "Sum" and op.inputs[0].shape.rank and op.inputs[1].op.type == "Const":
         sizes = [op.inputs[0].shape[i] for i in np.ravel(tf.get_static_value(op.inputs[1]))]
@@ -184,7 +197,7 @@ def _is_readable_product(op: tf.Operation) -> bool:
 
 
 def _sizes(tensor: tf.Tensor) -> list[int]:
-    """Those that are known, and over 1."""
+    """The sizes of `tensor` that are known and over 1."""
     return [x for x in tensor.shape if x and x > 1] if tensor.shape.rank else []
 
 

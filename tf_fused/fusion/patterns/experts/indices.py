@@ -10,12 +10,12 @@ from tf_fused.fusion.analysis.operations import ADDITIONS
 from tf_fused.fusion.analysis.size import ONE
 from tf_fused.fusion.patterns.experts.views import among, elementwise_inputs, fresh_view
 
-# Either holds the position of any token or expert.
+# The integer types that are wide enough for the position of any token or expert.
 INDEX_TYPES = (tf.int32, tf.int64)
 
 
 def range_along(atoms: Atoms, view: View) -> Axis | None:
-    """If `view` only repeats 0, 1, 2 and so on, the atoms along which it counts."""
+    """The atoms along which `view` counts 0, 1, 2 and so on, or None if it is no such range."""
     view = _origin(atoms, view, repeats=True)
     op, constants = view.tensor.op, atoms.sizes.constants
     if op.type == "Range":
@@ -40,9 +40,9 @@ def names_each_once(atoms: Atoms, index: View, slots: Axis, count: int) -> bool:
 
 
 def scattered_index(atoms: Atoms, scatter: View, hot: int) -> View | None:
-    """The coordinates that a scatter has along the axis `hot`, for each token.
+    """The experts that a scatter writes to for each token: its coordinates along the axis `hot`.
 
-    None unless each of its other coordinates is a range over all tokens of that axis.
+    Returns None unless each of its other coordinates is a range over all tokens of that axis.
     """
     op = scatter.tensor.op
     coordinates = _coordinates(atoms, op.inputs[op.type != "ScatterNd"])
@@ -60,7 +60,8 @@ def scattered_index(atoms: Atoms, scatter: View, hot: int) -> View | None:
         tokens[along[0]] = scatter.axes[i]
     index = coordinates[hot]
     while merged := [x for y in map(atoms.leaves, index.axes) if y[1:] for x in y if x in tokens]:
-        # Tokens that may yet broadcast to the site's must have an axis to themselves.
+        # A token axis whose size may still broadcast must not be merged with another axis, so this
+        # goes back to before the reshape that merged it.
         if all(atoms.size([x]) == atoms.size(tokens[x]) for x in merged):
             break
         if not (earlier := atoms.step_back(index)):
@@ -95,7 +96,7 @@ def _coordinates(atoms: Atoms, indices: tf.Tensor) -> list[View]:
 
 
 def _origin(atoms: Atoms, view: View, repeats: bool) -> View:
-    """Looks through what keeps each integer, such as the product with ones of `tf.meshgrid`."""
+    """Goes back through the ops that change no integer, such as `tf.meshgrid`'s product by 1."""
     while True:
         view = atoms.source(view, repeats, trained=False)
         op = view.tensor.op

@@ -23,7 +23,7 @@ from tf_fused.fusion.patterns.experts.views import fresh_view, summed_inputs, wi
 
 @dataclasses.dataclass(frozen=True)
 class MixturePlan:
-    """`result` is the sum of `terms` over each token's slots."""
+    """All that `emit` needs to replace one site, whose `result` sums `terms` over the slots."""
 
     atoms: Atoms
     result: View
@@ -31,17 +31,17 @@ class MixturePlan:
     experts: Axis
     channels: Axis
     terms: Value
-    # Each index, with the atoms that are its slots.
+    # The tensors that name the chosen experts, each with the atoms that are its slots.
     indices: Sequence[tuple[View, Axis]]
     # How many experts there are, and how many slots a token has in all.
     count: int
     slots: int
-    # If not, a slot may repeat an expert, or name none.
+    # Whether each token's slots are shown to name different experts, all of which exist.
     names_each_once: bool
 
 
 def plan_of(anchor: tf.Operation, facts: Facts) -> Plan | None:
-    """None for a look-alike."""
+    """Plans the site, or raises `Unfusable`. Returns None if the ops only resemble a mixture."""
     atoms = Atoms(facts.sizes, facts.uses.can_bypass)
     result = fresh_view(atoms, anchor.outputs[0])
     operands, summed = summed_inputs(atoms, result)
@@ -56,7 +56,7 @@ def plan_of(anchor: tf.Operation, facts: Facts) -> Plan | None:
     try:
         found = _read(atoms, choice, result, operands, summed)
     except Unfusable:
-        # No step of a site that is better left stock is worth a warning.
+        # If the site is faster in stock ops anyway, give that reason, which causes no warning.
         kernels = tf.TensorSpec([count, None, None], result.tensor.dtype)
         _require_kernel(kernels, tf.TensorSpec([None, slots], tf.int64))
         raise
@@ -78,7 +78,10 @@ def plan_of(anchor: tf.Operation, facts: Facts) -> Plan | None:
 def _read(
     atoms: Atoms, choice: Choice, result: View, operands: Sequence[View], summed: Axis
 ) -> tuple[Reader, Value] | None:
-    """Tries each way to tell tokens from channels. If none serves, the likeliest says why."""
+    """Reads the experts' steps, trying each way to tell the token axes from the channels.
+
+    If none works, the likeliest way decides the outcome: its `Unfusable`, or None.
+    """
     failures: list[Unfusable | None] = []
     for channels in _possible_channels(atoms, choice, result):
         reader = Reader(atoms, without(atoms, result.axes, channels), choice.experts)
@@ -94,7 +97,11 @@ def _read(
 
 
 def _possible_channels(atoms: Atoms, choice: Choice, result: View) -> list[Axis]:
-    """An axis that no index has holds channels, or tokens that share a choice, as a text's may."""
+    """The sets of the result's atoms that may be its channels, the likeliest first.
+
+    An axis that no index has holds either channels, or tokens that share one choice, as when a
+    whole text is routed at once.
+    """
     indexed = atoms.leaves(*map(atoms.of, choice.indices))
     axes = [y for x in result.axes if (y := without(atoms, [x], indexed))]
     return axes[::-1] + [atoms.leaves(*axes)] * (len(axes) != 1)
@@ -107,7 +114,10 @@ def _static(size: Size) -> int | None:
 def _require_kernels(
     atoms: Atoms, products: Sequence[Product], count: int, index: tf.TensorSpec
 ) -> None:
-    """The largest product of each type speaks for the others, unless their kernels are copied."""
+    """Raises `Unfusable` unless `choose` picks our op for the site's products.
+
+    It asks about the largest product of each type, and about each whose kernels must be copied.
+    """
     shapes = {
         x: [count, *(atoms.size(y).factor for y in (x.channels, x.outputs))] for x in products
     }
@@ -129,9 +139,10 @@ def _require_kernel(kernels: tf.TensorSpec, index: tf.TensorSpec, is_copied: boo
 
 
 def _require_unseen(choice: Choice, dense: Sequence[tf.Tensor], facts: Facts) -> None:
-    """The routing weights' gradient is not 0 for the experts that were not chosen.
+    """Raises `Unfusable` if the program could see the gradient of the dense routing weights.
 
-    The fused program does not compute it there, so it must reach nothing but the zeros.
+    That gradient is not 0 for the experts that were not chosen, and the fused program does not
+    compute it for them. This is safe only if it flows into nothing but the constant zeros.
     """
     skipped = set(map(id, dense))
     for tensor in (x for x in choice.path[::-1] if id(x) not in skipped):
@@ -146,6 +157,7 @@ def _require_unseen(choice: Choice, dense: Sequence[tf.Tensor], facts: Facts) ->
 def _require_known_inputs(
     atoms: Atoms, inputs: Sequence[View], result: View, dense: Sequence[tf.Tensor], facts: Facts
 ) -> None:
+    """Raises `Unfusable` if our inputs need the skipped ops, or a size depends on values."""
     lost = {id(result.tensor), *map(id, dense)}
     require(
         not any(id(x.tensor) in lost for x in inputs), "one expert reads the results of another"

@@ -27,6 +27,7 @@ _WHOLE = slice(None, None, 1)
 
 
 def elementwise(op: tf.Operation) -> Callable[..., tf.Tensor]:
+    """A function that applies the elementwise `op`, with its attributes, to other inputs."""
     if op.type in ("BiasAdd", *SELECTIONS):
         return tf.add if op.type == "BiasAdd" else tf.where
     names = [x.name for x in op.op_def.input_arg]
@@ -41,7 +42,7 @@ def source_of_cut(op: tf.Operation) -> tf.Tensor:
 
 
 def cut(op: tf.Operation, sizes: Sizes) -> tuple[int, Callable[[tf.Tensor], Any]]:
-    """The one axis that a split or a slice cuts, and a function that cuts the last axis so."""
+    """Returns the one axis that a split or slice cuts, and a function to cut a last axis alike."""
     source = source_of_cut(op)
     rank = len(sizes.of(source))
     if op.type in ("Split", "SplitV"):

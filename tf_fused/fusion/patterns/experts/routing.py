@@ -1,7 +1,8 @@
 """Shows that a tensor holds one known number at every expert that a token did not choose.
 
-Each rule states its identity. The identities hold whatever the other operands are, so those get no
-gradient from the experts that were not chosen. The tensors on the proof's own path do.
+Each rule states its identity, such as 0 * x = 0. That holds whatever x is, so x gets no gradient
+from the experts that were not chosen. The tensors that hold the known number do get one, so they
+are listed in `Choice.path`, to be checked later.
 """
 
 from __future__ import annotations
@@ -40,12 +41,12 @@ _COMPARISONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """A tensor is `fill` at each expert that none of the `indices` names for its token."""
+    """States that a tensor is `fill` at each expert that none of `indices` names for its token."""
 
     experts: Axis
     indices: Sequence[View]
     fill: float
-    # The tensors of which this was shown on the way.
+    # The tensors for which the proof showed such a fact, from the choice to the latest.
     path: Sequence[tf.Tensor] = ()
 
     def filled_with(self, fill: float) -> Choice:
@@ -53,7 +54,10 @@ class Choice:
 
 
 class Prover:
-    """Looks for the experts among the atoms that a site's last op has `summed`."""
+    """Proves a `Choice` about a tensor. Each rule returns None if it finds no proof.
+
+    The experts must be among `summed`, the atoms that the site's last op sums over.
+    """
 
     def __init__(self, facts: Facts, atoms: Atoms, summed: Axis) -> None:
         self._facts, self._atoms, self._summed = facts, atoms, summed
@@ -62,11 +66,13 @@ class Prover:
         self.doubt = ""
 
     def zero_among(self, factors: Sequence[View]) -> Choice | None:
-        """0 * x = 0, so any one factor will do. Routing weights have the fewest axes."""
+        """Proves that a product of `factors` is 0 at unchosen experts, since one of them is."""
+        # The routing weights have the fewest axes, so they are tried first.
         choices = map(self._choice, sorted(factors, key=lambda x: len(self._atoms.of(x))))
         return next((x for x in choices if x and x.fill == 0), None)
 
     def _choice(self, view: View) -> Choice | None:
+        """Applies the rule for the op that made `view`."""
         if not (self._budget and among(self._atoms, view, self._summed)):
             return None
         self._budget -= 1
@@ -80,16 +86,18 @@ class Prover:
         return elementwise_inputs(self._atoms, view)
 
     def _may_be_experts(self, axis: Axis) -> bool:
+        """Whether the site sums over all of `axis`, and its size is known."""
         atoms = self._atoms
         return bool(axis) and not (without(atoms, [axis], self._summed) or atoms.size(axis).powers)
 
     def _new_choice(self, hot: Axis, index: View | None, fill: float | None) -> Choice | None:
+        """Starts a proof: along the axis `hot`, a tensor is `fill` except at `index`."""
         if index is None or fill is None or not self._may_be_experts(hot):
             return None
         return None if among(self._atoms, index, hot) else Choice(hot, [index], fill)
 
     def _one_hot(self, view: View) -> Choice | None:
-        """one_hot(index)[e] is the off value unless e = index."""
+        """one_hot(index)[e] is the op's `off_value` unless e = index."""
         op, axes = view.tensor.op, list(view.axes)
         axis = op.get_attr("axis")
         if view.tensor.shape[axis] is None:
@@ -99,7 +107,7 @@ class Prover:
         return self._new_choice(hot, index, self._facts.constants.number(op.inputs[3]))
 
     def _scatter(self, view: View) -> Choice | None:
-        """A scatter leaves what it does not name as it was."""
+        """A scatter leaves the entries that it does not name as they were."""
         op = view.tensor.op
         fill = 0 if op.type == "ScatterNd" else self._facts.fixed_number(op.inputs[0])
         for i, hot in enumerate(view.axes):
@@ -116,7 +124,7 @@ class Prover:
         return self._choice(self._atoms.input_of(view, view.tensor.value_index))
 
     def _cast(self, view: View) -> Choice | None:
-        """Every type holds 0 and 1, and every float type infinity. No rule needs another fill."""
+        """A cast keeps a fill of 0 or 1. One to a float type keeps -inf too, as a softmax needs."""
         choice = self._copy(view)
         return (
             choice if choice and (choice.fill in (0, 1) or view.tensor.dtype.is_floating) else None
@@ -130,11 +138,11 @@ class Prover:
         return self.zero_among(self._inputs(view)[:1])
 
     def _reduction(self, view: View) -> Choice | None:
-        """A sum of zeros is 0, as is their maximum. What it runs over becomes slots."""
+        """A sum or a maximum of zeros is 0. The index's axes that it runs over become slots."""
         return self.zero_among(summed_inputs(self._atoms, view)[0])
 
     def _addition(self, view: View) -> Choice | None:
-        """-inf + x = -inf, as where a mask is added to the logits."""
+        """-inf + x = -inf, as where a mask is added to the router's logits. And 0 + 0 = 0."""
         a, b = map(self._choice, self._inputs(view))
         return next((x for x in (a, b) if x and x.fill == -math.inf), None) or self._union(a, b)
 
@@ -154,7 +162,7 @@ class Prover:
         return choice and choice.filled_with(not choice.fill)
 
     def _comparison(self, view: View) -> Choice | None:
-        """A comparison with a range is a one-hot. One with 0 or 1 turns a fill into another."""
+        """`index == range` is a one-hot. A comparison with a constant maps a fill to a new one."""
         op, operands = view.tensor.op, self._inputs(view)
         compare = _COMPARISONS[op.type]
         for order in (1, -1):

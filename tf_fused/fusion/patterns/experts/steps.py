@@ -39,11 +39,18 @@ _REDUCTIONS = {"Mean": tf.reduce_mean, "Sum": tf.reduce_sum}
 
 
 class _Refused(Exception):
-    """Carries the reason for one op past the rules of the later ones."""
+    """Raised with the finished reason why a dense op cannot be fused.
+
+    It is no `Unfusable`, so the rules of the later ops let it pass and do not add their names.
+    """
 
 
 class Reader:
-    """Reads one site, from its end. Atoms other than `tokens` and `experts` are channels."""
+    """Reads one site backward from its sum, into the `Value`s that the fused program computes.
+
+    Atoms other than `tokens` and `experts` are channels. Each rule returns None for a tensor that
+    is not dense.
+    """
 
     def __init__(self, atoms: Atoms, tokens: Axis, experts: Axis) -> None:
         self._atoms, self.tokens, self._experts = atoms, tokens, experts
@@ -53,11 +60,11 @@ class Reader:
         # The dense tensors, each after those that it is made of.
         self.dense: list[tf.Tensor] = []
         self.products: list[Product] = []
-        # What the fused program reads of the stock one.
+        # The stock tensors that the fused program reads.
         self.inputs: list[View] = []
 
     def terms_of(self, result: View, operands: Sequence[View], summed: Axis) -> Value | None:
-        """What a site's last op adds up over the experts, or None if no experts make that."""
+        """The terms that the site's last op sums over the experts, or None if not dense."""
         op, channels = result.tensor.op, without(self._atoms, [summed], self._experts)
         try:
             if op.type == "Sum":
@@ -77,7 +84,7 @@ class Reader:
         return terms
 
     def _value(self, view: View) -> Value | None:
-        """None for a tensor that is not dense, and so stays with the stock ops."""
+        """The `Value` of a dense tensor. None for any other, which the stock ops go on making."""
         if not among(self._atoms, view, self._experts):
             return None
         if id(view.tensor) not in self._read:
@@ -99,7 +106,8 @@ class Reader:
                 self.dense += op.outputs
             return value
         except Unfusable as error:
-            # What no rule reads, such as a variable, is an operand unless experts made it.
+            # A tensor that no rule can read, such as a variable, is simply an operand. But if it
+            # comes from the experts' products, the site is refused.
             if value or self._may_be_dense(view):
                 raise _Refused(_about(op, error)) from None
             return None
@@ -107,6 +115,7 @@ class Reader:
             self._depth -= 1
 
     def _may_be_dense(self, view: View) -> bool:
+        """Whether a tensor that no rule can read seems to come from the experts' products."""
         count = self._atoms.size(self._experts).factor
         follows_experts = self._channels(view) and product_behind([view.tensor], count)
         return bool(follows_experts) and not is_made_of_weights(view.tensor)
@@ -125,7 +134,7 @@ class Reader:
         return self._cut if is_cut else self._move
 
     def _move(self, view: View) -> Value | None:
-        """A transpose or a reshape changes nothing, if it keeps the order of the channels."""
+        """Skips a transpose or a reshape, which must keep the order of the channels."""
         if not (earlier := self._atoms.step_back(view)):
             require(
                 view.tensor.op.type != "Reshape", "its sizes cannot be matched with its input's"
@@ -142,7 +151,7 @@ class Reader:
         return self._with_biases(step, op) if step and op.type in (*ADDITIONS, "BiasAdd") else step
 
     def _with_biases(self, step: Step, op: tf.Operation) -> Value:
-        """The op adds biases itself, to a product that nothing else reads."""
+        """Moves an added bias into the op's call, if nothing else reads the product before it."""
         for tensor, product, other in zip(op.inputs, step.inputs, step.inputs[::-1], strict=True):
             if not (isinstance(product, Product) and isinstance(other, Operand)):
                 continue
@@ -156,7 +165,10 @@ class Reader:
         return step
 
     def _activation(self, view: View) -> Value | None:
-        """An activation with a gradient of its own is called anew, and so makes that anew."""
+        """Reads an activation with a custom gradient, such as SiLU, as a new call of it.
+
+        Its ops cannot be copied, because its gradient function holds the dense tensors.
+        """
         op = view.tensor.op
         if not (activation := private.activation_of(op)) or view.tensor.value_index:
             raise Unfusable("it has a gradient of its own")
@@ -167,7 +179,7 @@ class Reader:
         return step
 
     def _cut(self, view: View) -> Value | None:
-        """A split or a slice of the channels keeps each token and expert."""
+        """Reads a split or a slice of the channels, which mixes no tokens or experts."""
         op, source = view.tensor.op, repeating.source_of_cut(view.tensor.op)
         axis, function = repeating.cut(op, self._atoms.sizes)
         is_of_channels = self._is_same(view.axes[axis], self._channels(view))
@@ -180,7 +192,7 @@ class Reader:
         return Step(operator.itemgetter(view.tensor.value_index), [parts])
 
     def _reduction(self, view: View) -> Value | None:
-        """A sum or a mean of all the channels, as in a norm, keeps each token and expert."""
+        """Reads a sum or mean of all channels, as in a norm, which mixes no tokens or experts."""
         require(not self._channels(view), "it reduces other axes than those of all the channels")
         (source,), _ = summed_inputs(self._atoms, view)
         value, reduce = self._value(source), _REDUCTIONS[view.tensor.op.type]
@@ -194,7 +206,7 @@ class Reader:
         return self._step(tf.multiply, view, operands)
 
     def _contraction(self, view: View, operands: Sequence[View], summed: Axis) -> Value | None:
-        """einsum("tec,ecm->tem", x, kernels)[t, e] = x[t, e] @ kernels[e]."""
+        """Reads a matrix product: einsum("tec,ecm->tem", x, w)[t, e] = x[t, e] @ w[e]."""
         atoms, outputs = self._atoms, self._channels(view)
         values = list(map(self._value, operands))
         # A router is a product too, but has no channels.
@@ -217,6 +229,10 @@ class Reader:
     def _by_kernels(
         self, x: Value | None, rows: View, kernels: View, outputs: Axis
     ) -> Value | None:
+        """The product of `rows` and `kernels`: by the op, or stock if all experts share a matrix.
+
+        `x` is the value of `rows`, or None if they are not dense.
+        """
         atoms, channels = self._atoms, self._channels(rows)
         has_experts = among(atoms, kernels, self._experts)
         has_tokens = among(atoms, rows, self.tokens) or not self.tokens
@@ -239,7 +255,7 @@ class Reader:
     def _step(
         self, function: Callable[..., tf.Tensor], view: View, operands: Sequence[View]
     ) -> Step | None:
-        """`function` of operands that broadcast to `view`, if any of them is dense."""
+        """Applies `function` to `operands`, which broadcast to `view`. None if none is dense."""
         values, channels = list(map(self._value, operands)), self._channels(view)
         if not any(values):
             return None
@@ -268,7 +284,10 @@ class Reader:
         require(not self._atoms.size(channels).powers, "the number of its channels is unknown")
 
     def _layout(self, view: View) -> list[list[int | Size]]:
-        """Each reader of a tensor has atoms of its own for the channels, so their sizes count."""
+        """Describes a view's axes, so that two views of one tensor can be compared.
+
+        Each reader of a tensor makes its own atoms for the channels, so these are given by size.
+        """
         atoms, channels = self._atoms, self._channels(view)
         return [
             [atoms.size([x]) if x in channels else x for x in atoms.leaves(y)] for y in view.axes
@@ -276,9 +295,9 @@ class Reader:
 
 
 def has_plain_gradient(tensor: tf.Tensor) -> bool:
-    """Whether it takes no gradient, or the one that its op's formula has."""
+    """Whether `tensor` takes no gradient, or the one that follows from its op's formula."""
     op = tensor.op
-    # `tf.stop_gradient` hides its op from the tapes, which is the same to them.
+    # `tf.stop_gradient` hides its op from the tapes, which is just what its formula says.
     stops = op.type == "StopGradient" and not private.has_own_gradient(op)
     return not tensor.dtype.is_floating or stops or is_junction(op) or has_stock_gradient(op)
 
@@ -290,7 +309,7 @@ def _has_known_gradient(tensor: tf.Tensor) -> bool:
 
 
 def _made_between(arguments: Sequence[tf.Tensor], result: tf.Tensor) -> list[tf.Tensor]:
-    """The tensors inside a function of these arguments, and its result."""
+    """The tensors on the way from `arguments` to `result`, and `result` itself."""
     found = [result]
     for tensor in found:
         found += (x for x in tensor.op.inputs if not any(x is y for y in (*arguments, *found)))

@@ -1,4 +1,7 @@
-"""What the fused program computes. Each value broadcasts to `[tokens, slots, channels]`."""
+"""The formula of the fused program, as a graph of values.
+
+Each value broadcasts to `[tokens, slots, channels]`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """Stock ops that treat each slot alone."""
+    """A function in stock ops, which treats each slot on its own."""
 
     function: Callable[..., Any]
     inputs: Sequence[Value]
@@ -27,14 +30,14 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product:
-    """One call of the op."""
+    """One call of the op: `x` times each slot's kernel, from `channels` to `outputs`."""
 
     x: Value
     kernels: View
     channels: Axis
     outputs: Axis
     is_transposed: bool
-    # Whether the kernels lie in neither of the orders that the op reads.
+    # Whether the kernels must be copied, as the op cannot read their axes in this order.
     is_copied: bool
     biases: View | None = None
 

@@ -12,12 +12,15 @@ from tf_fused.fusion.analysis.size import ONE, Size
 
 
 def fresh_view(atoms: Atoms, tensor: tf.Tensor) -> View:
+    """A view of `tensor` with a new atom for each of its axes."""
     return atoms.view(tensor, list(map(atoms.new_axis, atoms.sizes.of(tensor))))
 
 
 def elementwise_inputs(atoms: Atoms, view: View) -> list[View]:
+    """The views of all inputs of the elementwise op that made `view`."""
     op = view.tensor.op
-    # The older `Select` lines a vector up with the first axis, and `BiasAdd` may with the second.
+    # Two ops may not broadcast from the last axis: the older `Select` lines a vector up with the
+    # first axis, and `BiasAdd` in the format NCHW with the second.
     if op.type == "Select":
         require(op.inputs[0].shape.rank in (0, len(view.axes)), "its condition is for whole rows")
     if op.type == "BiasAdd":
