@@ -47,9 +47,10 @@ def example(name, *flags, versions=("fused",), **options):
     return output
 
 
-def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["docs/fuse.md", "docs/keras.md"])
+def test_the_code_in_the_docs_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (checks.ROOT / "docs/keras.md").read_text()
+    page = (checks.ROOT / name).read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert blocks
     names = {}
