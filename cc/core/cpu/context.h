@@ -56,6 +56,9 @@ class Context {
   Context(int workers, ThreadPool& pool, void* scratch)
       : arena(scratch), workers_(workers), pool_(&pool) {}
 
+  // A context for use inside a task, whose loops all run on the task's thread.
+  Context OnThisThread(void* scratch) const { return Context(1, *pool_, scratch); }
+
   // How many workers pay off for about this many cycles of work.
   int WorkersFor(double cycles) const {
     // Waking a thread costs some ten microseconds.

@@ -48,8 +48,9 @@ Rows TokenSteps<T>::Factors(const Tensor* mask, int64_t tokens) const {
 }
 
 template <class T>
-auto TokenSteps<T>::Standardize(Rows x, const Standardized& room) const -> Standardized {
+auto TokenSteps<T>::Standardize(Rows x) const -> Standardized {
   const int64_t width = x.width;
+  const Standardized room = {Take(x.count, width + 1), context_.arena.Take<T>(x.count)};
   WithStorageTypeOf<T>(x.dtype, [&](auto tag) {
     ForEachRow(x, [&](int64_t i) {
       const auto* from = x.row<TF_FUSED_TYPE_OF(tag)>(i);
@@ -68,7 +69,7 @@ auto TokenSteps<T>::Standardize(Rows x, const Standardized& room) const -> Stand
       to[width] = 1;
     });
   });
-  return room.First(x.count);
+  return room;
 }
 
 template <class T>
@@ -117,11 +118,33 @@ void TokenSteps<T>::InputGradient(Rows dy, Rows map, Rows dx) const {
 }
 
 template <class T>
-void TokenSteps<T>::AddMapGradient(Rows x, Rows dy, Rows dmap) const {
+void TokenSteps<T>::InputGradient(Rows dy, Rows map, const Standardized& x, Rows dx,
+                                  bool adds) const {
+  const Arena::Scope scope(context_.arena);
+  const Rows dstandardized = Take(dx.count, dx.width);
+  InputGradient(dy, map, dstandardized);
+  StandardizeBackward(dstandardized, x, dx, adds);
+}
+
+template <class T>
+void TokenSteps<T>::MapGradient(Rows x, Rows dy, Rows dmap, bool adds) const {
   Product product = {{}, x.data, dy.data, dmap.data};
-  product.addend = dmap.data;
+  if (adds) product.addend = dmap.data;
   MultiplyMatrices(product, {dmap.count, {1, 0, dmap.stride}}, {dmap.width, {0, 1, 1}},
                    {dy.count, {x.stride, dy.stride, 0}}, kType, context_);
+}
+
+template <class T>
+void TokenSteps<T>::SumBlocks(Rows blocks, Rows total) const {
+  ForEachRow(total, [&](int64_t i) {
+    ForEachVector<T>(total.width, [&](int64_t j, int64_t n) TF_FUSED_LAMBDA {
+      Vec<T> sum = {};
+      for (int64_t row = i; row < blocks.count; row += total.count) {
+        sum += Load(blocks.row<T>(row) + j, n);
+      }
+      Store(total.row<T>(i) + j, sum, n);
+    });
+  });
 }
 
 template <class T>

@@ -36,11 +36,6 @@ struct Rows {
   }
 };
 
-// Tokens in a chunk: at 128 channels, half a dozen buffers of them take 12 MB.
-inline Partition ChunksOf(int64_t tokens, int64_t width) {
-  return Partition::AtMost(tokens, Max(64, (1 << 19) / Max(1, width)));
-}
-
 template <class T>
 class TokenSteps {
  public:
@@ -51,9 +46,6 @@ class TokenSteps {
     Rows values;
     // One over each token's deviation.
     T* scales;
-
-    int64_t channels() const { return values.width - 1; }
-    Standardized First(int64_t rows) const { return {values.First(rows), scales}; }
   };
 
   explicit TokenSteps(Context& context) : context_(context) {}
@@ -61,16 +53,11 @@ class TokenSteps {
   Rows Take(int64_t count, int64_t width) const {
     return Rows::Take(context_.arena, kType, count, width);
   }
-  Standardized TakeStandardized(int64_t count, int64_t channels) const {
-    return {Take(count, channels + 1), context_.arena.Take<T>(count)};
-  }
   // One number for each token: 0 where `mask` is False, and otherwise 1.
   Rows Factors(const Tensor* mask, int64_t tokens) const;
 
-  // (x - mean) / sqrt(variance + 1e-5), in the first rows of `room`.
-  Standardized Standardize(Rows x, const Standardized& room) const;
-  // dx = or += the gradient of that.
-  void StandardizeBackward(Rows dy, const Standardized& y, Rows dx, bool adds) const;
+  // (x - mean) / sqrt(variance + 1e-5), in new scratch.
+  Standardized Standardize(Rows x) const;
 
   // y = x * map, where x's last column is ones, with the rest of this epilogue.
   void Affine(Rows x, Rows map, Rows y, Product epilogue = {}) const;
@@ -78,8 +65,13 @@ class TokenSteps {
   void Gated(Rows x, Rows map, Rows gating, Rows gate_map, Rows y, const void* factors) const;
   // dx = dy * map^T, without the column of ones.
   void InputGradient(Rows dy, Rows map, Rows dx) const;
-  // dmap += x^T * dy.
-  void AddMapGradient(Rows x, Rows dy, Rows dmap) const;
+  // dx = or += the gradient through both the map and the standardizing that gave `x`.
+  void InputGradient(Rows dy, Rows map, const Standardized& x, Rows dx, bool adds) const;
+  // dmap = or += x^T * dy.
+  void MapGradient(Rows x, Rows dy, Rows dmap, bool adds) const;
+  // total = the sum, in order, of the matrices of its size that lie one below the other in
+  // `blocks`.
+  void SumBlocks(Rows blocks, Rows total) const;
   // For y = u * sigmoid(g) * factors: puts dg in the place of `gate`, which holds the sigmoid, and
   // writes du, which may be in the place of y.
   void GatedBackward(Rows dy, Rows y, const void* factors, Rows gate, Rows du) const;
@@ -88,10 +80,11 @@ class TokenSteps {
   void Copy(Rows from, Rows to, const void* factors = nullptr) const;
   // Calls fill(rows of type T), with the result's own rows if they are of that type.
   template <class Fill>
-  void Through(Rows room, Rows result, const Fill& fill) const {
+  void Through(Rows result, const Fill& fill) const {
     if (result.dtype == kType) return fill(result);
-    fill(room.First(result.count));
-    Copy(room.First(result.count), result);
+    const Rows wide = Take(result.count, result.width);
+    fill(wide);
+    Copy(wide, result);
   }
 
   // body(i)
@@ -105,6 +98,8 @@ class TokenSteps {
   }
 
  private:
+  void StandardizeBackward(Rows dy, const Standardized& y, Rows dx, bool adds) const;
+
   Context& context_;
 };
 

@@ -2,7 +2,7 @@
 // again.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/matmul/engine.h"
-#include "cc/core/cpu/token_steps.h"
+#include "cc/core/cpu/token_sweep.h"
 #include "cc/core/ops/outer_product_mean/outer_product_mean.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -39,20 +39,19 @@ class Layer {
         hidden_(projections_.width / 2),
         residues_(Partition::AtMost(call.input(kMsa).shape.dim(-2),
                                     Clamp(kSquareEdge / Max(1, hidden_), 1, 64))),
-        chunks_(ChunksOf(msa_.count, msa_.width)),
+        sweep_(context, msa_.count, Max(msa_.width, projections_.width)),
         mask_(steps_.Factors(call.optional_input(kMask), msa_.count)),
-        room_for_msa_(steps_.TakeStandardized(chunks_.step, msa_.width)),
         outer_(steps_.Take(residues_.step * residues_.step, output_map_.count)),
         pairs_(steps_.Take(outer_.count, output_map_.width)),
         divisors_(context.arena.Take<T>(outer_.count)) {}
 
   void Forward() const {
     const Rows sides = Rows::Of(call_.output(kSides));
-    context_.ForEachPiece(chunks_, [&](Range chunk) {
+    sweep_.Run([&](const TokenSteps<T>& steps, const Chunk& chunk) {
       Product masked;
-      masked.mask = mask_.At(chunk.begin);
-      steps_.Affine(steps_.Standardize(msa_[chunk], room_for_msa_).values, projections_,
-                    sides[chunk], masked);
+      masked.mask = mask_.At(chunk.tokens.begin);
+      steps.Affine(steps.Standardize(msa_[chunk.tokens]).values, projections_, sides[chunk.tokens],
+                   masked);
     });
     ForEachSquare([&](const Square& square) {
       MultiplyInto(kOuter, square, sides, sides);
@@ -68,9 +67,7 @@ class Layer {
     Tensor dsides = call_.input(kSavedSides);
     dsides.data = context_.arena.Take<T>(sides.count, sides.width);
     FillWithZeros(dsides, context_);
-    for (int map : {kDProjections, kDOutputMap}) {
-      if (Wants(map)) FillWithZeros(call_.output(map), context_);
-    }
+    if (Wants(kDOutputMap)) FillWithZeros(call_.output(kDOutputMap), context_);
     // The other columns are overwritten, and this one meets the bias.
     steps_.ForEachRow(outer_.Columns(0, 1),
                       [&](int64_t i) { outer_.row<T>(i)[outer_.width - 1] = 1; });
@@ -79,7 +76,7 @@ class Layer {
       const Rows dpairs = pairs_.First(square.pairs());
       if (Wants(kDOutputMap)) {
         MultiplyInto(kOuter, square, sides, sides);
-        steps_.AddMapGradient(outer_, dpairs, Gradient(kDOutputMap));
+        steps_.MapGradient(outer_, dpairs, Gradient(kDOutputMap), /*adds=*/true);
       }
       if (!Wants(kDMsa) && !Wants(kDProjections)) return;
       steps_.InputGradient(dpairs, output_map_, outer_);
@@ -162,16 +159,17 @@ class Layer {
   }
 
   void ProjectionBackward(Rows dsides) const {
-    const Rows room = steps_.Take(chunks_.step, msa_.width);
-    context_.ForEachPiece(chunks_, [&](Range chunk) {
-      const auto x = steps_.Standardize(msa_[chunk], room_for_msa_);
-      steps_.Copy(dsides[chunk], dsides[chunk], mask_.At(chunk.begin));
-      if (Wants(kDProjections))
-        steps_.AddMapGradient(x.values, dsides[chunk], Gradient(kDProjections));
+    const typename TokenSweep<T>::MapGradient dmap(sweep_, Gradient(kDProjections),
+                                                   Wants(kDProjections));
+    sweep_.Run([&](const TokenSteps<T>& steps, const Chunk& chunk) {
+      const Range tokens = chunk.tokens;
+      const auto x = steps.Standardize(msa_[tokens]);
+      steps.Copy(dsides[tokens], dsides[tokens], mask_.At(tokens.begin));
+      dmap.Add(steps, chunk, x.values, dsides[tokens]);
       if (!Wants(kDMsa)) return;
-      steps_.InputGradient(dsides[chunk], projections_, room);
-      steps_.StandardizeBackward(room, x, Gradient(kDMsa)[chunk], /*adds=*/false);
+      steps.InputGradient(dsides[tokens], projections_, x, Gradient(kDMsa)[tokens], /*adds=*/false);
     });
+    dmap.Finish();
   }
 
   // The first sequence's first residue on that side. With no sequence, there is none.
@@ -187,9 +185,9 @@ class Layer {
   TokenSteps<T> steps_;
   Rows msa_, projections_, output_map_;
   int64_t sequences_, hidden_;
-  Partition residues_, chunks_;
+  Partition residues_;
+  TokenSweep<T> sweep_;
   Rows mask_;
-  typename TokenSteps<T>::Standardized room_for_msa_;
   Rows outer_, pairs_;
   T* divisors_;
 };

@@ -2,7 +2,7 @@
 // computes the norms and the gates again.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/matmul/engine.h"
-#include "cc/core/cpu/token_steps.h"
+#include "cc/core/cpu/token_sweep.h"
 #include "cc/core/ops/triangle_multiplication/triangle_multiplication.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -19,58 +19,51 @@ class Layer {
   Layer(const Call& call, Context& context)
       : call_(call),
         context_(context),
-        steps_(context),
         pair_(Rows::Of(call.input(kPair))),
         projections_(Rows::Of(call.input(kProjections))),
         output_map_(Rows::Of(call.input(kOutputMap))),
         channels_(pair_.width),
         hidden_(output_map_.count - 1),
-        chunks_(ChunksOf(pair_.count, Max(channels_, hidden_))),
-        mask_(steps_.Factors(call.optional_input(kMask), pair_.count)),
-        room_for_pair_(steps_.TakeStandardized(chunks_.step, channels_)),
-        room_for_product_(steps_.TakeStandardized(chunks_.step, hidden_)),
-        room_(steps_.Take(chunks_.step, Max(channels_, hidden_))) {}
+        sweep_(context, pair_.count, Max(channels_, hidden_)),
+        mask_(Steps(context).Factors(call.optional_input(kMask), pair_.count)) {}
 
   void Forward() const {
     const Rows corners[] = {Rows::Of(call_.output(kLeft)), Rows::Of(call_.output(kRight)),
                             Rows::Of(call_.output(kProduct))};
-    context_.ForEachPiece(chunks_, [&](Range chunk) {
-      const Rows x = steps_.Standardize(pair_[chunk], room_for_pair_).values;
+    sweep_.Run([&](const Steps& steps, const Chunk& chunk) {
+      const Rows x = steps.Standardize(pair_[chunk.tokens]).values;
       for (Corner side : {kLeftSide, kRightSide}) {
         const Rows maps = MapsOf(side, projections_);
-        steps_.Gated(x, maps.Columns(0, hidden_), x, maps.Columns(hidden_, hidden_),
-                     corners[side][chunk], mask_.At(chunk.begin));
+        steps.Gated(x, maps.Columns(0, hidden_), x, maps.Columns(hidden_, hidden_),
+                    corners[side][chunk.tokens], mask_.At(chunk.tokens.begin));
       }
     });
     MultiplyInto(kTriangle, corners);
-    context_.ForEachPiece(chunks_, [&](Range chunk) {
-      const Rows x = steps_.Standardize(pair_[chunk], room_for_pair_).values;
-      const Rows product = steps_.Standardize(corners[kTriangle][chunk], room_for_product_).values;
-      steps_.Through(
-          room_.Columns(0, channels_), Rows::Of(call_.output(kOutput))[chunk], [&](Rows y) {
-            steps_.Gated(product, output_map_, x, OutputGateOf(projections_), y, nullptr);
-          });
+    sweep_.Run([&](const Steps& steps, const Chunk& chunk) {
+      const Rows x = steps.Standardize(pair_[chunk.tokens]).values;
+      const Rows product = steps.Standardize(corners[kTriangle][chunk.tokens]).values;
+      steps.Through(Rows::Of(call_.output(kOutput))[chunk.tokens], [&](Rows y) {
+        steps.Gated(product, output_map_, x, OutputGateOf(projections_), y, nullptr);
+      });
     });
   }
 
   void Backward() const {
-    for (int map : {kDProjections, kDOutputMap}) {
-      if (Wants(map)) FillWithZeros(call_.output(map), context_);
-    }
     const Rows dproduct = TakeCorner(), dside = TakeCorner();
-    const Rows gated = steps_.Take(chunks_.step, 2 * Max(channels_, hidden_));
-    context_.ForEachPiece(chunks_, [&](Range chunk) { OutputBackward(chunk, gated, dproduct); });
+    OutputBackward(dproduct);
     if (!Wants(kDPair) && !Wants(kDProjections)) return;
     for (Corner side : {kLeftSide, kRightSide}) {
       Rows corners[] = {Saved(kLeftSide), Saved(kRightSide), dproduct};
       corners[side] = dside;
       MultiplyInto(side, corners);
-      context_.ForEachPiece(chunks_, [&](Range chunk) { SideBackward(side, chunk, gated, dside); });
+      SideBackward(side, dside);
     }
   }
 
  private:
-  using Standardized = typename TokenSteps<T>::Standardized;
+  using Steps = TokenSteps<T>;
+  using Standardized = typename Steps::Standardized;
+  using MapGradient = typename TokenSweep<T>::MapGradient;
 
   void MultiplyInto(Corner target, const Rows (&corners)[3]) const {
     const Shape& shape = call_.input(kPair).shape;
@@ -89,49 +82,60 @@ class Layer {
       group.push_back({residues, {strides[a], strides[b], strides[target]}});
     }
     loops.Simplify();
-    if (hidden_ > 0) Multiply(product, steps_.kType, context_);
+    if (hidden_ > 0) Multiply(product, Steps::kType, context_);
   }
 
-  void OutputBackward(Range chunk, Rows room, Rows dproduct) const {
-    const Standardized x = steps_.Standardize(pair_[chunk], room_for_pair_);
-    const Standardized product = steps_.Standardize(Saved(kTriangle)[chunk], room_for_product_);
-    const Rows dlinear = room.First(chunk.size()).Columns(0, channels_);
-    const Rows dgate = room.First(chunk.size()).Columns(channels_, channels_);
-    Sigmoid(x, OutputGateOf(projections_), dgate);
-    Product gated;
-    gated.gate = dgate.data;
-    steps_.Affine(product.values, output_map_, dlinear, gated);
-    steps_.GatedBackward(Rows::Of(call_.input(kUpstream))[chunk], dlinear, nullptr, dgate, dlinear);
+  void OutputBackward(Rows dproduct) const {
+    const Arena::Scope scope(context_.arena);
+    const Rows gate_map = OutputGateOf(projections_);
+    const MapGradient dmap(sweep_, Gradient(kDOutputMap), Wants(kDOutputMap));
+    const MapGradient dgate_map(sweep_, OutputGateOf(Gradient(kDProjections)),
+                                Wants(kDProjections));
+    sweep_.Run([&](const Steps& steps, const Chunk& chunk) {
+      const Range tokens = chunk.tokens;
+      const Standardized x = steps.Standardize(pair_[tokens]);
+      const Standardized product = steps.Standardize(Saved(kTriangle)[tokens]);
+      const Rows dlinear = steps.Take(tokens.size(), channels_);
+      const Rows dgate = steps.Take(tokens.size(), channels_);
+      Sigmoid(steps, x, gate_map, dgate);
+      Product gated;
+      gated.gate = dgate.data;
+      steps.Affine(product.values, output_map_, dlinear, gated);
+      steps.GatedBackward(Rows::Of(call_.input(kUpstream))[tokens], dlinear, nullptr, dgate,
+                          dlinear);
 
-    if (Wants(kDOutputMap)) steps_.AddMapGradient(product.values, dlinear, Gradient(kDOutputMap));
-    steps_.InputGradient(dlinear, output_map_, room_);
-    steps_.StandardizeBackward(room_, product, dproduct[chunk], /*adds=*/false);
-    ProjectionBackward(chunk, x, dgate, OutputGateOf(projections_),
-                       OutputGateOf(Gradient(kDProjections)), /*adds=*/false);
+      dmap.Add(steps, chunk, product.values, dlinear);
+      steps.InputGradient(dlinear, output_map_, product, dproduct[tokens], /*adds=*/false);
+      dgate_map.Add(steps, chunk, x.values, dgate);
+      if (Wants(kDPair))
+        steps.InputGradient(dgate, gate_map, x, Gradient(kDPair)[tokens], /*adds=*/false);
+    });
+    dmap.Finish();
+    dgate_map.Finish();
   }
 
-  void SideBackward(Corner side, Range chunk, Rows room, Rows dside) const {
-    const Standardized x = steps_.Standardize(pair_[chunk], room_for_pair_);
+  void SideBackward(Corner side, Rows dside) const {
+    const Arena::Scope scope(context_.arena);
     const Rows maps = MapsOf(side, projections_);
-    const Rows both = room.First(chunk.size()).Columns(0, 2 * hidden_);
-    const Rows dgate = both.Columns(hidden_, hidden_);
-    Sigmoid(x, maps.Columns(hidden_, hidden_), dgate);
-    steps_.GatedBackward(dside[chunk], Saved(side)[chunk], mask_.At(chunk.begin), dgate, both);
-    ProjectionBackward(chunk, x, both, maps, MapsOf(side, Gradient(kDProjections)), /*adds=*/true);
+    const MapGradient dmaps(sweep_, MapsOf(side, Gradient(kDProjections)), Wants(kDProjections));
+    sweep_.Run([&](const Steps& steps, const Chunk& chunk) {
+      const Range tokens = chunk.tokens;
+      const Standardized x = steps.Standardize(pair_[tokens]);
+      const Rows both = steps.Take(tokens.size(), 2 * hidden_);
+      const Rows dgate = both.Columns(hidden_, hidden_);
+      Sigmoid(steps, x, maps.Columns(hidden_, hidden_), dgate);
+      steps.GatedBackward(dside[tokens], Saved(side)[tokens], mask_.At(tokens.begin), dgate, both);
+      dmaps.Add(steps, chunk, x.values, both);
+      if (Wants(kDPair))
+        steps.InputGradient(both, maps, x, Gradient(kDPair)[tokens], /*adds=*/true);
+    });
+    dmaps.Finish();
   }
 
-  void ProjectionBackward(Range chunk, const Standardized& x, Rows dy, Rows map, Rows dmap,
-                          bool adds) const {
-    if (Wants(kDProjections)) steps_.AddMapGradient(x.values, dy, dmap);
-    if (!Wants(kDPair)) return;
-    steps_.InputGradient(dy, map, room_);
-    steps_.StandardizeBackward(room_, x, Gradient(kDPair)[chunk], adds);
-  }
-
-  void Sigmoid(const Standardized& x, Rows map, Rows y) const {
+  static void Sigmoid(const Steps& steps, const Standardized& x, Rows map, Rows y) {
     Product epilogue;
     epilogue.activation = Activation::kSigmoid;
-    steps_.Affine(x.values, map, y, epilogue);
+    steps.Affine(x.values, map, y, epilogue);
   }
 
   Rows MapsOf(Corner side, Rows all) const { return all.Columns(2 * side * hidden_, 2 * hidden_); }
@@ -140,19 +144,16 @@ class Layer {
   Rows Gradient(int output) const { return Rows::Of(call_.output(output)); }
   bool Wants(int output) const { return call_.output(output).wanted; }
   Rows TakeCorner() const {
-    return {context_.arena.Take<T>(pair_.count, hidden_), steps_.kType, pair_.count, hidden_,
+    return {context_.arena.Take<T>(pair_.count, hidden_), Steps::kType, pair_.count, hidden_,
             hidden_};
   }
 
   const Call& call_;
   Context& context_;
-  TokenSteps<T> steps_;
   Rows pair_, projections_, output_map_;
   int64_t channels_, hidden_;
-  Partition chunks_;
+  TokenSweep<T> sweep_;
   Rows mask_;
-  Standardized room_for_pair_, room_for_product_;
-  Rows room_;
 };
 
 template <class Pass>

@@ -1,0 +1,94 @@
+// Takes all tokens through some steps of token_steps.h. A thread takes a *chunk* of tokens through
+// all the steps by itself, so that what one step leaves is still in its L2 cache for the next, and
+// no thread waits between steps. A task is a *slab*: a run of chunks that share one partial sum of
+// each weight gradient. Shapes alone decide both cuts, so the bits do not depend on the threads.
+#pragma once
+
+#include "cc/core/cpu/matmul/microkernel.h"
+#include "cc/core/cpu/token_steps.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+struct Chunk {
+  Range tokens;
+  int64_t slab;
+  bool starts_slab;
+};
+
+template <class T>
+class TokenSweep {
+ public:
+  // A gradient of an affine map, with one partial sum for each slab.
+  class MapGradient {
+   public:
+    // One that is not `wanted` takes no memory and does nothing.
+    MapGradient(const TokenSweep& sweep, Rows total, bool wanted)
+        : sweep_(sweep),
+          wanted_(wanted),
+          total_(total),
+          sums_(TokenSteps<T>(sweep.context_)
+                    .Take(wanted * sweep.slabs_.count() * total.count, total.width)) {}
+
+    // Adds x^T * dy.
+    void Add(const TokenSteps<T>& steps, const Chunk& chunk, Rows x, Rows dy) const {
+      if (!wanted_) return;
+      const int64_t first = chunk.slab * total_.count;
+      steps.MapGradient(x, dy, sums_[{first, first + total_.count}], !chunk.starts_slab);
+    }
+
+    // Writes the total, after a sweep that has added every chunk.
+    void Finish() const {
+      if (wanted_) TokenSteps<T>(sweep_.context_).SumBlocks(sums_, total_);
+    }
+
+   private:
+    const TokenSweep& sweep_;
+    bool wanted_;
+    Rows total_, sums_;
+  };
+
+  // `width` is the number of channels of the widest tensor.
+  TokenSweep(Context& context, int64_t tokens, int64_t width)
+      : context_(context),
+        width_(Max(1, width)),
+        // With 4 tokens for each channel, a slab's partial sums are smaller than its tokens.
+        slabs_(Partition::Into(tokens, Clamp(tokens / Max(4 * width_, kChunkTokens), 1, 64))) {}
+
+  // Calls body(steps, chunk) for every chunk. Scratch that it takes lasts for that call.
+  template <class Body>
+  void Run(const Body& body) const {
+    if (slabs_.count() == 0) return;
+    if (slabs_.count() == 1) return RunSlab(context_, 0, body);
+    Context counting(1);
+    for (int64_t slab : {int64_t{0}, slabs_.count() - 1}) RunSlab(counting, slab, body);
+    const double cycles = 1.0 * slabs_.total * width_ * width_ / kLanes<T>;
+    context_.ParallelForWithScratch(slabs_.count(), context_.WorkersFor(cycles), [&](Arena& arena) {
+      return Task{[&, scratch = arena.Take<char>(counting.arena.peak())](int64_t slab) {
+        Context own = context_.OnThisThread(scratch);
+        RunSlab(own, slab, body);
+      }};
+    });
+  }
+
+ private:
+  // Enough to repay packing a map. At 128 channels, the buffers of a chunk then fill about 1 MB.
+  static constexpr int64_t kChunkTokens = 384;
+
+  template <class Body>
+  void RunSlab(Context& context, int64_t slab, const Body& body) const {
+    const Range tokens = slabs_[slab];
+    const Partition chunks =
+        Partition::AtMost(tokens.size(), kChunkTokens * Max(1, 128 / width_), kStripRows);
+    context.ForEachPiece(chunks, [&](Range chunk) {
+      const Arena::Scope scope(context.arena);
+      body(TokenSteps<T>(context),
+           Chunk{{tokens.begin + chunk.begin, tokens.begin + chunk.end}, slab, chunk.begin == 0});
+    });
+  }
+
+  Context& context_;
+  int64_t width_;
+  Partition slabs_;
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA
