@@ -29,6 +29,7 @@ ROW_OF = {
     "packed: split sum": "einsum_split_sum",
     "packed: several blocks of depth": "qkv_blocks",
     "packed: a in place": "einsum_blocks",
+    "packed: b in place": "einsum_in_place",
     "packed: from registers": "einsum_blocks",
     "batch lanes": "einsum_triangle",
     "batch lanes: from registers": "einsum_triangle",
@@ -92,6 +93,7 @@ UNPAIRED_TYPES = [x for x in checks.FLOAT_TYPES if x != tf.bfloat16]
 # Every other route is taken in every type.
 TYPES_OF = {
     "packed: a in place": FULL_TYPES,
+    "packed: b in place": FULL_TYPES,
     "block einsum: blocks widened once": HALF_TYPES,
     "block einsum: blocks widened on use": HALF_TYPES,
     "attention: a bias read in place": FULL_TYPES,

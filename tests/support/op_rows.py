@@ -187,6 +187,7 @@ LARGE = {
     "einsum_blocks": einsum("ik,kj->ij", (1100, 70), (70, 600)),
     "einsum_deep": einsum("ki,jk->ij", (2500, 50), (90, 2500)),
     "einsum_split_sum": einsum("abi,abj->ij", (70, 300, 9), (70, 300, 20)),
+    "einsum_in_place": einsum("ki,kj->ij", (1300, 101), (1300, 80)),
     "einsum_many_batches": einsum("bij,bjk->bik", (700, 5, 7), (700, 7, 9)),
     "einsum_triangle": einsum("ikc,jkc->ijc", (30, 150, 40), (27, 150, 40)),
     "einsum_long_triangle": einsum("kic,kjc->ijc", (600, 9, 20), (600, 270, 20)),

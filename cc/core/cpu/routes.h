@@ -11,6 +11,7 @@
   X(PackedSplitSum, "packed: split sum")                                    \
   X(PackedKeptSums, "packed: several blocks of depth")                      \
   X(PackedLeftInPlace, "packed: a in place")                                \
+  X(PackedRightInPlace, "packed: b in place")                               \
   X(PackedFromRegisters, "packed: from registers")                          \
   X(BatchLanes, "batch lanes")                                              \
   X(BatchLanesFromRegisters, "batch lanes: from registers")                 \

@@ -14,8 +14,9 @@ inline constexpr int64_t kBlockEdge = 1024;
 inline constexpr double kPackCost = 8;
 // Rows of a that are packed at a time: whole strips, and whole squares of a transposition.
 inline constexpr int kPackRows = 4 * kStripRows;
-// An operand that is used this often hides its own loads, and a wrong prefetch would cost L2.
-inline constexpr int64_t kManyUses = 256;
+// The next block of b is prefetched during a task's last rows. That is time enough for it to
+// arrive, and too little for a to push it out of L2 again.
+inline constexpr int kRowsBeforeNextB = 3 * kPackRows;
 
 // Lays the columns, or the depths, of joined products end to end, each padded to a multiple.
 class Concatenation {
@@ -95,12 +96,20 @@ struct Blocking {
     splits = Partition::Into(Max(1, all_depth.size()),
                              Clamp(Min((1 << 19) / elements, words / kBlockEdge), 1, 32),
                              kLanes<T> * Math::kDepthPerWord);
-    depth_limit = Min(splits.step, kBlockEdge * Math::kDepthPerWord);
+    depth_limit = Min(splits.step, WordsPerBlock(height, width, words) * Math::kDepthPerWord);
     depth_words = WordsFor<Math>(depth_limit);
     keeps_sums = splits.count() > 1 || all_depth.CountBlocks(splits[0], depth_limit) > 1;
     ChooseTaskSize(height, width);
     const int64_t fitting = BytesForPackedB() / (depth_words * sizeof(T));
     column_limit = Clamp(fitting / kPanel * kPanel, kPanel, Min(columns.step, 2 * kBlockEdge));
+  }
+
+  // A short sum is one block, whose results go from the registers to their place. A long one keeps
+  // its sums in memory anyway. Its blocks are shallow, so that two of each operand, the current one
+  // and the prefetched one, fit in L2. That pays more if the sums fit there too.
+  static int64_t WordsPerBlock(int64_t height, int64_t width, int64_t words) {
+    if (words <= kBlockEdge) return kBlockEdge;
+    return SaturatingMul(height, width) <= kBlockEdge * kBlockEdge / 4 ? 256 : 512;
   }
 
   // Cycles for one word of depth.
@@ -129,12 +138,11 @@ struct Blocking {
 
   // Without the row of ones.
   Range RealRows(Range range) const { return {range.begin, Min(range.end, real_rows)}; }
-  int64_t blocks() const { return batches.count() * rows.count() * columns.count(); }
+  int64_t blocks_per_batch() const { return rows.count() * columns.count(); }
+  int64_t blocks() const { return batches.count() * blocks_per_batch(); }
   int64_t sums_per_block() const { return rows.step * columns.step; }
   // With several splits, each block has its own sums for each of them.
-  int64_t sums_per_split() const {
-    return batches.total * rows.count() * columns.count() * sums_per_block();
-  }
+  int64_t sums_per_split() const { return batches.total * blocks_per_batch() * sums_per_block(); }
 
   const Products& products;
   DType dtype;

@@ -33,10 +33,13 @@ template <class Math, int kRows, int kVectors>
     // x86 addresses three rows from one pointer for free: at 0, 1 and 2 strides.
     const Word* a[CeilDiv(kRows, 3)];
     const Word* b;
-    // With nothing wanted, this asks again and again for a line that is already there.
-    const bool wants = operands.wanted.next < operands.wanted.end;
-    const uintptr_t ahead_step = wants ? kCacheLine : 0;
-    uintptr_t ahead = wants ? operands.wanted.next : reinterpret_cast<uintptr_t>(&operands);
+    // `ahead` counts up to 0 and stays there. So at the end of the list, or without one, the loop
+    // prefetches the same line again and again, which is cheaper than a branch.
+    Wanted& wanted = operands.wanted;
+    const bool wants = wanted.next < wanted.end;
+    const uintptr_t cached = reinterpret_cast<uintptr_t>(&operands);
+    const uintptr_t* const last = wants ? wanted.end - 1 : &cached;
+    int64_t ahead = wants ? wanted.next - last : 0;
     const auto add_term = [&](int word) TF_FUSED_LAMBDA {
       Vec<Word> columns[kVectors];
       TF_FUSED_UNROLL
@@ -55,8 +58,8 @@ template <class Math, int kRows, int kVectors>
       }
     };
     const auto prefetch = [&]() TF_FUSED_LAMBDA {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      ahead += ahead_step;
+      __builtin_prefetch(reinterpret_cast<const void*>(last[ahead]), 0, 2);
+      ahead += ahead < 0;
     };
     const auto advance = [&](int64_t step) TF_FUSED_LAMBDA {
       TF_FUSED_UNROLL
@@ -89,7 +92,7 @@ template <class Math, int kRows, int kVectors>
         advance(a_step);
       }
     }
-    if (wants) operands.wanted.next = ahead;
+    if (wants) wanted.next = ahead < 0 ? last + ahead : wanted.end;
     if (operands.to) {
       if (operands.into == Into::kAdd) AddToTile(sums, operands.c);
       WriteTile<Math, kLanes<T>>(sums, *operands.to, operands.row, operands.column);

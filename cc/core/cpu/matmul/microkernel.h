@@ -140,10 +140,11 @@ void Zero(Matrix<T> matrix, int64_t rows) {
   }
 }
 
-// Addresses that the microkernel asks for while it computes, a cache line every dozen cycles or so.
+// A list of the addresses of cache lines. The microkernel prefetches one for every word or two that
+// it multiplies, and moves `next` past it.
 struct Wanted {
-  uintptr_t next = 0;
-  uintptr_t end = 0;
+  const uintptr_t* next = nullptr;
+  const uintptr_t* end = nullptr;
 };
 
 // Where the pieces of a sum lie, in words from the start of each operand.

@@ -39,24 +39,6 @@ struct Block {
   bool fetched = false;
 };
 
-// Guesses that the next block of an operand follows this one in memory, as the next rows or the
-// next batch entry do. Blocks that interleave, like heads, each ask for their share of what
-// follows.
-inline void WantWhatFollows(const Block& block, const void* end_of_operand, Wanted& wanted) {
-  if (block.lines.count == 0 || block.depth.count == 0) return;
-  const auto address = [&](int64_t line, int64_t k) {
-    const int64_t offset = block.lines.offset(line) + block.depth.offset(k);
-    return reinterpret_cast<uintptr_t>(ElementAt(block.data, block.dtype, offset));
-  };
-  const uintptr_t last = address(block.lines.count - 1, block.depth.count - 1);
-  const uintptr_t span = last - address(0, 0);
-  // Beyond this, what is fetched has left the caches again before its turn.
-  if (span > static_cast<uintptr_t>(MachineCaches().last_level / 8)) return;
-  if (wanted.next < last || wanted.next > last + span) wanted.next = last;
-  wanted.end = std::min(wanted.next + block.lines.count * block.depth.count * SizeOf(block.dtype),
-                        reinterpret_cast<uintptr_t>(end_of_operand));
-}
-
 // Line i goes to row i, padded with zeros to whole vectors.
 template <class Math>
 void PackRows(const Block& block, Matrix<typename Math::Word> to);

@@ -7,6 +7,8 @@
 //         depth
 //
 // Tasks share nothing, so there is no barrier; the price is that neighbours pack the same operand.
+#include <optional>
+
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/cpu/matmul/packed_result.h"
 
@@ -28,69 +30,71 @@ class Worker {
         a_(blocking, arena),
         b_(blocking, arena),
         c_(blocking, arena),
-        sums_(arena.Take<T>(pass == Pass::kWhole && blocking.keeps_sums
-                                ? blocking.sums_per_block()
-                                : kStripRows * kTileWidth)) {}
+        own_sums_(arena.Take<T>(pass == Pass::kWhole && blocking.keeps_sums
+                                    ? blocking.sums_per_block()
+                                    : kStripRows * kTileWidth)) {}
 
   void Run(int64_t task) {
-    const Blocking<Math>& b = blocking_;
-    const int64_t split = task / b.blocks();
-    const int64_t per_batch = b.rows.count() * b.columns.count();
-    const int64_t block = task % per_batch;
-    const Range batches = b.batches[task % b.blocks() / per_batch];
-    for (int64_t batch = batches.begin; batch < batches.end; ++batch) {
-      own_ = {batch, b.rows[block / b.columns.count()], b.columns[block % b.columns.count()]};
-      if (pass_ != Pass::kWhole) {
-        sums_ = partial_sums_ + split * b.sums_per_split() +
-                (batch * per_batch + block) * b.sums_per_block();
-      }
-      pass_ == Pass::kCombine ? Combine() : SumOver(b.splits[split]);
-    }
+    // Each piece waits until the next is known, whose operands it then prefetches.
+    std::optional<Piece> waiting;
+    ForEachPiece(task, [&](const Piece& piece) {
+      if (pass_ == Pass::kCombine) return Combine(task, piece);
+      if (waiting) Add(task, *waiting, &piece);
+      waiting = piece;
+    });
+    if (waiting) Add(task, *waiting, nullptr);
     FinishStreaming();
   }
 
  private:
   static constexpr int kTileWidth = Blocking<Math>::kTileWidth;
 
-  // One block of depth, of one of the joined products.
-  struct Step {
-    int part;
-    Range depth;
-    Into into;
-    bool writes;
-  };
-
-  void SumOver(Range depth) {
-    const bool whole = pass_ == Pass::kWhole;
-    const int64_t steps = blocking_.all_depth.CountBlocks(depth, blocking_.depth_limit);
-    if (steps == 0) return AddStep({0, {0, 0}, Into::kOverwrite, whole});
-    int64_t done = 0;
-    blocking_.all_depth.ForEachBlock(
-        depth, blocking_.depth_limit, [&](int part, Range block, int64_t) {
-          ++done;
-          AddStep({part, block, done == 1 ? Into::kOverwrite : Into::kAdd, whole && done == steps});
-        });
+  template <class Visit>
+  void ForEachPiece(int64_t task, const Visit& visit) const {
+    const Blocking<Math>& b = blocking_;
+    const int64_t block = task % b.blocks_per_batch();
+    const Range batches = b.batches[task % b.blocks() / b.blocks_per_batch()];
+    const Range all_depth = pass_ == Pass::kCombine ? Range{0, 0} : b.splits[task / b.blocks()];
+    const int64_t steps = b.all_depth.CountBlocks(all_depth, b.depth_limit);
+    ResultBlock own = {0, b.rows[block / b.columns.count()], b.columns[block % b.columns.count()]};
+    for (own.batch = batches.begin; own.batch < batches.end; ++own.batch) {
+      int64_t done = 0;
+      const auto step = [&](int part_of_depth, Range depth, int64_t) {
+        const Into into = done++ == 0 ? Into::kOverwrite : Into::kAdd;
+        const bool writes = pass_ == Pass::kWhole && done >= steps;
+        b.all_columns.ForEachBlock(
+            own.columns, b.column_limit, [&](int part_of_columns, Range columns, int64_t first) {
+              // Products are joined along the depth or along the columns, so one of the two is 0.
+              const Product& product = b.products.parts[part_of_depth + part_of_columns];
+              visit(Piece{&product, own, columns, depth, first, into, writes});
+            });
+      };
+      // An empty sum has one step too, which writes the bias or zeros.
+      steps == 0 ? step(0, {0, 0}, 0) : b.all_depth.ForEachBlock(all_depth, b.depth_limit, step);
+    }
   }
 
-  void AddStep(const Step& step) {
-    a_.Select(Part(step.part), own_, step.depth);
-    ForEachBlockOfColumns([&](int part, Range columns, int64_t start) {
-      // Products are joined along the depth or along the columns, so one of the two is 0.
-      const Product& product = Part(step.part + part);
-      b_.Pack(product, own_, columns, step.depth);
-      if (step.writes) c_.Select(product, own_, columns);
-      ForEachTile(columns, [&](Tile tile) { AddTile(step, tile, SumsOf(tile, start)); });
+  [[gnu::noinline]] void Add(int64_t task, const Piece& piece, const Piece* following) {
+    a_.Select(piece, following);
+    b_.Pack(piece, following);
+    if (piece.writes) c_.Select(*piece.product, piece.result, piece.columns);
+    T* const sums = SumsOf(task, piece.result.batch);
+    Left<typename Math::Word> strip = {};
+    ForEachTile(piece, [&](Tile tile) {
+      if (tile.columns.begin == 0) strip = a_.Strip(tile.rows.begin);
+      AddTile(piece, tile, strip, TileIn(sums, piece, tile));
     });
   }
 
-  void AddTile(const Step& step, Tile tile, Matrix<T> sums) {
-    const auto strip = a_.Strip(tile.rows.begin);
+  void AddTile(const Piece& piece, Tile tile, Left<typename Math::Word> strip, Matrix<T> sums) {
+    const bool b_is_due = piece.result.rows.size() - tile.rows.begin <= kRowsBeforeNextB;
+    WantedLines& next = a_.next().empty() && b_is_due ? b_.next() : a_.next();
     const auto multiply = [&](const Destination* to) TF_FUSED_LAMBDA {
       MultiplyInChains<Math>(strip, b_.From(tile.columns.begin), sums, tile.rows.size(),
-                             tile.columns.size(), WordsFor<Math>(step.depth.size()), step.into,
-                             a_.wanted.next < a_.wanted.end ? &a_.wanted : &b_.wanted, to);
+                             tile.columns.size(), WordsFor<Math>(piece.depth.size()), piece.into,
+                             &next.wanted, to);
     };
-    if (!step.writes) return multiply(nullptr);
+    if (!piece.writes) return multiply(nullptr);
     const Destination to = c_.DestinationOf(tile);
     PrefetchForWrite(to);
     if (c_.TakesRegisters(tile)) {
@@ -102,33 +106,24 @@ class Worker {
   }
 
   // Adds the other splits' sums to the first one's, in order.
-  void Combine() {
-    ForEachBlockOfColumns([&](int part, Range columns, int64_t start) {
-      c_.Select(Part(part), own_, columns);
-      ForEachTile(columns, [&](Tile tile) {
-        const Matrix<T> sums = SumsOf(tile, start);
-        for (int64_t split = 1; split < blocking_.splits.count(); ++split) {
-          const T* other = sums.data + split * blocking_.sums_per_split();
-          for (int i = 0; i < kStripRows * sums.row_stride; i += kLanes<T>) {
-            Store(sums.data + i, Load(sums.data + i) + Load(other + i));
-          }
+  [[gnu::noinline]] void Combine(int64_t task, const Piece& piece) {
+    c_.Select(*piece.product, piece.result, piece.columns);
+    T* const first_split = SumsOf(task, piece.result.batch);
+    ForEachTile(piece, [&](Tile tile) {
+      const Matrix<T> sums = TileIn(first_split, piece, tile);
+      for (int64_t split = 1; split < blocking_.splits.count(); ++split) {
+        const T* other = sums.data + split * blocking_.sums_per_split();
+        for (int i = 0; i < kStripRows * sums.row_stride; i += kLanes<T>) {
+          Store(sums.data + i, Load(sums.data + i) + Load(other + i));
         }
-        c_.Write(tile, sums);
-      });
+      }
+      c_.Write(tile, sums);
     });
   }
 
-  const Product& Part(int i) const { return blocking_.products.parts[i]; }
-
-  // visit(part, its columns, where they start among the task's)
   template <class Visit>
-  void ForEachBlockOfColumns(const Visit& visit) const {
-    blocking_.all_columns.ForEachBlock(own_.columns, blocking_.column_limit, visit);
-  }
-
-  template <class Visit>
-  void ForEachTile(Range columns, const Visit& visit) const {
-    const int64_t height = own_.rows.size(), width = columns.size();
+  static void ForEachTile(const Piece& piece, const Visit& visit) {
+    const int64_t height = piece.result.rows.size(), width = piece.columns.size();
     for (int64_t row = 0; row < height; row += kStripRows) {
       for (int64_t column = 0; column < width; column += kTileWidth) {
         visit(
@@ -137,11 +132,19 @@ class Worker {
     }
   }
 
-  // Sums that outlive a step lie tile after tile. The others all use the same place.
-  Matrix<T> SumsOf(Tile tile, int64_t start) const {
-    const int64_t offset =
-        tile.rows.begin * blocking_.columns.step + (start + tile.columns.begin) * kStripRows;
-    return {blocking_.keeps_sums ? sums_ + offset : sums_,
+  // Where a task keeps its sums for one batch entry.
+  T* SumsOf(int64_t task, int64_t batch) const {
+    if (pass_ == Pass::kWhole) return own_sums_;
+    const Blocking<Math>& b = blocking_;
+    const int64_t block = batch * b.blocks_per_batch() + task % b.blocks_per_batch();
+    return partial_sums_ + task / b.blocks() * b.sums_per_split() + block * b.sums_per_block();
+  }
+
+  // Sums that outlive a piece lie tile after tile. The others all use the same place.
+  Matrix<T> TileIn(T* sums, const Piece& piece, Tile tile) const {
+    const int64_t offset = tile.rows.begin * blocking_.columns.step +
+                           (piece.first_column + tile.columns.begin) * kStripRows;
+    return {blocking_.keeps_sums ? sums + offset : sums,
             RoundUp(tile.columns.size(), kPanelWidth<Math>)};
   }
 
@@ -151,8 +154,7 @@ class Worker {
   StripsOfA<Math> a_;
   PanelsOfB<Math> b_;
   TilesOfC<Math> c_;
-  T* sums_;
-  ResultBlock own_ = {};
+  T* own_sums_;
 };
 
 template <class Math>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cc/core/cpu/matmul/blocking.h"
-#include "cc/core/cpu/matmul/pack.h"
+#include "cc/core/cpu/matmul/wanted_lines.h"
 #include "cc/core/cpu/routes.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -13,13 +13,31 @@ Byte* AtBatch(Byte* data, DType dtype, const Product& product, Operand operand, 
   return data ? ElementAt(data, dtype, product.loops.batch.OffsetAt(operand, batch)) : nullptr;
 }
 
-// Asks for what follows `block`, each of whose elements is used `uses` times.
-inline void WantNext(const Block& block, const Product& product, Operand operand, int64_t uses,
-                     Wanted& wanted) {
-  const void* data = operand == kA ? product.a : product.b;
-  if (!data || uses >= kManyUses) return;
-  WantWhatFollows(block, ElementAt(data, block.dtype, product.loops.Reach(operand)), wanted);
+// Whether the microkernel can multiply the block's elements as they are, without widening them.
+template <class Math>
+bool HoldsWords(const Block& block) {
+  return SizeOf(block.dtype) == sizeof(typename Math::Word) && block.depth.count > 0;
 }
+
+template <class Word>
+Word* FirstWordOf(const Block& block) {
+  return static_cast<Word*>(const_cast<void*>(block.data)) + block.lines.offset(0) +
+         block.depth.offset(0);
+}
+
+// What a task multiplies between two packings of b: all its rows, by one block of columns, over one
+// block of depth.
+struct Piece {
+  const Product* product;
+  ResultBlock result;
+  // These two count within `product`.
+  Range columns, depth;
+  // Where `columns` start among the task's own. At 0 the piece is the first with its block of a.
+  int64_t first_column;
+  Into into;
+  // Whether its sums are complete.
+  bool writes;
+};
 
 // a, strip by strip. Rows are packed just before their first use, so they are still in cache for
 // it.
@@ -30,63 +48,91 @@ class StripsOfA {
 
   StripsOfA(const Blocking<Math>& blocking, Arena& arena)
       : blocking_(blocking),
+        // The last rows of a short task would leave too little time to prefetch the next piece.
+        chunk_(blocking.rows.step < 2 * kPackRows ? blocking.rows.step : kPackRows),
+        next_(WantedLines::ForWords<Word>(arena, chunk_ * blocking.depth_words)),
         row_table_(arena, blocking.rows.step),
         depth_table_(arena, blocking.depth_limit),
         keeps_all_(blocking.all_columns.CountBlocks({0, kMaxSize}, blocking.column_limit) > 1),
-        packed_(TakeMatrix<Word>(arena, keeps_all_ ? blocking.rows.step : kPackRows,
+        packed_(TakeMatrix<Word>(arena, keeps_all_ ? blocking.rows.step : chunk_,
                                  blocking.depth_words)) {}
 
-  void Select(const Product& product, const ResultBlock& result, Range depth) {
-    const Contraction& loops = product.loops;
-    product_ = &product, result_ = result, rows_ready_ = 0;
-    block_ = {AtBatch(product.a, blocking_.dtype, product, kA, result.batch), blocking_.dtype,
-              row_table_.Refill(loops.rows, kA, blocking_.RealRows(result.rows)),
-              depth_table_.Refill(loops.depth, kA, depth),
-              ChooseDirection(loops.rows, loops.depth, kA)};
-    in_place_ = IsPackedAlready() ? InPlace() : Matrix<Word>{};
+  // `following` is the piece after this one, if the task has one. Both must outlive their strips.
+  void Select(const Piece& piece, const Piece* following) {
+    following_ = following;
+    if (piece.first_column > 0) return;
+    product_ = piece.product, result_ = piece.result, rows_ready_ = 0;
+    block_ = BlockOf(piece);
+    in_place_ = CanBeReadInPlace() ? InPlace() : Left<Word>{};
   }
 
   // Strips are first asked for in order.
   Left<Word> Strip(int64_t row) {
     if (row == rows_ready_) PrepareMoreRows();
-    return (in_place_.data ? in_place_.From(row) : Packed(row)).AsLeft();
+    if (row % chunk_ == 0) WantRowsFrom(row + chunk_);
+    if (!in_place_.data) return Packed(row).AsLeft();
+    return {in_place_.data + row * in_place_.row_stride, in_place_.row_stride,
+            in_place_.depth_stride};
   }
 
-  Wanted wanted;
+  // The lines that are read next, for the microkernel to prefetch.
+  WantedLines& next() { return next_; }
 
  private:
-  bool IsPackedAlready() const {
+  Block BlockOf(const Piece& piece) {
+    const Contraction& loops = piece.product->loops;
+    return {AtBatch(piece.product->a, blocking_.dtype, *piece.product, kA, piece.result.batch),
+            blocking_.dtype,
+            row_table_.Refill(loops.rows, kA, blocking_.RealRows(piece.result.rows)),
+            depth_table_.Refill(loops.depth, kA, piece.depth),
+            ChooseDirection(loops.rows, loops.depth, kA)};
+  }
+
+  Block RowsFrom(Block block, int64_t first) const {
+    block.lines = block.lines.Slice({first, Min(first + chunk_, block.lines.count)});
+    return block;
+  }
+
+  void WantRowsFrom(int64_t row) {
+    if (row < result_.rows.size()) {
+      if (row == rows_ready_) next_.List(RowsFrom(block_, row));
+    } else if (following_ && following_->first_column == 0) {
+      // All rows are packed, so their tables can be filled anew.
+      next_.List(RowsFrom(BlockOf(*following_), 0));
+    }
+  }
+
+  bool CanBeReadInPlace() const {
     const Contraction& loops = product_->loops;
-    const bool holds_words = SizeOf(block_.dtype) == sizeof(Word);
-    const bool is_row_major = loops.rows.size() <= 1 && block_.depth.count > 0 &&
-                              block_.depth.runs[0] == block_.depth.count;
-    // A strip's rows must not all fall into one set of the L1 cache. A tile's rows fit there.
-    const bool rows_collide = loops.rows.InnerStride(kA) * sizeof(Word) % 4096 == 0 &&
-                              2 * loops.columns.extent() <= kPanelWidth<Math>;
-    return holds_words && is_row_major && !rows_collide && !blocking_.products.sums_columns;
+    if (!HoldsWords<Math>(block_) || loops.rows.size() > 1 || blocking_.products.sums_columns) {
+      return false;
+    }
+    const int64_t row_stride = loops.rows.InnerStride(kA), width = loops.columns.extent();
+    if (block_.depth.runs[0] == block_.depth.count) {
+      // A strip's rows must not all fall into one set of the L1 cache. A tile's rows fit there.
+      return row_stride * sizeof(Word) % 4096 != 0 || 2 * width > kPanelWidth<Math>;
+    }
+    // Read transposed, a costs a cache line for each word of depth. That is less than transposing
+    // it, if few panels use it and the hardware prefetcher follows the stride.
+    return row_stride == 1 && loops.depth.size() == 1 && width <= 8 * kPanelWidth<Math> &&
+           loops.depth.InnerStride(kA) * sizeof(Word) <= 2048;
   }
 
-  Matrix<Word> InPlace() const {
+  Left<Word> InPlace() const {
     Report(Route::kPackedLeftInPlace);
-    Word* data = static_cast<Word*>(const_cast<void*>(block_.data));
-    return {data + block_.lines.offset(0) + block_.depth.offset(0),
-            product_->loops.rows.InnerStride(kA)};
+    const Contraction& loops = product_->loops;
+    return {FirstWordOf<Word>(block_), loops.rows.InnerStride(kA), loops.depth.InnerStride(kA)};
   }
 
-  Matrix<Word> Packed(int64_t row) const {
-    return packed_.From(keeps_all_ ? row : row % kPackRows);
-  }
+  Matrix<Word> Packed(int64_t row) const { return packed_.From(keeps_all_ ? row : row % chunk_); }
 
   void PrepareMoreRows() {
-    const int64_t first = std::exchange(rows_ready_, rows_ready_ + kPackRows);
-    Block rows = block_;
-    rows.lines = block_.lines.Slice({first, Min(rows_ready_, block_.lines.count)});
-    if (!in_place_.data) {
-      PackRows<Math>(rows, Packed(first));
-      const int64_t end = first + rows.lines.count;
-      if (end < Min(rows_ready_, result_.rows.size())) FillWithOnes(Packed(end).data);
-    }
-    WantNext(rows, *product_, kA, result_.columns.size(), wanted);
+    const int64_t first = std::exchange(rows_ready_, rows_ready_ + chunk_);
+    if (in_place_.data) return;
+    const Block rows = RowsFrom(block_, first);
+    PackRows<Math>(rows, Packed(first));
+    const int64_t end = first + rows.lines.count;
+    if (end < Min(rows_ready_, result_.rows.size())) FillWithOnes(Packed(end).data);
   }
 
   // The row whose products are the column sums.
@@ -97,15 +143,19 @@ class StripsOfA {
   }
 
   const Blocking<Math>& blocking_;
+  // The rows that are packed, or prefetched, at a time.
+  int64_t chunk_;
+  WantedLines next_;
   PositionTable row_table_, depth_table_;
   // Whether a second block of columns will come back to the same rows.
   bool keeps_all_;
   Matrix<Word> packed_;
 
   const Product* product_ = nullptr;
+  const Piece* following_ = nullptr;
   ResultBlock result_ = {};
   Block block_ = {};
-  Matrix<Word> in_place_ = {};
+  Left<Word> in_place_ = {};
   int64_t rows_ready_ = 0;
 };
 
@@ -117,32 +167,55 @@ class PanelsOfB {
 
   PanelsOfB(const Blocking<Math>& blocking, Arena& arena)
       : dtype_(blocking.dtype),
+        next_(WantedLines::ForWords<Word>(arena, blocking.column_limit * blocking.depth_words)),
         column_table_(arena, blocking.column_limit),
         depth_table_(arena, blocking.depth_limit),
         packed_(arena.Take<Word>(blocking.column_limit, blocking.depth_words)) {}
 
-  void Pack(const Product& product, const ResultBlock& result, Range columns, Range depth) {
-    const Contraction& loops = product.loops;
-    const Block block = {AtBatch(product.b, dtype_, product, kB, result.batch), dtype_,
-                         column_table_.Refill(loops.columns, kB, columns),
-                         depth_table_.Refill(loops.depth, kB, depth),
-                         ChooseDirection(loops.columns, loops.depth, kB)};
-    words_ = WordsFor<Math>(depth.size());
-    PackPanels<Math>(block, From(0));
-    WantNext(block, product, kB, result.rows.size(), wanted);
+  void Pack(const Piece& piece, const Piece* following) {
+    const Block block = BlockOf(piece);
+    const Axes& depth = piece.product->loops.depth;
+    if (CanBeReadInPlace(block, depth)) {
+      Report(Route::kPackedRightInPlace);
+      panels_ = Matrix<Word>{FirstWordOf<Word>(block), depth.InnerStride(kB)}.AsPanels();
+    } else {
+      panels_ = {packed_, WordsFor<Math>(block.depth.count) * kPanel, kPanel};
+      PackPanels<Math>(block, panels_);
+    }
+    following ? next_.List(BlockOf(*following)) : next_.Clear();
   }
 
   Panels<Word> From(int64_t column) const {
-    return {packed_ + column * words_, words_ * kPanelWidth<Math>, kPanelWidth<Math>};
+    return {panels_.data + column / kPanel * panels_.panel_stride, panels_.panel_stride,
+            panels_.depth_stride};
   }
 
-  Wanted wanted;
+  // The lines that are read next, for the microkernel to prefetch.
+  WantedLines& next() { return next_; }
 
  private:
+  static constexpr int kPanel = kPanelWidth<Math>;
+
+  // A block of whole vectors that is nearly dense in memory fits the caches as well as its copy.
+  static bool CanBeReadInPlace(const Block& block, const Axes& depth) {
+    const int64_t stride = depth.InnerStride(kB), width = block.lines.count;
+    return HoldsWords<Math>(block) && depth.size() == 1 && block.lines.runs[0] == width &&
+           (width | stride) % kLanes<Word> == 0 && stride <= 2 * width;
+  }
+
+  Block BlockOf(const Piece& piece) {
+    const Contraction& loops = piece.product->loops;
+    return {AtBatch(piece.product->b, dtype_, *piece.product, kB, piece.result.batch), dtype_,
+            column_table_.Refill(loops.columns, kB, piece.columns),
+            depth_table_.Refill(loops.depth, kB, piece.depth),
+            ChooseDirection(loops.columns, loops.depth, kB)};
+  }
+
   DType dtype_;
+  WantedLines next_;
   PositionTable column_table_, depth_table_;
   Word* packed_;
-  int64_t words_ = 0;
+  Panels<Word> panels_ = {};
 };
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -4,6 +4,7 @@
 //   for each term of the other summed labels:  pack the panel of b
 //     for each line:                           sums += each kept block * its rows of the panel
 #include "cc/core/cpu/matmul/epilogue.h"
+#include "cc/core/cpu/matmul/wanted_lines.h"
 #include "cc/core/ops/block_einsum/cpu/kept_blocks.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
@@ -30,6 +31,7 @@ class Worker {
         terms_(product.plan.depth.extent()),
         run_(Max(1, kRunElements / size_)),
         blocks_(blocks, arena),
+        next_(WantedLines::ForWords<Word>(arena, Min(size_, kSegmentWords) * kSegmentWords)),
         column_table_(arena, kPanel),
         blocked_table_(arena, kRunsPerPack * run_ * size_),
         sums_table_(arena, run_ * size_),
@@ -85,16 +87,20 @@ class Worker {
         starts[i] = {blocks_[first_block + block].data - left.data,
                      PanelFrom(across).data - panel_};
       }
-      // Along rows, the blocks that come next follow these in memory.
-      Wanted next;
-      if (!p_.plan.transposed) {
-        next.next = reinterpret_cast<uintptr_t>(left.data + count * starts[1].a);
-        next.end = next.next + count * starts[1].a * sizeof(Word);
-      }
+      WantBlocksFrom(first + count, count, first_block);
       MultiplySegments<Math>(left, PanelFrom(0), {starts, count}, sums, size_, columns_.size(),
-                             words_, into, &next);
+                             words_, into, &next_.wanted);
     }
     if (into == Into::kOverwrite) Zero(sums, size_);
+  }
+
+  // Lists the blocks of `count` entries for prefetching. They may belong to the next line.
+  void WantBlocksFrom(int64_t first, int64_t count, int64_t first_block) {
+    next_.Clear();
+    for (int64_t entry = first; entry < Min(first + count, p_.layout.blocks); ++entry) {
+      next_.Append(blocks_[first_block + p_.index[entry].block].data,
+                   size_ * words_ * sizeof(Word));
+    }
   }
 
   // Leaves out the rows that no kept block multiplies.
@@ -150,6 +156,7 @@ class Worker {
   const Tasks& tasks_;
   const int64_t size_, words_, terms_, run_;
   typename KeptBlocks<Math>::Reader blocks_;
+  WantedLines next_;
   PositionTable column_table_, blocked_table_, sums_table_;
   Word* panel_;
   Matrix<T> sums_, transposed_;

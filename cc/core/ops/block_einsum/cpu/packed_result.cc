@@ -1,7 +1,8 @@
-// Packed c = dense a * dense b. Both are first cut into strips, one for each row or column of
-// blocks; a kept block is then the product of two strips.
+// Packed c = dense a * dense b. Both are cut into strips, one for each row or column of blocks, and
+// a kept block is the product of two strips. All of b's strips are packed first. A strip of a is
+// packed by the task that uses it, and so stays in L2.
 #include "cc/core/cpu/matmul/epilogue.h"
-#include "cc/core/cpu/matmul/pack.h"
+#include "cc/core/cpu/matmul/wanted_lines.h"
 #include "cc/core/cpu/routes.h"
 #include "cc/core/ops/block_einsum/cpu/product.h"
 
@@ -18,14 +19,15 @@ class PackedResult {
       : p_(product),
         size_(product.size()),
         width_(RoundUp(size_, kLanes<T>)),
-        strips_per_batch_(product.layout.rows + product.layout.columns) {}
+        strips_per_batch_(product.layout.columns) {}
 
   void Run(Context& context) {
     // The depth goes in slabs, and the batch in rounds, whose strips fit the last-level cache.
     const int64_t budget =
         MachineCaches().last_level / 2 / sizeof(Word) / (strips_per_batch_ * width_);
-    const Partition slabs = Partition::AtMost(
-        p_.plan.depth.extent(), Max(budget, 64) * Math::kDepthPerWord, Math::kDepthPerWord);
+    const Partition slabs = Partition::AtMost(p_.plan.depth.extent(),
+                                              Clamp(budget, 64, kLongestSlab) * Math::kDepthPerWord,
+                                              Math::kDepthPerWord);
     words_ = WordsFor<Math>(slabs.step);
     const Partition rounds = Partition::AtMost(p_.plan.batch.extent(), budget / words_);
     strips_ = context.arena.Take<Word>(rounds.step * words_, strips_per_batch_ * width_);
@@ -35,23 +37,26 @@ class PackedResult {
     for (int64_t step = 0; step < rounds.count() * slabs.count(); ++step) {
       batches_ = rounds[step / slabs.count()];
       slab_ = slabs[step % slabs.count()];
-      PackStrips(p_.a, kA, {0, p_.layout.rows}, context);
-      PackStrips(p_.b, kB, {p_.layout.rows, strips_per_batch_}, context);
+      PackStripsOfB(context);
       MultiplyBlocks(context);
     }
   }
 
  private:
+  // In words. It bounds a task's strip of a.
+  static constexpr int64_t kLongestSlab = 512;
+
   Matrix<Word> Strip(int64_t batch, int64_t strip) const {
     return {strips_ + (batch * strips_per_batch_ + strip) * words_ * width_, width_};
   }
 
-  void PackStrips(const Tensor& tensor, Operand operand, Range strips, Context& context) const {
+  void PackStripsOfB(Context& context) const {
     const Axes& depth = p_.plan.depth;
-    const Along along = ChooseDirection(p_.Blocked(), depth, operand);
+    const Along along = ChooseDirection(p_.Blocked(), depth, kB);
     // A task reads a few long runs of memory, whichever way they go.
     const Partition down = {slab_.size(), along == Along::kLines ? 16 : 1024};
-    const Partition across = {strips.size(), CeilDiv(along == Along::kLines ? 4096 : 256, size_)};
+    const Partition across = {strips_per_batch_,
+                              CeilDiv(along == Along::kLines ? 4096 : 256, size_)};
     const int64_t per_batch = down.count() * across.count();
     context.ParallelForWithScratch(batches_.size() * per_batch, workers_, [&](Arena& arena) {
       return Task{[&, line_table = PositionTable(arena, size_),
@@ -59,53 +64,85 @@ class PackedResult {
         const int64_t batch = task / per_batch;
         const Range terms = down[task % per_batch / across.count()];
         const Range own = across[task % across.count()];
-        const int64_t start = p_.plan.batch.OffsetAt(operand, batches_.begin + batch);
+        const int64_t start = p_.plan.batch.OffsetAt(kB, batches_.begin + batch);
         Block block = {
-            nullptr, tensor.dtype, line_table.Fill(p_.Blocked(), operand, {0, size_}),
-            depth_table.Fill(depth, operand, {slab_.begin + terms.begin, slab_.begin + terms.end}),
+            nullptr, p_.b.dtype, line_table.Fill(p_.Blocked(), kB, {0, size_}),
+            depth_table.Fill(depth, kB, {slab_.begin + terms.begin, slab_.begin + terms.end}),
             along};
         for (int64_t i = own.begin; i < own.end; ++i) {
-          if (operand == kA ? p_.index.EntriesOf(i).size() == 0 : !p_.index.UsesAny({i, i + 1}))
-            continue;
-          block.data = ElementAt(tensor.data, tensor.dtype,
-                                 start + i * size_ * p_.plan.blocked_stride[operand]);
-          PackPanels<Math>(
-              block, Strip(batch, strips.begin + i).From(WordsFor<Math>(terms.begin)).AsPanels());
+          if (!p_.index.UsesAny({i, i + 1})) continue;
+          block.data =
+              ElementAt(p_.b.data, p_.b.dtype, start + i * size_ * p_.plan.blocked_stride[kB]);
+          PackPanels<Math>(block, Strip(batch, i).From(WordsFor<Math>(terms.begin)).AsPanels());
         }
       }};
     });
   }
 
+  // One thread's scratch.
+  struct Room {
+    PositionTable lines, depth, rows_of_block;
+    Matrix<Word> strip;
+    WantedLines next_strip;
+    T* sums;
+  };
+
   void MultiplyBlocks(Context& context) const {
     // Equal numbers of blocks, so uneven rows do not matter.
     const Partition pieces =
-        Partition::Into(p_.layout.blocks, CeilDiv(16 * workers_, batches_.size()));
+        Partition::Into(p_.layout.blocks, CeilDiv(8 * workers_, batches_.size()));
     context.ParallelForWithScratch(batches_.size() * pieces.count(), workers_, [&](Arena& arena) {
-      return Task{[&, table = PositionTable(arena, size_),
-                   own = arena.Take<T>(size_, width_)](int64_t task) mutable {
-        const int64_t batch = task / pieces.count();
-        const Range blocks = pieces[task % pieces.count()];
-        const int64_t start = p_.plan.batch.OffsetAt(kC, batches_.begin + batch);
-        const Positions rows = table.Fill({{size_, {size_}}}, kA, {0, size_});
-        for (int64_t block = blocks.begin, row = 0; block < blocks.end; ++block) {
-          while (p_.index.EntriesOf(row).end <= block) ++row;
-          const Destination to = {ElementAt(p_.c.data, p_.c.dtype, start + block * size_ * size_),
-                                  p_.c.dtype,
-                                  rows,
-                                  {size_}};
-          const bool last = slab_.end == p_.plan.depth.extent();
-          if (last) PrefetchForWrite(to);
-          const Matrix<T> sums = {
-              keeps_sums_ ? sums_ + (batch * p_.layout.blocks + block) * size_ * width_ : own,
-              width_};
-          MultiplyInChains<Math>(Strip(batch, row).AsLeftTransposed(),
-                                 Strip(batch, p_.layout.rows + p_.index[block].across).AsPanels(),
-                                 sums, size_, size_, WordsFor<Math>(slab_.size()),
-                                 slab_.begin == 0 ? Into::kOverwrite : Into::kAdd);
-          if (last) WriteSums(sums, to);
-        }
+      Room room = {{arena, size_},
+                   {arena, words_ * Math::kDepthPerWord},
+                   {arena, size_},
+                   {arena.Take<Word>(words_, width_), width_},
+                   WantedLines::ForWords<Word>(arena, words_ * width_),
+                   arena.Take<T>(size_, width_)};
+      return Task{[&, room](int64_t task) mutable {
+        MultiplyPiece(task / pieces.count(), pieces[task % pieces.count()], room);
       }};
     });
+  }
+
+  void MultiplyPiece(int64_t batch, Range blocks, Room& room) const {
+    const Block first_strip = {
+        ElementAt(p_.a.data, p_.a.dtype, p_.plan.batch.OffsetAt(kA, batches_.begin + batch)),
+        p_.a.dtype, room.lines.Fill(p_.Blocked(), kA, {0, size_}),
+        room.depth.Fill(p_.plan.depth, kA, slab_),
+        ChooseDirection(p_.Blocked(), p_.plan.depth, kA)};
+    const auto strip_of = [&](int64_t row) {
+      Block strip = first_strip;
+      strip.data = ElementAt(strip.data, strip.dtype, row * size_ * p_.plan.blocked_stride[kA]);
+      return strip;
+    };
+    const auto row_of = [&](int64_t block, int64_t row) {
+      while (p_.index.EntriesOf(row).end <= block) ++row;
+      return row;
+    };
+    const Positions rows = room.rows_of_block.Fill({{size_, {size_}}}, kA, {0, size_});
+    for (int64_t block = blocks.begin, row = 0; block < blocks.end;) {
+      row = row_of(block, row);
+      const int64_t end = Min(blocks.end, p_.index.EntriesOf(row).end);
+      PackPanels<Math>(strip_of(row), room.strip.AsPanels());
+      if (end < blocks.end) room.next_strip.List(strip_of(row_of(end, row)));
+      for (; block < end; ++block) MultiplyBlock(batch, block, rows, room);
+    }
+  }
+
+  void MultiplyBlock(int64_t batch, int64_t block, Positions rows, Room& room) const {
+    const int64_t start = p_.plan.batch.OffsetAt(kC, batches_.begin + batch);
+    const Destination to = {
+        ElementAt(p_.c.data, p_.c.dtype, start + block * size_ * size_), p_.c.dtype, rows, {size_}};
+    const bool last = slab_.end == p_.plan.depth.extent();
+    if (last) PrefetchForWrite(to);
+    const Matrix<T> sums = {
+        keeps_sums_ ? sums_ + (batch * p_.layout.blocks + block) * size_ * width_ : room.sums,
+        width_};
+    MultiplyInChains<Math>(
+        room.strip.AsLeftTransposed(), Strip(batch, p_.index[block].across).AsPanels(), sums, size_,
+        size_, WordsFor<Math>(slab_.size()), slab_.begin == 0 ? Into::kOverwrite : Into::kAdd,
+        &room.next_strip.wanted);
+    if (last) WriteSums(sums, to);
   }
 
   const BlockProduct& p_;

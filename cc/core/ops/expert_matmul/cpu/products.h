@@ -7,6 +7,7 @@
 #include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/route.h"
 #include "cc/core/cpu/matmul/thin/streamed_sums.h"
+#include "cc/core/cpu/matmul/wanted_lines.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::experts {
 
@@ -37,14 +38,15 @@ class PackedProduct {
         a_(TakeMatrix<Word>(arena, most_rows_, most_words_).data),
         b_(arena.Take<Word>(words_of_b_)),
         sums_(most.depth > kDepthLimit ? arena.Take<T>(most_rows_, most_columns_)
-                                       : arena.Take<T>(kStripRows, kTileWidth)) {}
+                                       : arena.Take<T>(kStripRows, kTileWidth)),
+        next_a_(WantedLines::ForWords<Word>(arena, kPackRows * most_words_)),
+        next_b_(WantedLines::ForWords<Word>(arena, words_of_b_)) {}
 
-  // Writes a * b to `to`. If `end_of_b` is given, the memory between b and it is likely to hold the
-  // next b, and is prefetched.
+  // Writes a * b to `to`. `next_b`, if given, is the data of the b that is likely to come next, and
+  // is laid out like this one.
   void Multiply(const Block& a, const Block& b, const Destination& to,
-                const void* end_of_b = nullptr) {
+                const void* next_b = nullptr) {
     Report(Route::kExpertsPacked);
-    end_of_b_ = a.lines.count < kManyUses ? end_of_b : nullptr;
     const Partition depths =
         Partition::AtMost(a.depth.count, kDepthLimit, kLanes<T> * Math::kDepthPerWord);
     keeps_sums_ = depths.count() > 1;
@@ -59,7 +61,8 @@ class PackedProduct {
         const Destination block = TF_FUSED_ISA::Slice(to, rows[i], columns[j]);
         for (int64_t k = 0; k < steps; ++k) {
           AddStep(Slice(a, rows[i], depths[k]), Slice(b, columns[j], depths[k]),
-                  k ? Into::kAdd : Into::kOverwrite, k + 1 == steps ? &block : nullptr);
+                  k ? Into::kAdd : Into::kOverwrite, k + 1 == steps ? &block : nullptr,
+                  k + 1 == steps ? next_b : nullptr);
         }
       }
     }
@@ -71,7 +74,8 @@ class PackedProduct {
   static constexpr int64_t kDepthLimit = kBlockEdge * Math::kDepthPerWord;
 
   // Multiplies one block of the depth. `to` is null except for the last, which writes the result.
-  void AddStep(const Block& a, const Block& b, Into into, const Destination* to) {
+  void AddStep(const Block& a, const Block& b, Into into, const Destination* to,
+               const void* next_b) {
     const int64_t height = a.lines.count, words = WordsFor<Math>(a.depth.count);
     const Range depth = {0, a.depth.count};
     const Matrix<Word> packed_a = {a_, PaddedStride<Word>(words)};
@@ -79,31 +83,37 @@ class PackedProduct {
         Partition::AtMost(b.lines.count, words_of_b_ / Max(1, words) / kPanel * kPanel, kPanel);
     for (int64_t block = 0; block < blocks.count(); ++block) {
       const Range columns = blocks[block];
-      const Block part = Slice(b, columns, depth);
-      PackPanels<Math>(part, PanelsFrom(0, words));
-      if (end_of_b_) WantWhatFollows(part, end_of_b_, wanted_);
+      PackPanels<Math>(Slice(b, columns, depth), PanelsFrom(0, words));
+      const bool is_last = block + 1 == blocks.count();
+      Block next = Slice(b, blocks[is_last ? 0 : block + 1], depth);
+      if (is_last) next.data = next_b;
+      next.data ? next_b_.List(next) : next_b_.Clear();
       for (int64_t row = 0; row < height; row += kStripRows) {
         // Rows are packed just before their first use, and kept only if more columns follow.
         const Matrix<Word> strip = packed_a.From(blocks.count() > 1 ? row : row % kPackRows);
         if (block == 0 && row % kPackRows == 0) {
-          PackRows<Math>(Slice(a, {row, Min(row + kPackRows, height)}, depth), strip);
+          const int64_t end = Min(row + kPackRows, height);
+          PackRows<Math>(Slice(a, {row, end}, depth), strip);
+          next_a_.List(Slice(a, {end, Min(end + kPackRows, height)}, depth));
         }
+        const bool b_is_due = height - row <= kRowsBeforeNextB;
         for (int64_t column = columns.begin; column < columns.end; column += kTileWidth) {
           AddTile(strip.AsLeft(), PanelsFrom(column - columns.begin, words), words,
                   {row, Min(row + kStripRows, height)},
-                  {column, Min(column + kTileWidth, columns.end)}, into, to, a.dtype);
+                  {column, Min(column + kTileWidth, columns.end)}, into, to, a.dtype,
+                  (next_a_.empty() && b_is_due ? next_b_ : next_a_).wanted);
         }
       }
     }
   }
 
   void AddTile(Left<Word> a, Panels<Word> b, int64_t words, Range rows, Range columns, Into into,
-               const Destination* block, DType dtype) {
+               const Destination* block, DType dtype, Wanted& wanted) {
     const Matrix<T> sums = keeps_sums_
                                ? Matrix<T>{sums_, most_columns_}.From(rows.begin, columns.begin)
                                : Matrix<T>{sums_, kTileWidth};
     const auto multiply = [&](const Destination* to) TF_FUSED_LAMBDA {
-      MultiplyInChains<Math>(a, b, sums, rows.size(), columns.size(), words, into, &wanted_, to);
+      MultiplyInChains<Math>(a, b, sums, rows.size(), columns.size(), words, into, &wanted, to);
     };
     if (!block) return multiply(nullptr);
     const Destination to = TF_FUSED_ISA::Slice(*block, rows, columns);
@@ -121,9 +131,8 @@ class PackedProduct {
   int64_t most_rows_, most_words_, most_columns_, words_of_b_;
   Word *a_, *b_;
   T* sums_;
+  WantedLines next_a_, next_b_;
   bool keeps_sums_ = false;
-  const void* end_of_b_ = nullptr;
-  Wanted wanted_;
 };
 
 // A product that reads b in place, without packing it. It suits a few rows of a, as in decoding,

@@ -33,7 +33,7 @@ class RowProducts {
     }
     const bool next_is_busy =
         expert + 1 < plan_.problem.experts && plan_.routing.PlacesOf(expert + 1).size() > 0;
-    packed_.Multiply(a, b, to, plan_.KernelIn(plan_.kernels, expert + 1 + next_is_busy));
+    packed_.Multiply(a, b, to, next_is_busy ? plan_.KernelIn(plan_.kernels, expert + 1) : nullptr);
   }
 
  private:

@@ -1,0 +1,77 @@
+// Lists the cache lines of the block that is packed next, for the microkernel to prefetch while it
+// multiplies the current one. A block's rows are short and far apart, which the hardware
+// prefetchers do not follow, so packing would otherwise spend most of its time waiting for memory.
+#pragma once
+
+#include "cc/core/cpu/matmul/pack.h"
+
+namespace tf_fused::cpu::TF_FUSED_ISA {
+
+class WantedLines {
+ public:
+  // Room for a block of about this many words. The end of a larger one is not prefetched.
+  template <class Word>
+  static WantedLines ForWords(Arena& arena, int64_t words) {
+    // Half as much again, for rows that begin or end inside a line.
+    const int64_t capacity = 3 * CeilDiv(words * sizeof(Word), 2 * kCacheLine) + kStripRows;
+    return {arena.Take<uintptr_t>(capacity + kLanes<uintptr_t>), capacity};
+  }
+
+  // Replaces the list with the lines of `block`, in the order in which packing reads them.
+  void List(const Block& block) {
+    Clear();
+    const Positions inner = block.along == Along::kDepth ? block.depth : block.lines;
+    const Positions outer = block.along == Along::kDepth ? block.lines : block.depth;
+    const int64_t size = SizeOf(block.dtype);
+    // Single elements would take longer to list than to wait for.
+    if (outer.count == 0 || inner.count == 0 || RunAt(inner, 0) * size < kCacheLine / 2) return;
+    const int64_t first = outer.offset(0);
+    const bool rows_align = outer.count == 1 || (outer.offset(1) - first) * size % kCacheLine == 0;
+    for (int64_t i = 0; i < inner.count; i += RunAt(inner, i)) {
+      const char* run = static_cast<const char*>(block.data) + (first + inner.offset(i)) * size;
+      // If rows start at different places in a line, any of them may reach into one line more.
+      Append(run, RunAt(inner, i) * size + (rows_align ? 0 : kCacheLine / 2));
+    }
+    // Every other row is the first one, shifted.
+    using Addresses = Vec<uintptr_t>;
+    uintptr_t* const lines = lines_;
+    const int64_t per_row = wanted.end - lines, rows = Min(outer.count, capacity_ / per_row);
+    const Addresses start = LoadBits<Addresses>(lines);
+    for (int64_t row = 1; row < rows; ++row) {
+      const uintptr_t shift = (outer.offset(row) - first) * size;
+      StoreBits(lines + row * per_row, start + shift);
+      for (int64_t i = kLanesOf<Addresses>; i < per_row; i += kLanesOf<Addresses>) {
+        StoreBits(lines + row * per_row + i, LoadBits<Addresses>(lines + i) + shift);
+      }
+    }
+    wanted.end = lines + rows * per_row;
+  }
+
+  // Appends the lines of some adjacent bytes.
+  void Append(const void* data, int64_t bytes) {
+    uintptr_t* to = lines_ + (wanted.end - lines_);
+    const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+    const int64_t count = Min(CeilDiv(start % kCacheLine + bytes, kCacheLine), lines_ + capacity_ - to);
+    for (int64_t i = 0; i < count; ++i) to[i] = i + 1 < count ? start + i * kCacheLine : start + bytes - 1;
+    wanted.end = to + count;
+  }
+
+  void Clear() { wanted = {lines_, lines_}; }
+  bool empty() const { return wanted.next == wanted.end; }
+
+  // The lines that the microkernel has not reached yet.
+  Wanted wanted;
+
+ private:
+  WantedLines(uintptr_t* lines, int64_t capacity)
+      : wanted{lines, lines}, lines_(lines), capacity_(capacity) {}
+
+  static int64_t RunAt(const Positions& positions, int64_t i) {
+    return positions.offsets ? Min(positions.runs[i], positions.count - i) : positions.count;
+  }
+
+  uintptr_t* lines_;
+  int64_t capacity_;
+};
+
+}  // namespace tf_fused::cpu::TF_FUSED_ISA
