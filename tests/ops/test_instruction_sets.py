@@ -36,7 +36,11 @@ def test_the_kernel_tests_pass_under(isa):
         pytest.skip(f"this processor lacks {isa}")
     arguments = ["-m", "pytest", "-q", "-x", "-n0", "-m", "kernels", "-p", "no:cacheprovider"]
     # Stock ops do not depend on our instruction set.
-    arguments += ["-k", "not reference"]
+    chosen = "not reference"
+    if not {isa, INFO["isa"]} & {"baseline", "avx2"}:
+        # Both give the other types to the kernels of avx512, so those have just been tested.
+        chosen += " and not (-float or [float)"
+    arguments += ["-k", chosen]
     assert " passed" in checks.output_of(*arguments, TF_FUSED_MAX_ISA=isa)
 
 
