@@ -126,16 +126,17 @@ class ForwardSchedule {
     rows_ =
         Partition::Into(RowsOf(p), Clamp(wanted, CeilDiv(RowsOf(p), kMaxRows), most_bands), strip_);
     key_heads_ = {p.key_heads, 1};
-    if (lanes == Lanes::kQueries) KeepBiasesInCache(bytes);
+    KeepBiasesInCache(lanes, bytes);
   }
 
-  void KeepBiasesInCache(int64_t bytes) {
+  // Lets the units that share a bias follow each other. A transposed bias must also fit in L2.
+  void KeepBiasesInCache(Lanes lanes, int64_t bytes) {
     const Problem& p = problem_;
     const RowBiases biases(p);
-    if (biases.count == 0) return;
+    if (biases.count == 0 || p.keys == 0) return;
     const int64_t budget = MachineCaches().level2 / 2;
     const int64_t most_rows = budget / (biases.count * p.keys * bytes);
-    if (rows_.step > most_rows)
+    if (lanes == Lanes::kQueries && rows_.step > most_rows)
       rows_ = Partition::AtMost(RowsOf(p), Max(1, most_rows / strip_) * strip_, strip_);
     // Neighbouring heads share pages, and narrow ones cache lines.
     heads_in_turn_ = Clamp(most_rows / rows_.step, 1, p.key_heads);
@@ -144,7 +145,7 @@ class ForwardSchedule {
     order_.push_back({p.key_heads / heads_in_turn_, {heads_in_turn_}});
     for (const Axis& axis : biases.shared_axes) order_.push_back(axis);
     order_.push_back({heads_in_turn_, {1}});
-    run_ = biases.shared_axes.extent() * heads_in_turn_;
+    if (lanes == Lanes::kQueries) run_ = biases.shared_axes.extent() * heads_in_turn_;
   }
 
   void CutForDecoding(int workers) {
