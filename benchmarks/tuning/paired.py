@@ -46,12 +46,14 @@ def _seconds(call: Callable[[], Any]) -> float:
 
 
 def _paired_seconds(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
-    """`[rounds, 2]`. The two take turns to go first, and a first round warms both up."""
-    seconds = np.empty((1 + _ROUNDS.value, 2))
+    """`[rounds, 2]`. The two take turns to go first, after a call that warms each up."""
+    if len({tuple(result.shape for result in call()) for call in calls}) > 1:
+        raise app.UsageError("the two builds give different results, so they do different work")
+    seconds = np.empty((_ROUNDS.value, 2))
     for i, pair in enumerate(seconds):
         for side in (i % 2, 1 - i % 2):
             pair[side] = _seconds(calls[side])
-    return seconds[1:]
+    return seconds
 
 
 def _cell(seconds: np.ndarray) -> str:
