@@ -59,7 +59,7 @@ cc_library(
 
 cc_test(
     name = "core_test",
-    srcs = glob(["cc/tests/*"]),
+    srcs = glob(["cc/tests/*"]) + ["cc/tests/amx/emulator.cc"],
     copts = COMMON_FLAGS,
     linkstatic = True,
     deps = [":core"],

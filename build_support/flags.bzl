@@ -25,6 +25,8 @@ X86_INSTRUCTION_SETS = {
     "avx2": _AVX2,
     "avx512": _AVX512,
     "avx512_bf16": _AVX512 + ["-mavx512bf16", "-DTF_FUSED_EXTENDS=avx512"],
+    # Its tile instructions are inline assembly, which needs no flag.
+    "amx_bf16": _AVX512 + ["-mavx512bf16", "-DTF_FUSED_EXTENDS=avx512_bf16", "-DTF_FUSED_AMX"],
 }
 
 # The core's sources, by how they are compiled. A new op's files are found by these patterns.
@@ -33,6 +35,7 @@ CPU_HOST_SOURCES = [
     "cc/core/cpu/caches.cc",
     "cc/core/cpu/context.cc",
     "cc/core/cpu/dispatch.cc",
+    "cc/core/cpu/extensions/amx/permission.cc",
     "cc/core/cpu/matmul/route.cc",
     "cc/core/cpu/routes.cc",
 ]
@@ -64,7 +67,10 @@ _ON_VECTORS = [
     "cc/core/cpu/matmul/microkernel.cc",
     "cc/core/cpu/matmul/thin/dot_tiles.cc",
 ]
-EXTENSION_SOURCES = {"avx512_bf16": _PRODUCT_SOURCES + _ON_VECTORS}
+EXTENSION_SOURCES = {
+    "avx512_bf16": _PRODUCT_SOURCES + _ON_VECTORS,
+    "amx_bf16": _PRODUCT_SOURCES + ["cc/core/cpu/extensions/amx/microkernel.cc"],
+}
 
 CUDA_SOURCES = ["cc/core/cuda/**/*.cu", "cc/core/ops/*/cuda/*.cu"]
 

@@ -78,7 +78,8 @@ def cuda_sources() -> list[Path]:
 
 
 def count_runnable_isas() -> int:
-    """Linux names a processor's features as the compiler's flags do, but for underscores."""
+    """With the tile instructions emulated, amx_bf16 runs wherever avx512_bf16 does."""
+    # Linux names a processor's features as the compiler's flags do, but for underscores.
     features = {f"-m{word}" for word in Path("/proc/cpuinfo").read_text().replace("_", "").split()}
     return sum(
         all(flag in features for flag in flags if flag.startswith("-m"))
@@ -160,7 +161,28 @@ class Build:
         return self.link(CUDA_MODULE, objects, ["-shared", *toolkit.link_flags])
 
     def core_tests(self) -> Path:
-        return self.link("core_test", self.compile(sources("cc/tests"), []) + self._cpu_core(), [])
+        own = self.compile(sources("cc/tests", "*.cc"), []) + self._amx_emulator()
+        return self.link("core_test", own + self._cpu_core(), [])
+
+    def amx_tests(self, on_avx2: bool = False) -> Path:
+        """With `on_avx2`, Clang builds the AMX kernels anew, and they extend those of AVX2."""
+        own = self.compile([ROOT / f"cc/tests/{name}.cc" for name in ("examples", "harness")], [])
+        objects = [*own, *self._amx_emulator(), *self._cpu_core()]
+        test = ROOT / "cc/tests/amx/amx_test.cc"
+        if not on_avx2:
+            objects += self.compile([test], self._kernel_flags("amx_bf16"), "amx_bf16")
+            return self.link("amx_test", objects, [])
+        flags = [*_emulation_flags("amx_bf16"), "-UTF_FUSED_EXTENDS", "-DTF_FUSED_EXTENDS=avx2"]
+        files = [*_kernel_sources("amx_bf16"), test]
+        emulated = self.compile(files, ["-DTF_FUSED_ISA=amx_bf16", *flags], "on_avx2", ["clang++"])
+        # They come before all AVX-512 code, of which the linker must not give them a copy.
+        older = [path for path in objects if not path.parts[0].startswith(("avx512", "amx"))]
+        newer = [path for path in objects if path.parts[0].startswith("avx512")]
+        return self.link("amx_test_on_avx2", older + emulated + newer, [])
+
+    def amx_emulator_library(self) -> Path:
+        """Preloaded, it lets any program's AMX kernels run on a processor without AMX."""
+        return self.link("amx_emulator.so", self._amx_emulator(), ["-shared"])
 
     def fuzzer(self, name: str) -> Path:
         own = self.compile([ROOT / f"cc/fuzz/{name}.cc"], [])
@@ -184,8 +206,10 @@ class Build:
         command = [*toolkit.command(self._compiler, _COMMON_FLAGS, self._strict, only), f"-I{ROOT}"]
         return [self._add_compile(command, file, "cuda", logged=True) for file in cuda_sources()]
 
-    def compile(self, files: list[Path], flags: list[str], variant: str = "") -> list[Path]:
-        command = [*self._compiler, _STANDARD, *flags, *_COMMON_FLAGS, f"-I{ROOT}"]
+    def compile(
+        self, files: list[Path], flags: list[str], variant: str = "", compiler: Sequence[str] = ()
+    ) -> list[Path]:
+        command = [*(compiler or self._compiler), _STANDARD, *flags, *_COMMON_FLAGS, f"-I{ROOT}"]
         return [self._add_compile([*command, *self._extra_flags], file, variant) for file in files]
 
     def link(self, name: str, objects: list[Path], flags: list[str]) -> Path:
@@ -196,17 +220,23 @@ class Build:
 
     def _cpu_core(self) -> list[Path]:
         x86 = subprocess.check_output([*self._compiler, "-dumpmachine"]).startswith(b"x86_64")
-        isas = list(_FLAGS["X86_INSTRUCTION_SETS"].items())[: self._isa_count if x86 else 1]
+        isas = list(_FLAGS["X86_INSTRUCTION_SETS"])[: self._isa_count if x86 else 1]
         count = f"-DTF_FUSED_ISA_COUNT={len(isas)}"
         host = _matching(_FLAGS["CPU_HOST_SOURCES"])
         emulates = ["-DTF_FUSED_EMULATE_AVX512"] * self._emulate_avx512
         objects = self.descriptions() + self.compile(host, ["-O2", count, *emulates])
-        for name, flags in isas:
-            if emulates and name.startswith("avx512"):
-                flags = _emulation_flags(name)
-            kernel_flags = ["-O2", f"-DTF_FUSED_ISA={name}", *flags]
-            objects += self.compile(_kernel_sources(name), kernel_flags, variant=name)
+        for isa in isas:
+            objects += self.compile(_kernel_sources(isa), self._kernel_flags(isa), variant=isa)
         return objects
+
+    def _kernel_flags(self, isa: str) -> list[str]:
+        flags = _FLAGS["X86_INSTRUCTION_SETS"][isa]
+        if self._emulate_avx512 and "-mavx512f" in flags:
+            flags = _emulation_flags(isa)
+        return ["-O2", f"-DTF_FUSED_ISA={isa}", *flags]
+
+    def _amx_emulator(self) -> list[Path]:
+        return self.compile([ROOT / "cc/tests/amx/emulator.cc"], ["-O2"])
 
     def _add_compile(
         self, command: list[str], source: Path, variant: str, logged: bool = False

@@ -7,6 +7,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from build_support import native
 
@@ -46,6 +47,14 @@ def _instrumented(name: str, flags: Sequence[str]) -> native.Build:
 def plain(effort: int) -> None:
     """The released objects, which an install has already compiled."""
     _test(native.Build(native.ROOT / "build/native"), 40 * effort)
+
+
+def amx(effort: int) -> None:
+    """AMX's traps and values, with whatever this processor lacks emulated."""
+    build = native.Build(native.ROOT / "build/native")
+    program = build.amx_tests(on_avx2="avx512_bf16" not in Path("/proc/cpuinfo").read_text())
+    build.run()
+    _run(program, 10 * effort)
 
 
 def sanitize(effort: int) -> None:
@@ -115,7 +124,7 @@ def aarch64(effort: int) -> None:
 
 _CHECKS: dict[str, Callable[[int], None]] = {
     check.__name__: check
-    for check in (plain, sanitize, fuzz, threads, clang, avx512, without_avx, aarch64)
+    for check in (plain, amx, sanitize, fuzz, threads, clang, avx512, without_avx, aarch64)
 }
 
 

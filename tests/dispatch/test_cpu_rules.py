@@ -10,6 +10,7 @@ import tensorflow as tf
 from pretend import op_types
 
 import tf_fused
+from tf_fused.base import _library
 
 
 def attend(x):
@@ -77,6 +78,13 @@ def test_with_amx_a_site_that_widens_only_its_first_product_stays_stock(with_amx
         return tf.cast(weights, x.dtype) @ x
 
     assert "AMX" in reason_for([2, 64, 32], function=mixed)
+
+
+def test_kernels_that_use_amx_themselves_keep_bfloat16_but_not_float16(monkeypatch):
+    pretend.amx(monkeypatch, ("amx_bf16", "amx_fp16"))
+    monkeypatch.setattr(_library, "_isa", "amx_bf16")
+    assert not reason_for([2, 64, 2, 32])
+    assert "AMX" in reason_for([2, 64, 2, 32], tf.float16)
 
 
 def test_with_amx_native_still_fuses(with_amx):

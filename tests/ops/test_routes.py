@@ -9,6 +9,8 @@ import pytest
 import routes
 import tensorflow as tf
 
+import tf_fused
+
 pytestmark = pytest.mark.kernels
 
 
@@ -102,6 +104,8 @@ TYPES_OF = {
     "attention: transposed biases": UNPAIRED_TYPES,
     "attention backward: means from the output": FULL_TYPES,
 }
+if tf_fused.build_info()["isa"] == "amx_bf16":
+    TYPES_OF["attention: doubled features"] = UNPAIRED_TYPES
 
 
 def routes_due(row, dtype):

@@ -12,6 +12,7 @@ def no_gpu(monkeypatch):
     monkeypatch.delenv("TF_FUSED_BACKEND", raising=False)
     monkeypatch.setattr(_devices, "default_type", lambda: "CPU")
     monkeypatch.setattr(_devices, "_processor_flags", frozenset)
+    monkeypatch.setattr(_library, "_isa", _library._isa.replace("amx", "avx512"))
     _choose._warn_once.cache_clear()
 
 

@@ -117,6 +117,11 @@ for _names, _added in (
         setattr(raw_ops, _name, _with_empty_defaults(getattr(raw_ops, _name), _added))
 
 
+def kernels_use_amx(dtype: tf.DType) -> bool:
+    """Whether the CPU kernels multiply this type on AMX, which they do only on request."""
+    return _isa == "amx_bf16" and dtype == tf.bfloat16
+
+
 def build_info() -> dict[str, Any]:
     """Describes this build.
 

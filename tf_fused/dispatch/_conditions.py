@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import tensorflow as tf
 
-from tf_fused.base import _private
+from tf_fused.base import _library, _private
 from tf_fused.base._equations import only_copies, spell_out
 from tf_fused.dispatch import _devices, _products
 from tf_fused.dispatch._call import Call
@@ -22,8 +22,8 @@ def logits_are_small(call: Call) -> bool:
 
 
 def stock_has_amx(call: Call) -> bool:
-    """Whether the stock products would run on AMX, Intel's matrix unit, which our kernels lack."""
-    types = call.stock_types or [call.dtype]
+    """Whether the stock products would run on AMX, Intel's matrix unit, and our kernels would not."""
+    types = [x for x in call.stock_types or [call.dtype] if not _library.kernels_use_amx(x)]
     return call.device == "CPU" and any(map(_devices.stock_products_use_amx, types))
 
 

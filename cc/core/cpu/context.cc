@@ -32,7 +32,7 @@ void TaskFunction::operator()(int64_t task, int worker) const {
   const uint64_t mode = FloatMode();
   const bool differs = KernelMode(mode) != mode;
   if (differs) SetFloatMode(KernelMode(mode));
-  call_(body_, task, worker);
+  wrapper_ ? wrapper_(call_, body_, task, worker) : call_(body_, task, worker);
   if (differs) SetFloatMode(mode);
 }
 

@@ -18,9 +18,13 @@ inline constexpr int kCacheLine = Arena::kAlignment;
 // A borrowed function of (task, worker).
 class TaskFunction {
  public:
+  using Erased = void (*)(const void* body, int64_t task, int worker);
+  // Calls call(body, task, worker), with some state of the thread set up for the duration.
+  using Wrapper = void (*)(Erased call, const void* body, int64_t task, int worker);
+
   template <class Body>
-  explicit TaskFunction(const Body* body)
-      : body_(body), call_([](const void* erased, int64_t task, int worker) {
+  TaskFunction(const Body* body, Wrapper wrapper)
+      : body_(body), wrapper_(wrapper), call_([](const void* erased, int64_t task, int worker) {
           (*static_cast<const Body*>(erased))(task, worker);
         }) {}
 
@@ -29,7 +33,8 @@ class TaskFunction {
 
  private:
   const void* body_;
-  void (*call_)(const void*, int64_t, int);
+  Wrapper wrapper_;
+  Erased call_;
 };
 
 class ThreadPool {
@@ -103,12 +108,14 @@ class Context {
   }
 
   Arena arena;
+  // If set, every task runs inside it.
+  TaskFunction::Wrapper task_wrapper = nullptr;
 
  private:
   template <class Body>
   void Run(int64_t tasks, int workers, const Body& body) {
     if (!pool_) return;
-    const TaskFunction function(&body);
+    const TaskFunction function(&body, task_wrapper);
     if (workers > 1 && tasks > 1) {
       pool_->Run(tasks, static_cast<int>(Min(workers, tasks)), function);
     } else {

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "cc/core/cpu/extensions/amx/permission.h"
 #include "cc/core/ops/registry.h"
 
 namespace tf_fused::cpu {
@@ -9,7 +10,7 @@ namespace tf_fused::cpu {
 // How many instruction sets, from the oldest, are linked in. A build for checks may take fewer.
 #if !defined(TF_FUSED_ISA_COUNT)
 #if defined(__x86_64__)
-#define TF_FUSED_ISA_COUNT 4
+#define TF_FUSED_ISA_COUNT 5
 #else
 #define TF_FUSED_ISA_COUNT 1
 #endif
@@ -24,6 +25,7 @@ TF_FUSED_DECLARE_ISA(baseline)
 TF_FUSED_DECLARE_ISA(avx2)
 TF_FUSED_DECLARE_ISA(avx512)
 TF_FUSED_DECLARE_ISA(avx512_bf16)
+TF_FUSED_DECLARE_ISA(amx_bf16)
 
 namespace {
 
@@ -38,11 +40,17 @@ constexpr const InstructionSet* kLinked[] = {
 #if TF_FUSED_ISA_COUNT > 3
     &avx512_bf16::kInstructionSet,
 #endif
+#if TF_FUSED_ISA_COUNT > 4
+    &amx_bf16::kInstructionSet,
+#endif
 };
 
-int CountRunnable() {
+// How many instruction sets come before amx_bf16.
+constexpr int kWithoutAmx = 4;
+
+int CountRunnableWithoutAmx() {
 #if defined(TF_FUSED_EMULATE_AVX512)
-  return TF_FUSED_ISA_COUNT;
+  return kWithoutAmx;
 #elif defined(__x86_64__)
   // These also check that the operating system saves the registers. Every processor with AVX2
   // and FMA has F16C, which not every compiler can ask about.
@@ -58,22 +66,28 @@ int CountRunnable() {
 #endif
 }
 
+// Among the oldest `most`.
+int CountRunnable(int most) {
+  most = std::min(most, TF_FUSED_ISA_COUNT);
+  const int count = CountRunnableWithoutAmx();
+  return std::min(most, count + (count == kWithoutAmx && most > count && amx::Acquire()));
+}
+
 struct Choice {
   Status status;
   const InstructionSet* chosen = nullptr;
 };
 
 Choice Choose() {
-  const auto available = AvailableInstructionSets();
   const char* cap = std::getenv("TF_FUSED_MAX_ISA");
-  if (!cap || !*cap) return {{}, available[available.size() - 1]};
+  if (!cap || !*cap) return {{}, kLinked[CountRunnable(kWithoutAmx) - 1]};
   const auto* found = std::find(kInstructionSetNames.begin(), kInstructionSetNames.end(), cap);
   if (found == kInstructionSetNames.end()) {
     return {Status::Invalid("TF_FUSED_MAX_ISA is '", cap,
-                            "', but must be baseline, avx2, avx512 or avx512_bf16")};
+                            "', but must be baseline, avx2, avx512, avx512_bf16 or amx_bf16")};
   }
-  const int64_t newest = Min(found - kInstructionSetNames.begin(), available.size() - 1);
-  return {{}, available[static_cast<int>(newest)]};
+  const int allowed = static_cast<int>(found - kInstructionSetNames.begin()) + 1;
+  return {{}, kLinked[CountRunnable(allowed) - 1]};
 }
 
 }  // namespace
@@ -83,7 +97,7 @@ Kernel InstructionSet::KernelFor(const Op& op) const {
 }
 
 Span<const InstructionSet* const> AvailableInstructionSets() {
-  return {kLinked, std::min(TF_FUSED_ISA_COUNT, CountRunnable())};
+  return {kLinked, CountRunnable(TF_FUSED_ISA_COUNT)};
 }
 
 Status ActiveInstructionSet(const InstructionSet*& chosen) {

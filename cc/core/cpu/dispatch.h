@@ -23,13 +23,14 @@ struct InstructionSet {
 };
 
 // From the oldest to the newest.
-inline constexpr std::array<std::string_view, 4> kInstructionSetNames = {"baseline", "avx2",
-                                                                         "avx512", "avx512_bf16"};
+inline constexpr std::array<std::string_view, 5> kInstructionSetNames = {
+    "baseline", "avx2", "avx512", "avx512_bf16", "amx_bf16"};
 
-// The first few of them, which this machine can run.
+// The first few of them, which this machine can run. It asks Linux for the use of AMX.
 Span<const InstructionSet* const> AvailableInstructionSets();
 
-// The newest one that TF_FUSED_MAX_ISA allows. The variable is read once.
+// The newest one that TF_FUSED_MAX_ISA allows. The variable is read once. amx_bf16 has never run on
+// a real processor, so it is allowed only by name.
 Status ActiveInstructionSet(const InstructionSet*& chosen);
 
 int64_t ScratchBytes(Kernel kernel, const Call& call, int workers);

@@ -6,6 +6,9 @@
 #if defined(TF_FUSED_EXTENDS)
 #include "cc/core/cpu/extensions/hand_over.h"
 #endif
+#if defined(TF_FUSED_AMX)
+#include "cc/core/cpu/extensions/amx/instructions.h"
+#endif
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
@@ -22,6 +25,14 @@ double MultiplyAddLoop(DType dtype, int64_t steps) {
 #if defined(TF_FUSED_EXTENDS)
   if (dtype != DType::kBFloat16) return kOlder.multiply_add_loop(dtype, steps);
 #endif
+#if defined(TF_FUSED_AMX)
+  const amx::WholeTiles tiles;
+  for (int64_t step = 0; step < steps; ++step) {
+    amx::AddProduct<0, 4, 6>(), amx::AddProduct<1, 4, 7>();
+    amx::AddProduct<2, 5, 6>(), amx::AddProduct<3, 5, 7>();
+  }
+  return 2.0 * steps * 4 * amx::kSide * amx::kSide * amx::kSide * PairMath::kDepthPerWord;
+#else
   return WithMath(dtype, [steps](auto math) {
     using Math = decltype(math);
     using T = typename Math::Sum;
@@ -39,6 +50,7 @@ double MultiplyAddLoop(DType dtype, int64_t steps) {
     }
     return 2.0 * steps * kChains * kLanes<T> * Math::kDepthPerWord;
   });
+#endif
 }
 
 }  // namespace

@@ -3,13 +3,23 @@
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/matmul/engine.h"
 
+#if defined(TF_FUSED_AMX)
+#include "cc/core/cpu/extensions/amx/instructions.h"
+#endif
+
 // The ops that this build has kernels for. flags.bzl lists their sources.
 #define TF_FUSED_FOR_EACH_OWN_OP(X) \
   X(Attention) X(QkvProjection) X(Einsum) X(BlockEinsum) X(ExpertMatmul) X(LinearCrossEntropy)
 
 // The engine's routes that gain nothing from this build's product.
-#define TF_FUSED_FOR_EACH_OLDER_ROUTE(X) \
+#define TF_FUSED_FOR_EACH_UNPACKED_ROUTE(X) \
   X(MultiplyByStreaming) X(MultiplyByDots) X(MultiplyByRowUpdates)
+#if defined(TF_FUSED_AMX)
+#define TF_FUSED_FOR_EACH_OLDER_ROUTE(X) \
+  TF_FUSED_FOR_EACH_UNPACKED_ROUTE(X) X(MultiplyByDotTiles) X(MultiplyAlongBatch)
+#else
+#define TF_FUSED_FOR_EACH_OLDER_ROUTE TF_FUSED_FOR_EACH_UNPACKED_ROUTE
+#endif
 
 namespace tf_fused::cpu::TF_FUSED_EXTENDS {
 #define TF_FUSED_DECLARE_ROUTE(name) void name(const Product&, DType, Context&);
@@ -42,6 +52,12 @@ bool IsInBFloat16(const Op& op, const Call& call) {
 Status RunOrHandOver(const Op& op, const Call& call, Context& context) {
   const Kernel own = OwnKernelFor(op);
   if (!own || !IsInBFloat16(op, call)) return kOlder.KernelFor(op)(call, context);
+#if defined(TF_FUSED_AMX)
+  context.task_wrapper = [](TaskFunction::Erased run, const void* body, int64_t task, int worker) {
+    const amx::WholeTiles tiles;
+    run(body, task, worker);
+  };
+#endif
   return own(call, context);
 }
 

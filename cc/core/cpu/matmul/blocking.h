@@ -13,7 +13,7 @@ inline constexpr int64_t kBlockEdge = 1024;
 // Packing one vector costs about as much as this many multiply-adds.
 inline constexpr double kPackCost = 8;
 // Rows of a that are packed at a time: whole strips, and whole squares of a transposition.
-inline constexpr int kPackRows = 4 * kStripRows;
+inline constexpr int kPackRows = RoundUp(48, kStripRows);
 // The next block of b is prefetched during a task's last rows. That is time enough for it to
 // arrive, and too little for a to push it out of L2 again.
 inline constexpr int kRowsBeforeNextB = 3 * kPackRows;
@@ -74,8 +74,9 @@ template <class Math>
 struct Blocking {
   using T = typename Math::Sum;
   static constexpr int kPanel = kPanelWidth<Math>;
-  // Sums are computed and written in tiles of one strip by four cache lines.
-  static constexpr int kTileWidth = 4 * kCacheLine / sizeof(T);
+  // Sums are computed and written in tiles of one strip by four cache lines. AMX needs more
+  // columns to repay fetching the strip.
+  static constexpr int kTileWidth = (kUsesAmx ? 16 : 4) * kCacheLine / sizeof(T);
 
   Blocking(const Products& products, DType dtype, const Context& context)
       : products(products),

@@ -78,15 +78,24 @@ constexpr int64_t WordsFor(int64_t depth) {
   return CeilDiv(depth, Math::kDepthPerWord);
 }
 
+// Whether the packed products run on AMX: see extensions/amx/product.h.
+#if defined(TF_FUSED_AMX)
+inline constexpr bool kUsesAmx = true;
+#else
+inline constexpr bool kUsesAmx = false;
+#endif
+
 // A tile is 6 rows by 4 vectors with 32 registers (24 sums, 4 of b, 1 of a), and 6 by 2 with 16.
-// A tile at most half as wide is twice as tall, so strips of kStripRows suit both.
+// A tile at most half as wide is twice as tall, so strips of kStripRows suit both. AMX takes
+// strips of 32 rows and panels of 32 columns.
 inline constexpr int kTileRows = 6;
-inline constexpr int kStripRows = 2 * kTileRows;
-inline constexpr int kTileVectors = kRegisters / 8;
+inline constexpr int kStripRows = kUsesAmx ? 32 : 2 * kTileRows;
+inline constexpr int kTileVectors = kUsesAmx ? 2 : kRegisters / 8;
 template <class Math>
 inline constexpr int kPanelWidth = kTileVectors * kLanes<typename Math::Sum>;
 
-// The left operand. Its words are broadcast one at a time, so any strides will do.
+// The left operand. Its words are broadcast one at a time, so any strides will do. AMX needs one
+// of the two to be 1, and is fastest if that is the depth's.
 template <class Word>
 struct Left {
   const Word* data;
@@ -201,8 +210,8 @@ TF_FUSED_INLINE void MultiplyPacked(Left<typename Math::Word> a, Panels<typename
   MultiplySegments<Math>(a, b, {&kWhole, 1}, c, rows, columns, words, into, wanted, to);
 }
 
-// Long chains of additions lose accuracy.
-inline constexpr int64_t kChainWords = 512;
+// Long chains of additions lose accuracy. With AMX, a strip of this depth stays in L1.
+inline constexpr int64_t kChainWords = kUsesAmx ? 256 : 512;
 
 // MultiplyPacked for any depth, which it cuts into such chains.
 template <class Math>

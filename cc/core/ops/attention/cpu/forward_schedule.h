@@ -112,17 +112,21 @@ class ForwardSchedule {
 
   void CutForPacking(Lanes lanes, int64_t bytes, int workers) {
     // Enough rows to repay packing a block of keys, and few enough to stay in L2 beside it.
-    constexpr int64_t kMinRows = 4 * kStripRows, kMaxRows = 512;
+    constexpr int64_t kMinRows = RoundUp(48, kStripRows), kMaxRows = 512;
+    // A strip's logits stay in L1.
+    constexpr int64_t kMostKeys = kUsesAmx ? 192 : 384, kMostLogits = 6 << 10;
     // A block's packed keys and values take 128 KB.
     const Problem& p = problem_;
-    blocks = Partition::AtMost(
-        p.keys, Clamp((32 << 10) / Max(1, p.key_size + p.value_size), 64, 384), kBlockMultiple);
+    blocks = Partition::AtMost(p.keys,
+                               Clamp((32 << 10) / Max(1, p.key_size + p.value_size), 64, kMostKeys),
+                               kBlockMultiple);
     const int64_t most_bands = CeilDiv(RowsOf(p), kMinRows);
     CutSpans(kEnoughBands / 2 / (UnitsOf(p) * most_bands), 512);
     const int64_t wanted = workers > 1 ? CeilDiv(8 * workers, UnitsOf(p) * spans.count()) : 1;
     // Tall enough to repay fetching a block's keys from L2, while its logits stay in L1.
-    strip_ = lanes == Lanes::kKeys ? kStripRows * Clamp(512 / blocks.step, 1, 4)
-                                   : kTileVectors * kVectorBytes / bytes;
+    strip_ = lanes == Lanes::kKeys
+                 ? kStripRows * Clamp(kMostLogits / kStripRows / blocks.step, 1, 4)
+                 : kTileVectors * kVectorBytes / bytes;
     rows_ =
         Partition::Into(RowsOf(p), Clamp(wanted, CeilDiv(RowsOf(p), kMaxRows), most_bands), strip_);
     key_heads_ = {p.key_heads, 1};

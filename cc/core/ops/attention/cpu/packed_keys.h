@@ -126,7 +126,7 @@ class KeysAsDepth {
               Arena& arena)
       : source_(rows, tensor, max_keys, arena),
         features_(source_.features()),
-        doubles_(Doubles(features_)),
+        doubles_(!kUsesAmx && Doubles(features_)),
         plain_(arena.Take<Word>(WordsFor<Math>(max_keys), RoundUp(features_, kPanel))),
         doubled_(arena.Take<Word>(doubles_ ? CeilDiv(WordsFor<Math>(max_keys), 2) : 0,
                                   RoundUp(2 * features_, kPanel))),
@@ -160,15 +160,17 @@ class KeysAsDepth {
                                Into::kAdd}
           .Run(lookahead);
     }
-    Report(Route::kDoubledFeatures);
-    TileProduct<TwoWordsAtOnce<Math>>{{a.data, a.row_stride, 2},
-                                      PanelsOf(doubled_ + first / 2 * kPanel, CeilDiv(words_, 2)),
-                                      sums,
-                                      tile.rows.size(),
-                                      2 * features_,
-                                      CeilDiv(words, 2),
-                                      Into::kAdd}
-        .Run(lookahead);
+    if constexpr (!kUsesAmx) {
+      Report(Route::kDoubledFeatures);
+      TileProduct<TwoWordsAtOnce<Math>>{{a.data, a.row_stride, 2},
+                                        PanelsOf(doubled_ + first / 2 * kPanel, CeilDiv(words_, 2)),
+                                        sums,
+                                        tile.rows.size(),
+                                        2 * features_,
+                                        CeilDiv(words, 2),
+                                        Into::kAdd}
+          .Run(lookahead);
+    }
   }
 
   // Leaves one sum for each feature.

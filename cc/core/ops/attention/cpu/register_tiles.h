@@ -6,6 +6,10 @@
 
 #include "cc/core/ops/attention/cpu/tile_product.h"
 
+#if defined(TF_FUSED_AMX)
+#include "cc/core/cpu/extensions/amx/product.h"
+#endif
+
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
 template <class Math, int kRows, int kVectors>
@@ -102,11 +106,17 @@ TF_FUSED_INLINE void CoverColumns(const Factors<Math>& p, const Epilogue& epilog
 template <class Math, class Epilogue>
 TF_FUSED_INLINE void MultiplyInTiles(const Factors<Math>& p, const Epilogue& epilogue,
                                      Lookahead& lookahead) {
+#if defined(TF_FUSED_AMX)
+  static constexpr TF_FUSED_ISA::Segments::Start kWhole = {0, 0};
+  on_tiles::Multiply({p.a, p.b, {&kWhole, 1}, p.rows, p.columns, p.words}, epilogue,
+                     [&](int64_t work) TF_FUSED_LAMBDA { lookahead.Step(work); });
+#else
   const int64_t padded = RoundUp(p.columns, kLanes<typename Math::Sum>);
   const int64_t in_panels = padded - padded % kPanelWidth<Math>;
   for (Range part : {Range{0, in_panels}, Range{in_panels, padded}}) {
     if (part.size() > 0) CoverColumns<Math>(p, epilogue, part, lookahead);
   }
+#endif
 }
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

@@ -27,9 +27,11 @@ void TileProduct<Math>::Run(Lookahead& lookahead) const {
                   StoreSums<typename Math::Sum>{c, into, addends}, lookahead);
 }
 
-#define TF_FUSED_INSTANTIATE(Math)   \
-  template struct TileProduct<Math>; \
-  template struct TileProduct<TwoWordsAtOnce<Math>>;
+#define TF_FUSED_INSTANTIATE(Math) template struct TileProduct<Math>;
 TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
+#if !defined(TF_FUSED_AMX)
+#define TF_FUSED_INSTANTIATE_DOUBLED(Math) TF_FUSED_INSTANTIATE(TwoWordsAtOnce<Math>)
+TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE_DOUBLED)
+#endif
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA::attending

@@ -18,9 +18,10 @@ class KeptBlocks {
       : a_(product.a),
         size_(product.size()),
         transposed_(product.plan.transposed),
+        by_columns_(transposed_ && !kUsesAmx),
         widens_(SizeOf(a_.dtype) != sizeof(Word)),
-        stride_(RoundUp(transposed_ ? size_ : WordsFor<Math>(size_), kLanes<Word>)),
-        block_words_(stride_ * (transposed_ ? WordsFor<Math>(size_) : size_)) {
+        stride_(RoundUp(by_columns_ ? size_ : WordsFor<Math>(size_), kLanes<Word>)),
+        block_words_(stride_ * (by_columns_ ? WordsFor<Math>(size_) : size_)) {
     if (!widens_) return;
     const int64_t count = a_.shape.DropLast(2).elements();
     const bool once = panels > 2 && SaturatingMul(count, block_words_ * sizeof(Word)) <=
@@ -46,7 +47,7 @@ class KeptBlocks {
           !b.widens_   ? Matrix<Word>{b.a_.template as<Word>() + block * b.size_ * b.size_, b.size_}
           : b.widened_ ? b.Widened(block)
                        : Widen(block, {own_, b.stride_});
-      return b.transposed_ ? matrix.AsLeftTransposed() : matrix.AsLeft();
+      return b.by_columns_ ? matrix.AsLeftTransposed() : matrix.AsLeft();
     }
 
     Matrix<Word> Widen(int64_t block, Matrix<Word> to) {
@@ -54,9 +55,9 @@ class KeptBlocks {
       const DType dtype = blocks_.a_.dtype;
       if (!rows_.offsets) rows_ = table_.Fill({{size, {size}}}, kA, {0, size});
       const void* from = ElementAt(blocks_.a_.data, dtype, block * size * size);
-      blocks_.transposed_
-          ? PackPanels<Math>({from, dtype, {size}, rows_, Along::kLines}, to.AsPanels())
-          : PackRows<Math>({from, dtype, rows_, {size}, Along::kDepth}, to);
+      const Block source = blocks_.transposed_ ? Block{from, dtype, {size}, rows_, Along::kLines}
+                                               : Block{from, dtype, rows_, {size}, Along::kDepth};
+      blocks_.by_columns_ ? PackPanels<Math>(source, to.AsPanels()) : PackRows<Math>(source, to);
       return to;
     }
 
@@ -85,6 +86,8 @@ class KeptBlocks {
   const Tensor& a_;
   int64_t size_;
   bool transposed_;
+  // Whether a transposed block is read down its columns. AMX loads rows, so packing transposes it.
+  bool by_columns_;
   bool widens_;
   int64_t stride_, block_words_;
   Word* widened_ = nullptr;

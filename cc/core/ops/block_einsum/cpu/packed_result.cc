@@ -82,6 +82,7 @@ class PackedResult {
   // One thread's scratch.
   struct Room {
     PositionTable lines, depth, rows_of_block;
+    // It has a row for each word of depth, or with AMX, which loads rows, one for each line.
     Matrix<Word> strip;
     WantedLines next_strip;
     T* sums;
@@ -95,7 +96,8 @@ class PackedResult {
       Room room = {{arena, size_},
                    {arena, words_ * Math::kDepthPerWord},
                    {arena, size_},
-                   {arena.Take<Word>(words_, width_), width_},
+                   kUsesAmx ? TakeMatrix<Word>(arena, size_, words_)
+                            : Matrix<Word>{arena.Take<Word>(words_, width_), width_},
                    WantedLines::ForWords<Word>(arena, words_ * width_),
                    arena.Take<T>(size_, width_)};
       return Task{[&, room](int64_t task) mutable {
@@ -123,7 +125,8 @@ class PackedResult {
     for (int64_t block = blocks.begin, row = 0; block < blocks.end;) {
       row = row_of(block, row);
       const int64_t end = Min(blocks.end, p_.index.EntriesOf(row).end);
-      PackPanels<Math>(strip_of(row), room.strip.AsPanels());
+      kUsesAmx ? PackRows<Math>(strip_of(row), room.strip)
+               : PackPanels<Math>(strip_of(row), room.strip.AsPanels());
       if (end < blocks.end) room.next_strip.List(strip_of(row_of(end, row)));
       for (; block < end; ++block) MultiplyBlock(batch, block, rows, room);
     }
@@ -138,10 +141,11 @@ class PackedResult {
     const Matrix<T> sums = {
         keeps_sums_ ? sums_ + (batch * p_.layout.blocks + block) * size_ * width_ : room.sums,
         width_};
-    MultiplyInChains<Math>(
-        room.strip.AsLeftTransposed(), Strip(batch, p_.index[block].across).AsPanels(), sums, size_,
-        size_, WordsFor<Math>(slab_.size()), slab_.begin == 0 ? Into::kOverwrite : Into::kAdd,
-        &room.next_strip.wanted);
+    const Left<Word> left = kUsesAmx ? room.strip.AsLeft() : room.strip.AsLeftTransposed();
+    MultiplyInChains<Math>(left, Strip(batch, p_.index[block].across).AsPanels(), sums, size_,
+                           size_, WordsFor<Math>(slab_.size()),
+                           slab_.begin == 0 ? Into::kOverwrite : Into::kAdd,
+                           &room.next_strip.wanted);
     if (last) WriteSums(sums, to);
   }
 

@@ -14,7 +14,7 @@ namespace tf_fused::cpu::TF_FUSED_ISA::cross_entropy {
 // The most tokens in a chunk. Each chunk reads the kernel twice and passes once over its gradient,
 // so chunks should be long. At this length a chunk's scratch (the padded logits, their summaries
 // and the slabs' sums) is just under the size of the plain logits of 512 tokens.
-inline constexpr int64_t kChunkTokens = 36 * kStripRows;
+inline constexpr int64_t kChunkTokens = 432 / kStripRows * kStripRows;
 // The most words in a block. The microkernel sums this many terms in one chain (kChainWords).
 inline constexpr int64_t kBlockWords = 512;
 // Slabs average at least this many words for each channel. So the slabs' sums are at most an eighth

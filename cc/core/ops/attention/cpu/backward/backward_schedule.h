@@ -18,7 +18,7 @@
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
 // A strip is the depth of the dkey and dvalue products, and must repay loading their sums.
-inline constexpr int64_t kMaxBackwardStrip = 5 * kStripRows;
+inline constexpr int64_t kMaxBackwardStrip = RoundUp(60, kStripRows);
 
 class BackwardSchedule {
  public:

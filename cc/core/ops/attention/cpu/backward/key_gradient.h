@@ -26,7 +26,8 @@ class PackedRows {
         tensor_(tensor),
         features_(tensor.shape.dim(-1)),
         by_row_(TakeMatrix<Word>(arena, rows.capacity(), WordsFor<Math>(features_))),
-        copy_(TakeMatrix<Word>(arena, WordsFor<Math>(rows.capacity()), features_)) {}
+        copy_(kUsesAmx ? TakeMatrix<Word>(arena, features_, WordsFor<Math>(rows.capacity()))
+                       : TakeMatrix<Word>(arena, WordsFor<Math>(rows.capacity()), features_)) {}
 
   // With `isolates`, the sum over the rows gets only their finite part.
   void Pack(bool isolates) {
@@ -41,15 +42,19 @@ class PackedRows {
     by_feature_ = by_row_;
     if (Math::kDepthPerWord == 1 && !lost_non_finite_) return;
     by_feature_ = copy_;
-    PackPanels<Math>(rows_.In(tensor_, true), copy_.AsPanels());
+    // AMX loads a line for each feature. Vectors broadcast from the copy that is cheaper to make.
+    kUsesAmx ? PackRows<Math>(rows_.In(tensor_, true), copy_)
+             : PackPanels<Math>(rows_.In(tensor_, true), copy_.AsPanels());
     if (!lost_non_finite_) return;
     Report(Route::kCarefulRows);
-    CopyFinite<Math>(copy_.data, copy_.data, WordsFor<Math>(rows_.count()) * copy_.row_stride);
+    const int64_t lines = kUsesAmx ? features_ : WordsFor<Math>(rows_.count());
+    CopyFinite<Math>(copy_.data, copy_.data, lines * copy_.row_stride);
   }
 
   const Tensor& tensor() const { return tensor_; }
   Matrix<Word> by_row() const { return by_row_; }
   Left<Word> TransposedFrom(int64_t row) const {
+    if constexpr (kUsesAmx) return by_feature_.From(0, WordsFor<Math>(row)).AsLeft();
     return by_feature_.From(WordsFor<Math>(row)).AsLeftTransposed();
   }
   bool lost_non_finite() const { return lost_non_finite_; }
