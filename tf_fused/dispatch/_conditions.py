@@ -22,7 +22,7 @@ def logits_are_small(call: Call) -> bool:
 
 
 def stock_has_amx(call: Call) -> bool:
-    """Whether the stock products would run on AMX, Intel's matrix unit, and our kernels would not."""
+    """Whether the stock products would run on AMX, Intel's matrix unit, and ours would not."""
     types = [x for x in call.stock_types or [call.dtype] if not _library.kernels_use_amx(x)]
     return call.device == "CPU" and any(map(_devices.stock_products_use_amx, types))
 
