@@ -17,10 +17,10 @@ void MultiplySegments(Left<typename Math::Word> a, Panels<typename Math::Word> b
     // About what one core can fetch from beyond L2 during a step.
     constexpr int kLinesPerStep = 8;
     if (!wanted) return;
-    const uintptr_t* const end = wanted->next + Min(kLinesPerStep, wanted->end - wanted->next);
-    for (; wanted->next < end; ++wanted->next) {
-      __builtin_prefetch(reinterpret_cast<const void*>(*wanted->next), 0, 2);
-    }
+    const uintptr_t* line = wanted->next;
+    const uintptr_t* const end = line + Min(kLinesPerStep, wanted->end - line);
+    for (; line < end; ++line) __builtin_prefetch(reinterpret_cast<const void*>(*line), 0, 2);
+    wanted->next = end;
   };
   on_tiles::Multiply({a, b, segments, rows, columns, words}, finish, prefetch);
 }

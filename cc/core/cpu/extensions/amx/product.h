@@ -32,6 +32,8 @@ struct Operands {
 struct TwoTiles {
   const uint32_t *first, *second;
   int64_t stride;
+
+  void Advance(int64_t words) { first += words, second += words; }
 };
 
 // Some rows of the result, and the two tiles that cover them. At the last row a tile moves up, over
@@ -63,14 +65,20 @@ class LeftTiles {
   // The strip's first block makes the copies, and the others use them again if there was room.
   void StartBlock(bool is_first) { copies_ = is_first || !keeps_copies_, next_ = 0; }
 
-  // For the step that has `words` left, and starts `offset` words into each row.
-  TF_FUSED_INLINE TwoTiles For(const Strip& strip, int64_t offset, int64_t words) {
-    const uint32_t* const upper = a_.data + offset + strip.upper * a_.row_stride;
-    const uint32_t* const lower = a_.data + offset + strip.lower * a_.row_stride;
-    if (is_regular_ && words >= kSide) return {upper, lower, a_.row_stride};
+  // Whether a step of 16 words can load it in place.
+  bool is_regular() const { return is_regular_; }
+
+  TwoTiles InPlace(const Strip& strip, int64_t offset) const {
+    const uint32_t* const start = a_.data + offset;
+    return {start + strip.upper * a_.row_stride, start + strip.lower * a_.row_stride,
+            a_.row_stride};
+  }
+
+  // For any other step, of `words`.
+  TF_FUSED_INLINE TwoTiles CopyOf(TwoTiles place, int64_t words, bool has_two_tiles) {
     auto& squares = squares_[next_++ % kMostCopies];
-    if (copies_) Copy(upper, words, squares[0]);
-    if (copies_ && strip.has_two_tiles()) Copy(lower, words, squares[1]);
+    if (copies_) Copy(place.first, words, squares[0]);
+    if (copies_ && has_two_tiles) Copy(place.second, words, squares[1]);
     return {squares[0], squares[1], kSide};
   }
 
@@ -103,24 +111,23 @@ class LeftTiles {
 // its last step. Those get zeros after them as the left's do, because zero times a NaN is NaN.
 class RightTiles {
  public:
-  explicit RightTiles(const Operands& p) : stride_(p.b.depth_stride) {
+  explicit RightTiles(const Operands& p) {
     for (int64_t i = p.words % kSide; i > 0 && i < kSide; ++i) {
       for (uint32_t* square : tail_) StoreBits(square + i * kSide, Words{});
     }
   }
 
-  // For the step that has `words` left, and starts at `from`.
-  TF_FUSED_INLINE TwoTiles For(const uint32_t* from, int64_t words, bool has_two_tiles) {
-    if (words >= kSide) return {from, from + kSide, stride_};
-    for (int64_t i = 0; i < words; ++i, from += stride_) {
-      StoreBits(tail_[0] + i * kSide, LoadBits<Words>(from));
-      if (has_two_tiles) StoreBits(tail_[1] + i * kSide, LoadBits<Words>(from + kSide));
+  // For a step of `words`.
+  TF_FUSED_INLINE TwoTiles For(TwoTiles place, int64_t words, bool has_two_tiles) {
+    if (words == kSide) return place;
+    for (int64_t i = 0; i < words; ++i, place.Advance(place.stride)) {
+      StoreBits(tail_[0] + i * kSide, LoadBits<Words>(place.first));
+      if (has_two_tiles) StoreBits(tail_[1] + i * kSide, LoadBits<Words>(place.second));
     }
     return {tail_[0], tail_[1], kSide};
   }
 
  private:
-  const int64_t stride_;
   alignas(kCacheLine) uint32_t tail_[2][kSide * kSide];
 };
 
@@ -219,18 +226,29 @@ void Multiply(const Operands p, const Epilogue& epilogue, const Prefetch& prefet
     const Strip strip(row, p.rows);
     const uint32_t* panel = p.b.data;
     for (int64_t column = 0; column < p.columns; column += 2 * kSide, panel += p.b.panel_stride) {
-      const bool is_wide = p.columns - column > kSide;
+      const bool is_tall = strip.has_two_tiles(), is_wide = p.columns - column > kSide;
+      // At the first step, the block before this one is still on its way out of the tiles.
+      bool is_first = true;
+      const auto step = [&](TwoTiles a, TwoTiles b, int64_t words) TF_FUSED_LAMBDA {
+        AddStep(a, b, is_tall, is_wide);
+        prefetch(words * strip.rows.size() * (1 + is_wide));
+        if (!std::exchange(is_first, false)) saved.Finish(rows_per_step);
+      };
       amx::Clear<0>(), amx::Clear<1>(), amx::Clear<2>(), amx::Clear<3>();
       left.StartBlock(column == 0);
       for (int64_t segment = 0; segment < p.segments.count; ++segment) {
         const Segments::Start start = p.segments.starts[segment];
-        for (int64_t word = 0; word < p.words; word += kSide) {
-          if (segment > 0 || word > 0) saved.Finish(rows_per_step);
-          const int64_t words = Min(p.words - word, kSide);
-          AddStep(left.For(strip, start.a + word * p.a.depth_stride, words),
-                  right.For(panel + start.b + word * p.b.depth_stride, words, is_wide),
-                  strip.has_two_tiles(), is_wide);
-          prefetch(words * strip.rows.size() * (1 + is_wide));
+        TwoTiles a = left.InPlace(strip, start.a);
+        TwoTiles b = {panel + start.b, panel + start.b + kSide, p.b.depth_stride};
+        int64_t rest = p.words;
+        for (; left.is_regular() && rest >= kSide; rest -= kSide) {
+          step(a, b, kSide);
+          a.Advance(kSide), b.Advance(kSide * b.stride);
+        }
+        for (; rest > 0; rest -= kSide) {
+          const int64_t words = Min(rest, kSide);
+          step(left.CopyOf(a, words, is_tall), right.For(b, words, is_wide), words);
+          a.Advance(words * p.a.depth_stride), b.Advance(words * b.stride);
         }
       }
       saved.Save(strip, column, is_wide);
