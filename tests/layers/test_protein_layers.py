@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 from layer_checks import assert_close, random, random_mask, results_and_gradients, with_mask
 
+from tf_fused import _core
 from tf_fused.layers import OuterProductMean, TriangleMultiplication
 
 STORED = checks.ROOT / "tests/data/protein_layers.keras"
@@ -50,6 +51,31 @@ def test_it_follows_the_algorithm(kind, leading, backend):
     layer, (x, mask) = built(kind, dtype="float64"), inputs_for(kind, leading)
     calls = lambda f, x: f(x, mask=tf.cast(mask, x.dtype)), algorithm(kind, mask, tf.float64)
     assert_close(*(results_and_gradients(f, layer, [tf.cast(x, tf.float64)]) for f in calls))
+
+
+# About 1600 tokens of 130 channels make three slabs of two chunks each, and the last slab is shorter.
+@every_layer
+def test_tokens_that_threads_share_follow_the_algorithm_too(kind):
+    layer = MAKERS[kind](dtype="float64")
+    layer.build((None, None, 130))
+    layer = layer_checks.randomize(layer)
+    shape = (40, 41) if kind == "outer" else (40, 40)
+    x, mask = tf.cast(random(*shape, 130), tf.float64), random_mask(*shape)
+    calls = lambda f, x: f(x, mask), algorithm(kind, mask, tf.float64)
+    assert_close(*(results_and_gradients(f, layer, [x]) for f in calls))
+
+
+def test_the_triangles_bits_do_not_depend_on_the_threads():
+    shapes = {"pair": (40, 40, 130), "projections": (131, 166), "output_map": (10, 130)}
+    inputs = {name: np.asarray(random(*shape)) for name, shape in shapes.items()}
+
+    def both_passes(threads):
+        results = _core.run("TriangleMultiplication", inputs, threads=threads)
+        saved = dict(zip(("upstream", "left", "right", "product"), results, strict=True))
+        return results + _core.run("TriangleMultiplicationGrad", inputs | saved, threads=threads)
+
+    for alone, shared in zip(both_passes(1), both_passes(5), strict=True):
+        np.testing.assert_array_equal(alone, shared)
 
 
 @pytest.mark.sweep
