@@ -26,14 +26,19 @@ class WantedLines {
     // Single elements would take longer to list than to wait for.
     if (outer.count == 0 || inner.count == 0 || RunAt(inner, 0) * size < kCacheLine / 2) return;
     const int64_t first = outer.offset(0);
+    const char* const data = static_cast<const char*>(block.data) + first * size;
+    if (RunAt(inner, 0) == inner.count &&
+        outer.offset(outer.count - 1) - first == (outer.count - 1) * inner.count) {
+      // Adjacent rows share lines.
+      return Append(data + inner.offset(0) * size, outer.count * inner.count * size);
+    }
     const bool rows_align = outer.count == 1 || (outer.offset(1) - first) * size % kCacheLine == 0;
     for (int64_t i = 0; i < inner.count; i += RunAt(inner, i)) {
-      const char* run = static_cast<const char*>(block.data) + (first + inner.offset(i)) * size;
       // If rows start at different places in a line, any of them may reach into one line more.
-      Append(run, RunAt(inner, i) * size + (rows_align ? 0 : kCacheLine / 2));
+      Append(data + inner.offset(i) * size,
+             RunAt(inner, i) * size + (rows_align ? 0 : kCacheLine / 2));
     }
     // Every other row is the first one, shifted.
-    using Addresses = Vec<uintptr_t>;
     uintptr_t* const lines = lines_;
     const int64_t per_row = wanted.end - lines, rows = Min(outer.count, capacity_ / per_row);
     const Addresses start = LoadBits<Addresses>(lines);
@@ -51,8 +56,15 @@ class WantedLines {
   void Append(const void* data, int64_t bytes) {
     uintptr_t* to = lines_ + (wanted.end - lines_);
     const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-    const int64_t count = Min(CeilDiv(start % kCacheLine + bytes, kCacheLine), lines_ + capacity_ - to);
-    for (int64_t i = 0; i < count; ++i) to[i] = i + 1 < count ? start + i * kCacheLine : start + bytes - 1;
+    const int64_t count =
+        Min(CeilDiv(start % kCacheLine + bytes, kCacheLine), lines_ + capacity_ - to);
+    Addresses addresses = start + LaneIndices<Addresses>() * kCacheLine;
+    for (int64_t i = 0; i < count; i += kLanesOf<Addresses>) {
+      StoreBits(to + i, addresses);
+      addresses += kLanesOf<Addresses> * kCacheLine;
+    }
+    // Unlike the start of its line, the last byte is right for the rows that List shifts too.
+    if (count > 0) to[count - 1] = start + bytes - 1;
     wanted.end = to + count;
   }
 
@@ -63,6 +75,8 @@ class WantedLines {
   Wanted wanted;
 
  private:
+  using Addresses = Vec<uintptr_t>;
+
   WantedLines(uintptr_t* lines, int64_t capacity)
       : wanted{lines, lines}, lines_(lines), capacity_(capacity) {}
 

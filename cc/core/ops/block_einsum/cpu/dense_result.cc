@@ -87,20 +87,15 @@ class Worker {
         starts[i] = {blocks_[first_block + block].data - left.data,
                      PanelFrom(across).data - panel_};
       }
-      WantBlocksFrom(first + count, count, first_block);
+      // Along rows, the blocks that come next follow these in memory.
+      next_.Clear();
+      if (!p_.plan.transposed) {
+        next_.Append(left.data + count * starts[1].a, count * starts[1].a * sizeof(Word));
+      }
       MultiplySegments<Math>(left, PanelFrom(0), {starts, count}, sums, size_, columns_.size(),
                              words_, into, &next_.wanted);
     }
     if (into == Into::kOverwrite) Zero(sums, size_);
-  }
-
-  // Lists the blocks of `count` entries for prefetching. They may belong to the next line.
-  void WantBlocksFrom(int64_t first, int64_t count, int64_t first_block) {
-    next_.Clear();
-    for (int64_t entry = first; entry < Min(first + count, p_.layout.blocks); ++entry) {
-      next_.Append(blocks_[first_block + p_.index[entry].block].data,
-                   size_ * words_ * sizeof(Word));
-    }
   }
 
   // Leaves out the rows that no kept block multiplies.
