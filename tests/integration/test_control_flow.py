@@ -55,6 +55,7 @@ def test_cond(case, xla):
     assert_wrapping_changes_nothing(case, in_a_branch, xla)
 
 
+@pytest.mark.sweep
 @with_and_without_xla
 @every_op
 def test_recompute_grad(case, xla):

@@ -22,12 +22,14 @@ def assert_same_bits_as_outside_xla(case, dtype):
     )
 
 
+@pytest.mark.sweep
 @checks.every_type
 @checks.every_case(op_table.SMALL)
 def test_a_training_step_runs_the_same_kernels(case, dtype):
     assert_same_bits_as_outside_xla(case, dtype)
 
 
+@pytest.mark.sweep(at_most=30)
 @checks.every_case({**op_table.LARGE, **op_table.EMPTY})
 def test_sizes_that_need_threads_or_nothing(case):
     assert_same_bits_as_outside_xla(case, tf.float32)

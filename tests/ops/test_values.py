@@ -14,7 +14,7 @@ def test_kernels_match_numpy(case, dtype):
     checks.assert_matches_oracle(case, dtype)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(at_most=60)
 @pytest.mark.parametrize("backend", ["reference"], indirect=True)
 @pytest.mark.parametrize("dtype", [tf.float64, tf.bfloat16], ids=["float64", "bfloat16"])
 @checks.every_case(op_table.ALL)
@@ -31,6 +31,7 @@ def test_a_row_can_shape_its_inputs():
         checks.inputs_of(op_table.attention(shape, transform=lambda q, k, v: (q, k)), tf.float64)
 
 
+@pytest.mark.sweep(at_most=12)
 @checks.every_case(op_table.SMALL)
 def test_gradients_match_finite_differences(case):
     inputs = checks.inputs_of(case, tf.float64)

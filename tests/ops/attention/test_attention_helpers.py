@@ -34,7 +34,9 @@ def in_parts(q, k, v, table, sinks):
     return merge_attention(*zip(*parts, strict=True))
 
 
-@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "backend", ["native", pytest.param("reference", marks=pytest.mark.slow)], indirect=True
+)
 @pytest.mark.parametrize("mode", ["eager", "unknown sizes", "xla"])
 def test_merged_parts_equal_one_call(mode, backend):
     inputs, upstreams, exact = checks.prepare(WHOLE, tf.float64)

@@ -94,6 +94,7 @@ def test_the_unused_part_of_a_cache_may_hold_anything(used, dtype, backend):
     assert checks.same_bits(outputs[:1], outputs[1:])
 
 
+@pytest.mark.sweep
 @checks.every_type
 @every_operand
 @pytest.mark.parametrize("cap", [None, 2.0])
