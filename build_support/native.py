@@ -22,6 +22,10 @@ CUDA_MODULE = "cuda_core.so"
 _FLAGS = runpy.run_path(str(ROOT / "build_support/flags.bzl"))
 _STANDARD, *_COMMON_FLAGS = _FLAGS["COMMON_FLAGS"]
 
+# These files of cc/tf spend nearly all their time on the same headers of TensorFlow, so they are
+# compiled as one. Their private names must therefore differ.
+_COMPILED_TOGETHER = ("auto_clustering.cc", "cpu_kernels.cc", "op_definitions.cc", "xla_kernels.cc")
+
 _COMPILER_CHECK = """
 #include <charconv>
 int main() { double x; return std::from_chars("1", "1" + 0, x).ptr == nullptr; }
@@ -139,7 +143,12 @@ class Build:
             f"-DTF_FUSED_BUILT_FOR={tensorflow.distribution}-{tensorflow.version}",
             f"-DTF_FUSED_WITH_CUDA={int(with_cuda)}",
         ]
-        objects = [*self.compile(sources("cc/tf", "*.cc"), flags), *self._cpu_core()]
+        *included, last = (ROOT / "cc/tf" / name for name in _COMPILED_TOGETHER)
+        apart = [file for file in sources("cc/tf", "*.cc") if file not in (*included, last)]
+        includes = [word for file in included for word in ("-include", str(file))]
+        # The longest step comes first, so that no processor waits for it at the end.
+        objects = self.compile([last], flags + includes)
+        objects += self.compile(apart, flags) + self._cpu_core()
         return objects + self.compile(sources("cc/tf/cuda") if with_cuda else [], flags)
 
     def link_ops(self, objects: list[Path], flags: Sequence[str]) -> Path:

@@ -238,7 +238,7 @@ class XlaCpuKernel final : public XlaKernel {
 
 // Not through REGISTER_XLA_OP: TensorFlow reads that list once, and so would miss this library if
 // any function had run before it was loaded.
-[[maybe_unused]] const bool kRegistered = RegisterOps<XlaCpuKernel>(kAllOps, "XLA_CPU_JIT");
+[[maybe_unused]] const bool kRegisteredOnCpu = RegisterOps<XlaCpuKernel>(kAllOps, "XLA_CPU_JIT");
 
 #if TF_FUSED_WITH_CUDA
 class XlaGpuKernel final : public XlaKernel {
