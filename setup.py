@@ -1,6 +1,7 @@
 """Builds the op library and the pybind11 module against the user's TensorFlow."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ PYTHON_MODULE = "tf_fused._core"
 class BuildNative(build_ext):
     def build_extensions(self) -> None:
         tensorflow = tensorflow_installation.require()
+        print(f"Building against {tensorflow.distribution} {tensorflow.version}, {tensorflow.root}")
         # Not build_temp, which an editable install discards together with all object files.
         build = native.Build(native.ROOT / "build/native")
         toolkit = cuda.find_toolkit(native.find_compiler())
@@ -51,8 +53,19 @@ class BuildNative(build_ext):
             (package / "_build.json").write_text(record)
 
 
-installed = tensorflow_installation.find()
+def version(tensorflow: tensorflow_installation.TensorFlow | None) -> str:
+    """`tf_fused.__version__`, with a label for the TensorFlow that is built against."""
+    text = (native.ROOT / "tf_fused/__init__.py").read_text()
+    (release,) = re.findall(r'^__version__ = "(.+)"$', text, re.MULTILINE)
+    # A wheel that is built from an sdist must have the sdist's version (PEP 643).
+    is_from_sdist = (native.ROOT / "PKG-INFO").exists()
+    return f"{release}+{tensorflow.label}" if tensorflow and not is_from_sdist else release
+
+
+# An sdist serves every supported TensorFlow.
+installed = None if "sdist" in sys.argv else tensorflow_installation.find()
 setup(
+    version=version(installed),
     ext_modules=[Extension(OP_LIBRARY, []), Extension(PYTHON_MODULE, [])],
     cmdclass={"build_ext": BuildNative},
     install_requires=[

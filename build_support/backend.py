@@ -32,7 +32,7 @@ __all__ = [
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
     # Fails now, and not after TensorFlow has been downloaded.
     native.find_compiler()
-    return [] if tensorflow_installation.find() else [tensorflow_installation.DEFAULT_REQUIREMENT]
+    return tensorflow_installation.build_requirements()
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

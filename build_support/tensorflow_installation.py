@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import json
-import os
+import importlib.metadata
 import subprocess
-import sys
 from pathlib import Path
+
+from build_support import users_python
 
 SUPPORTED_MINORS = ("2.20", "2.21", "2.22")
 DEFAULT_REQUIREMENT = "tensorflow>=2.20,<2.23"
 
-# Reads metadata only: importing TensorFlow takes seconds, and pip asks several times.
+_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu")
+# It only looks: importing TensorFlow takes seconds, and pip asks several times.
 _PROBE = """
-import importlib.metadata, importlib.util, json
+import importlib.util, sys
+sys.path = [folder for folder in sys.path if folder]  # All but the current folder, as in pip.
 spec = importlib.util.find_spec("tensorflow")
-for name in ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu") if spec else ():
-    try:
-        print(json.dumps([name, importlib.metadata.version(name), spec.origin]))
-        break
-    except importlib.metadata.PackageNotFoundError:
-        pass
+print(spec.origin or "" if spec else "")
 """
 # PyTorch's wheels bring the same runtime, but not ptxas.
 _CUDA_PROBE = """
@@ -45,32 +42,36 @@ class TensorFlow:
         """A C++ op library loads only in the minor version that it was built against."""
         return f"{self.distribution}=={self.minor}.*"
 
+    @property
+    def label(self) -> str:
+        """Names that requirement in a version of tf_fused, as "tf2.22" and "tf2.20.cpu" do."""
+        return ".".join([f"tf{self.minor}", *self.distribution.split("-")[1:]])
 
-def _probe(environment: dict[str, str]) -> TensorFlow | None:
-    answer = subprocess.run(
-        [sys.executable, "-c", _PROBE], env=environment, capture_output=True, text=True, check=True
-    ).stdout.splitlines()
-    if not answer:
+
+def _found_by(probe: subprocess.CompletedProcess[str]) -> TensorFlow | None:
+    if probe.returncode:
+        raise SystemExit(f"{probe.args[0]} failed to look for TensorFlow:\n{probe.stderr}")
+    origin = probe.stdout.splitlines()[-1]
+    if not origin:
         return None
-    distribution, version, origin = json.loads(answer[-1])
-    return TensorFlow(distribution, version, Path(origin).parent)
-
-
-def _users_environment() -> dict[str, str]:
-    # pip hides the user's packages from a build with these two variables.
-    hiding = ("PYTHONPATH", "PYTHONNOUSERSITE")
-    return {name: value for name, value in os.environ.items() if name not in hiding}
+    root = Path(origin).parent
+    for name in _DISTRIBUTIONS:
+        for found in importlib.metadata.distributions(name=name, path=[str(root.parent)]):
+            return TensorFlow(name, found.version, root)
+    raise SystemExit(
+        f"The TensorFlow in {root} comes from none of the packages that tf_fused supports: "
+        f"{', '.join(_DISTRIBUTIONS)}."
+    )
 
 
 def has_cuda_packages() -> bool:
     """Whether the user has what `tensorflow[and-cuda]` installs."""
-    command = [sys.executable, "-c", _CUDA_PROBE]
-    return not subprocess.run(command, env=_users_environment(), capture_output=True).returncode
+    return not users_python.run(_CUDA_PROBE).returncode
 
 
 def find() -> TensorFlow | None:
     """The user's TensorFlow, or else the one in the build environment."""
-    found = _probe(_users_environment()) or _probe(dict(os.environ))
+    found = _found_by(users_python.run(_PROBE)) or _found_by(users_python.run_here(_PROBE))
     if found and found.minor not in SUPPORTED_MINORS:
         raise SystemExit(
             f"tf_fused supports TensorFlow {SUPPORTED_MINORS[0]} to {SUPPORTED_MINORS[-1]}, but "
@@ -88,3 +89,17 @@ def require() -> TensorFlow:
             f"pip install '{DEFAULT_REQUIREMENT}'"
         )
     return found
+
+
+def build_requirements() -> list[str]:
+    """What an isolated build must fetch: a TensorFlow, only if the user is seen to have none."""
+    if find():
+        return []
+    if not users_python.is_known():
+        raise SystemExit(
+            "tf_fused is compiled against your own TensorFlow, and this build sees none. If the "
+            "installer hides your packages from builds, as uv does, turn that off. Install "
+            f"'{DEFAULT_REQUIREMENT}', 'setuptools>=77', pybind11 and ninja, and then install "
+            "tf_fused with --no-build-isolation."
+        )
+    return [DEFAULT_REQUIREMENT]

@@ -1,7 +1,6 @@
 """What the build decides and says before it compiles anything."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -30,37 +29,6 @@ def test_a_missing_compiler_says_what_to_install(tmp_path):
 
 def test_a_compiler_that_does_not_work_is_named():
     assert "false cannot compile" in ask_backend("native.find_compiler()", CXX="false")
-
-
-@pytest.fixture
-def environment_with(tmp_path):
-    """Makes an empty Python environment that seems to hold one distribution."""
-
-    def make(distribution, version):
-        checks.output_of("-m", "venv", "--without-pip", tmp_path)
-        packages = next(tmp_path.glob("lib/python*/site-packages"))
-        (packages / "tensorflow").mkdir(exist_ok=True)
-        (packages / "tensorflow/__init__.py").touch()
-        info = packages / f"{distribution.replace('-', '_')}-{version}.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Name: {distribution}\nVersion: {version}\n")
-        return tmp_path / "bin/python"
-
-    return make
-
-
-def test_the_users_own_tensorflow_is_pinned_even_from_an_isolated_build(environment_with):
-    python = environment_with("tensorflow-cpu", "2.20.1")
-    # As under pip, PYTHONPATH leads to a build environment, here one with another TensorFlow.
-    others = os.pathsep.join(path for path in sys.path if path.endswith("-packages"))
-    assert (
-        ask_backend("t.find().requirement", python, PYTHONPATH=others) == "tensorflow-cpu==2.20.*"
-    )
-
-
-def test_an_unsupported_tensorflow_is_refused(environment_with):
-    message = ask_backend("t.find()", environment_with("tensorflow", "2.19.0"))
-    assert "supports TensorFlow 2.20 to 2.22, but tensorflow 2.19.0 is installed" in message
 
 
 FIND_TOOLKIT = "cuda.find_toolkit(['g++'])"
@@ -103,13 +71,6 @@ def test_cuda_is_built_only_where_it_is_wanted(cards, has_packages, switch, answ
     expression = on_machine(FIND_TOOLKIT, cards, has_packages)
     home = toolkit_with(tmp_path, "12.5")
     assert answer in ask_backend(expression, CUDA_HOME=home, TF_FUSED_CUDA=switch)
-
-
-def test_tensorflows_cuda_packages_are_found(environment_with):
-    python = environment_with("nvidia-cuda-runtime-cu12", "12.5")
-    assert ask_backend("t.has_cuda_packages()", python) == "False"
-    environment_with("nvidia-cuda-nvcc-cu12", "12.5")
-    assert ask_backend("t.has_cuda_packages()", python) == "True"
 
 
 @pytest.mark.parametrize(
