@@ -7,8 +7,12 @@ import sys
 
 # Under each heading, the module of each command and what it measures or does.
 _GROUPS = {
+    "The manual": {
+        "tables.tables": "Measures and rewrites the tables of docs/performance.md",
+    },
     "Whole models": {
         "training_steps": "Steps of training and of generation, stock and fused",
+        "models.lengths": "A training step's time and memory against the length",
         "evoformer_memory": "The process's memory for a step of an Evoformer block",
     },
     "Ops, against stock TensorFlow and other libraries": {

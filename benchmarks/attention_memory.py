@@ -16,7 +16,9 @@ if not __package__:
     import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import recording
 from benchmarks.harness.contenders import finished, with_gradients
+from benchmarks.harness.report import Row
 
 _SHAPE = flags.DEFINE_list("shape", "5120,384,8,8", "N,L,H,D: N sequences of length L.")
 _DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16", "float16"], "The type.")
@@ -44,8 +46,12 @@ def main(_: list[str]) -> None:
     with contextlib.suppress(ValueError):
         if held := tf.config.experimental.get_memory_info("CPU:0")["peak"]:
             print(f"allocated beyond them: {(held - tensors) / 1e6:.1f} MB")
-    print(f"process peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6:.0f} MB")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"process peak: {peak / 1e6:.0f} MB")
+    sizes = {"tensors": tensors, "process": peak}
+    recording.save([Row(str(shape), _DTYPE.value, k, peak_mb=x / 1e6) for k, x in sizes.items()])
 
 
 if __name__ == "__main__":
+    flags.adopt_module_key_flags(recording)
     app.run(main)

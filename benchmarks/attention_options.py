@@ -13,8 +13,10 @@ if not __package__:
     import _as_file  # noqa: F401
 
 import tf_fused
+from benchmarks.harness import recording
 from benchmarks.harness.contenders import finished, with_gradients
 from benchmarks.harness.measure import median_seconds, timer_of
+from benchmarks.harness.report import Row
 from tf_fused.self_check.memory import with_peak_megabytes
 
 _LENGTH = flags.DEFINE_integer("length", 4096, "L of [1, L, 4, 64].", lower_bound=1)
@@ -61,6 +63,9 @@ def _report() -> None:
     print("| Option | ms | Share of the plain call |\n|---|---|---|")
     for name, taken in times.items():
         print(f"| {name} | {taken:.1f} | {taken / times['None']:.3f} |")
+    recording.save([Row(name, "float32", "fused", both_ms=taken) for name, taken in times.items()])
+    if not _LONG.value:
+        return
 
     steps = {f"{size:,}": _step(size, {}, **_WINDOW) for size in map(int, _LONG.value)}
     print("\n| Length, with that window | ms | Peak MB |\n|---|---|---|")
@@ -76,4 +81,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    flags.adopt_module_key_flags(recording)
     app.run(main)

@@ -1,8 +1,8 @@
 """Times tf_fused.expert_matmul against what the machine can do, beside PyTorch's loop over experts.
 
-Many tokens are measured against a dense product with as many multiply-adds, on this package's
-engine or in stock ops, whichever is faster. A few tokens, as in decoding, are measured against the
-rate of reading memory. Every result must first agree with the reference's.
+The ceiling of many tokens is a dense product with as many multiply-adds, on this package's engine
+or in stock ops, whichever is faster. That of a few tokens, as in decoding, is the rate of reading
+memory. Every result must first agree with the reference's.
 """
 
 from __future__ import annotations
@@ -23,13 +23,14 @@ if not __package__:
     import _as_file  # noqa: F401
 
 import tf_fused
-from benchmarks.harness import accuracy, ceilings
+from benchmarks.harness import accuracy, ceilings, recording
 from benchmarks.harness.contenders import Contender, finished, with_gradients
 from benchmarks.harness.measure import median_seconds, timer_of
+from benchmarks.harness.report import Row
 
-_TOKENS = flags.DEFINE_integer("tokens", 4096, "Tokens in the first table.", lower_bound=1)
-_KERNEL = flags.DEFINE_list("kernel", "512,1024", "C and M in the first table.")
-_DECODING_KERNEL = flags.DEFINE_list("decoding_kernel", "2048,768", "C and M in the second.")
+_TOKENS = flags.DEFINE_integer("tokens", 4096, "How many tokens are many.", lower_bound=1)
+_KERNEL = flags.DEFINE_list("kernel", "512,1024", "C and M for many tokens.")
+_DECODING_KERNEL = flags.DEFINE_list("decoding_kernel", "2048,768", "C and M in decoding.")
 _SHARED = flags.DEFINE_bool("shared_rows", True, "Whether a token's experts read one row of x.")
 _DTYPE = flags.DEFINE_enum("dtype", "float32", list(accuracy.LIMITS), "The type of the operands.")
 _TORCH = flags.DEFINE_bool("torch", True, "Whether to time PyTorch too.")
@@ -49,6 +50,9 @@ _THREADS = len(os.sched_getaffinity(0))
 class Mixture:
     choices: int
     experts: int
+
+    def __str__(self) -> str:
+        return f"{self.choices} of {self.experts}"
 
     def even(self, tokens: int) -> np.ndarray:
         """Each token has different experts, as from a router."""
@@ -124,18 +128,7 @@ def _check(name: str, results: list[Any], expected: list[tf.Tensor]) -> None:
         raise ArithmeticError(f"{name} differs from the reference by {error}")
 
 
-def _print_row(*cells: Any) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def _print_header(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    columns += ("PyTorch's time over ours",) * _TORCH.value
-    _print_row(*columns)
-    print("|---" * len(columns) + "|")
-
-
-def _time_many_tokens(mixture: Mixture, tokens: int, channels: int, outputs: int) -> None:
+def _time_many_tokens(mixture: Mixture, tokens: int, channels: int, outputs: int) -> list[Row]:
     x, slots = _rows(tokens, mixture.choices, channels), tokens * mixture.choices
     kernels = _random(mixture.experts, channels, outputs)
     upstream = _random(tokens, mixture.choices, outputs)
@@ -156,26 +149,27 @@ def _time_many_tokens(mixture: Mixture, tokens: int, channels: int, outputs: int
             contenders[f"{name}, {routing}"] = contender
     timers = {(k, m): timer_of(getattr(x, m)) for m in _MODES for k, x in contenders.items()}
     medians = median_seconds(timers, _ROUNDS.value)
-    seconds = {name: np.array([medians[name, mode] for mode in _MODES]) for name in contenders}
+    dense_seconds = {m: min(medians["our dense", m], medians["stock dense", m]) for m in _MODES}
+    gigaflops = 2 * slots * channels * outputs / 1e9
 
-    def pair(values: np.ndarray, form: str) -> str:
-        return " / ".join(format(value, form) for value in values)
-
-    gigaflops = np.array([2, 6]) * slots * channels * outputs / 1e9
-    dense_seconds = seconds["our dense"], seconds["stock dense"]
-    for routing in routings:
-        ours = seconds[f"fused, {routing}"]
-        _print_row(
-            f"{mixture.choices} of {mixture.experts}",
-            routing,
-            pair(1e3 * ours, ".0f"),
-            *(pair(gigaflops / each, ".0f") for each in (ours, *dense_seconds)),
-            pair(np.minimum(*dense_seconds) / ours, ".0%"),
-            *([pair(seconds[f"torch, {routing}"] / ours, ".2f")] if _TORCH.value else []),
+    def row_of(routing: str, name: str) -> Row:
+        forward, both = (medians[f"{name}, {routing}", mode] for mode in _MODES)
+        return Row(
+            f"{mixture}, {routing}",
+            _DTYPE.value,
+            name,
+            forward_ms=1e3 * forward,
+            both_ms=1e3 * both,
+            forward_share=dense_seconds["forward"] / forward,
+            both_share=dense_seconds["both"] / both,
+            forward_gflops=gigaflops / forward,
+            both_gflops=3 * gigaflops / both,
         )
 
+    return [row_of(routing, name) for routing in routings for name in own]
 
-def _time_decoding(tokens: int, kernels: tf.Tensor, torch_kernels: Sequence[Any]) -> None:
+
+def _time_decoding(tokens: int, kernels: tf.Tensor, torch_kernels: Sequence[Any]) -> list[Row]:
     mixture, (_, channels, outputs) = _DECODING_MIXTURE, kernels.shape
     x, indices = _rows(tokens, mixture.choices, channels), mixture.in_rotation(tokens)
     traced = tf.function(lambda index: tf_fused.expert_matmul(x, kernels, index), autograph=False)
@@ -195,38 +189,30 @@ def _time_decoding(tokens: int, kernels: tf.Tensor, torch_kernels: Sequence[Any]
     timers = {(name, ""): in_whole_cycles(call) for name, call in calls.items()}
     read = ceilings.memory_read(_THREADS)
     seconds = median_seconds(timers | {("ceiling", ""): timer_of(read.run)}, _ROUNDS.value)
-    own = seconds["fused", ""]
-    rate = len(np.unique(indices[0])) * channels * outputs * kernels.dtype.size / own
-    ceiling = read.amount / seconds["ceiling", ""]
-    _print_row(
-        tokens,
-        f"{1e3 * own:.2f}",
-        *(f"{each / 1e9:.1f}" for each in (rate, ceiling)),
-        f"{rate / ceiling:.0%}",
-        *([f"{seconds['torch', ''] / own:.2f}"] if _TORCH.value else []),
-    )
+    chosen_bytes = len(np.unique(indices[0])) * channels * outputs * kernels.dtype.size
+    return [
+        Row(
+            f"{mixture}, decoding {tokens}",
+            _DTYPE.value,
+            name,
+            forward_ms=1e3 * seconds[name, ""],
+            forward_share=chosen_bytes / read.amount * seconds["ceiling", ""] / seconds[name, ""],
+            forward_gbs=chosen_bytes / seconds[name, ""] / 1e9,
+        )
+        for name in calls
+    ]
 
 
-def _report() -> None:
-    print(f"{_DTYPE.value}, {tf_fused.build_info()['isa']}, {_THREADS} threads.")
-    channels, outputs = map(int, _KERNEL.value)
-    _print_header(
-        f"{_TOKENS.value} tokens, {channels} to {outputs} channels. Pairs are forward / both.",
-        *("Experts", "Routing", "ms", "GFLOP/s", "Dense, ours", "Dense, stock", "Of the faster"),
-    )
+def _measure() -> list[Row]:
+    print(f"{tf_fused.build_info()['isa']}, {_THREADS} threads. Pairs are forward / both.\n")
+    rows = []
     for mixture in _MIXTURES:
-        _time_many_tokens(mixture, _TOKENS.value, channels, outputs)
-
-    mixture, (channels, outputs) = _DECODING_MIXTURE, map(int, _DECODING_KERNEL.value)
-    _print_header(
-        f"Decoding: {channels} to {outputs} channels, {mixture.choices} of {mixture.experts} "
-        "experts, which change with each call.",
-        *("Tokens", "ms", "GB/s of chosen experts", "Read bandwidth", "Of that"),
-    )
-    kernels = _random(mixture.experts, channels, outputs)
+        rows += _time_many_tokens(mixture, _TOKENS.value, *map(int, _KERNEL.value))
+    kernels = _random(_DECODING_MIXTURE.experts, *map(int, _DECODING_KERNEL.value))
     torch_kernels = list(_to_torch(kernels)) if _TORCH.value else []
     for tokens in _DECODING_TOKENS:
-        _time_decoding(tokens, kernels, torch_kernels)
+        rows += _time_decoding(tokens, kernels, torch_kernels)
+    return rows
 
 
 def main(arguments: list[str]) -> None:
@@ -242,8 +228,9 @@ def main(arguments: list[str]) -> None:
     tf.get_logger().setLevel("ERROR")
     tf.random.set_seed(0)
     with tf.device("CPU"), tf_fused.backend("native"):
-        _report()
+        recording.record([_measure()])
 
 
 if __name__ == "__main__":
+    flags.adopt_module_key_flags(recording)
     app.run(main)

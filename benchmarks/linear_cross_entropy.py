@@ -20,9 +20,10 @@ if not __package__:
     import _as_file  # noqa: F401
 
 import tf_fused
-from benchmarks.harness import accuracy
+from benchmarks.harness import accuracy, recording
 from benchmarks.harness.contenders import finished, with_gradients
 from benchmarks.harness.measure import timer_of
+from benchmarks.harness.report import Row
 from tf_fused.self_check.memory import with_peak_megabytes
 
 _NAMES = ("fused", "fused_xla", "products", "stock", "xla", "reference", "reference_xla", "torch")
@@ -95,7 +96,7 @@ def _step(name: str, hidden: tf.Tensor, kernel: tf.Tensor, labels: tf.Tensor) ->
     return lambda: finished(traced([hidden, kernel, labels], [upstream]))
 
 
-def _report() -> None:
+def _measure() -> list[Row]:
     tokens, channels, words = _TOKENS.value, _CHANNELS.value, _WORDS.value
     random = tf.random.Generator.from_seed(0)
     shape = [words, channels] if _TRANSPOSED.value else [channels, words]
@@ -119,23 +120,22 @@ def _report() -> None:
         del results
 
     rounds = [{name: timer_of(steps[name])(1) for name in steps} for _ in range(_ROUNDS.value)]
-    first = _CONTENDERS.value[0]
-    print(f"| Contender | ms | GFLOP/s | Time over that of `{first}` | Peak MB |")
-    print("|---|---|---|---|---|")
+    rows = []
     for name in steps:
         seconds = statistics.median(times[name] for times in rounds)
-        ratio = statistics.median(times[name] / times[first] for times in rounds)
-        rate = 6 * tokens * channels * words / seconds / 1e9
-        peak = f"{peaks[name]:.0f}" if peaks[name] else ""
-        print(f"| `{name}` | {1e3 * seconds:.0f} | {rate:.0f} | {ratio:.2f} | {peak} |")
+        row = Row(str(shape), _DTYPE.value, name, both_ms=1e3 * seconds, peak_mb=peaks[name])
+        row.both_gflops = 6 * tokens * channels * words / seconds / 1e9
+        rows.append(row)
+    return rows
 
 
 def main(arguments: list[str]) -> None:
     if len(arguments) > 1:
         raise app.UsageError(f"unexpected argument '{arguments[1]}'")
     with tf.device("CPU"), tf_fused.backend("native"):
-        _report()
+        recording.record([_measure()])
 
 
 if __name__ == "__main__":
+    flags.adopt_module_key_flags(recording)
     app.run(main)

@@ -6,7 +6,7 @@ import dataclasses
 import fnmatch
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import keras
 import tensorflow as tf
@@ -16,8 +16,8 @@ if not __package__:
     import _as_file  # noqa: F401
 
 import tf_fused
-from benchmarks.harness import contenders, measure, report
-from benchmarks.models import hub_models, protein_layers
+from benchmarks.harness import contenders, recording, report
+from benchmarks.models import hub_models, protein_layers, timing
 from benchmarks.models.examples import Problem, evoformer_block, step_comparison, vit_block
 
 _WORKLOADS = flags.DEFINE_list(
@@ -26,7 +26,6 @@ _WORKLOADS = flags.DEFINE_list(
 _POLICY = flags.DEFINE_enum(
     "policy", "float32", ["float32", "mixed_bfloat16", "mixed_float16"], "Keras's dtype policy."
 )
-_CSV = flags.DEFINE_string("csv", None, "Also write the table to this file.")
 _LIST = flags.DEFINE_bool("list", False, "Print the names of the workloads and stop.")
 
 _SAME_COMPILER = {"fused": "stock", "fused_xla": "xla"}
@@ -134,28 +133,17 @@ def _verdict(workload: Workload, row: report.Row, rows: Mapping[str, report.Row]
     return f"{'met' if met else 'MISSED'} against {baseline.contender}: {text}"
 
 
-def _measure(name: str) -> list[report.Row]:
-    workload = _TABLE[name]
-    keras.utils.set_random_seed(0)
-    steps = workload.make().steps()
-    calls = {(version, "both"): measure.timer_of(step) for version, step in steps.items()}
-    seconds = measure.median_seconds(calls, workload.turns * step_comparison.ROUNDS.value)
-    baselines = [seconds[version, "both"] for version in contenders.BASELINES if version in steps]
-    rows = {
-        version: report.Row(
-            name,
-            _POLICY.value,
-            version,
-            both_ms=1e3 * seconds[version, "both"],
-            both_ratio=min(baselines) / seconds[version, "both"] if baselines else None,
-            peak_mb=step.peak_megabytes,
-            first_s=step.first_seconds,
-        )
-        for version, step in steps.items()
-    }
-    for version in set(rows) & set(_SAME_COMPILER):
-        rows[version].note = _verdict(workload, rows[version], rows)
-    return list(rows.values())
+def _measure(names: list[str]) -> Iterator[list[report.Row]]:
+    for number, name in enumerate(names, 1):
+        print(f"[{number}/{len(names)}] {name}", file=sys.stderr)
+        workload = _TABLE[name]
+        keras.utils.set_random_seed(0)
+        rounds = workload.turns * step_comparison.ROUNDS.value
+        with tf_fused.backend("native"):
+            rows = timing.rows_of(name, workload.make().steps(), rounds)
+        for version in set(rows) & set(_SAME_COMPILER):
+            rows[version].note = _verdict(workload, rows[version], rows)
+        yield list(rows.values())
 
 
 def _chosen() -> list[str]:
@@ -176,18 +164,9 @@ def main(_: list[str]) -> None:
     isa = tf_fused.build_info()["isa"]
     print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}, {isa}.")
     print("The ratio is the faster baseline's time over the row's own.\n", flush=True)
-    rows: list[report.Row] = []
-    try:
-        for number, name in enumerate(names, 1):
-            print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
-            with tf_fused.backend("native"):
-                rows += _measure(name)
-            if _CSV.value:
-                report.write_csv(rows, _CSV.value)
-    finally:
-        # An interrupted run keeps what it has measured.
-        print(report.table(rows))
+    recording.record(_measure(names))
 
 
 if __name__ == "__main__":
+    flags.adopt_module_key_flags(recording)
     step_comparison.run(main)

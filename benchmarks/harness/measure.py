@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import statistics
@@ -32,6 +31,8 @@ _SAMPLE_SECONDS = 0.005
 _SHORT_SECONDS = 0.02
 # Quick workloads get up to three times the rounds, within this time.
 _SPARE_SECONDS = 2.5
+# Where a round takes longer than this, the calls that follow the warm-up count as the first round.
+_LONG_ROUND_SECONDS = 1
 # How many copies of its largest temporary a baseline holds at worst. Half types count as float32,
 # which XLA widens them to.
 _TEMPORARIES = 5
@@ -65,6 +66,8 @@ def median_seconds(timers: Mapping[_Key, _Timer], rounds: int) -> dict[_Key, flo
 
     samples: dict[_Key, list[float]] = {key: [] for key in timers if not is_hopeless(*key)}
     start, done = time.perf_counter(), 0
+    if sum(first.values()) > _LONG_ROUND_SECONDS:
+        samples, done = {key: [first[key]] for key in samples}, 1
     while done < rounds or (done < 3 * rounds and time.perf_counter() - start < _SPARE_SECONDS):
         done += 1
         for key, times in samples.items():
@@ -116,20 +119,11 @@ class Measurement:
             self._stock_operands = _operands(workload.stock_inputs, workload.stock, dtype)
         self._trained = [i for i, spec in enumerate(workload.job.inputs()) if spec.trained]
 
-    def rows(self, names: Sequence[str], other_build: str | None = None) -> list[Row]:
-        rows = {
-            name: Row(
-                self._workload.job.name, self._dtype.name, name, note=self._reason_to_skip(name)
-            )
-            for name in names
-        }
-        with contextlib.ExitStack() as stack:
-            outside = {
-                name: stack.enter_context(contextlib.closing(Peer(name, other_build)))
-                for name in contenders.PEERS
-                if name in rows and not rows[name].note
-            }
-            return self._measure(rows, outside)
+    def rows(self, names: Sequence[str], peers: Mapping[str, Peer]) -> list[Row]:
+        """`peers` has the process of each contender that runs outside this one."""
+        job, dtype = self._workload.job, self._dtype
+        rows = {x: Row(job.name, dtype.name, x, note=self._reason_to_skip(x)) for x in names}
+        return self._measure(rows, {x: peer for x, peer in peers.items() if not rows[x].note})
 
     def _measure(self, rows: Mapping[str, Row], outside: Mapping[str, Peer]) -> list[Row]:
         workload = self._workload

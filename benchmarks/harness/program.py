@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import tensorflow as tf
 from absl import app, flags
 
 import tf_fused
-from benchmarks.harness import accuracy, contenders, report
+from benchmarks.harness import accuracy, contenders, recording, report
 from benchmarks.harness.measure import Measurement
-from benchmarks.peers.peer import REQUIREMENTS
+from benchmarks.peers.peer import REQUIREMENTS, Peer
 from benchmarks.workloads import workload_list
 from benchmarks.workloads.workload import Workload
 
@@ -31,7 +32,6 @@ _OTHER_BUILD = flags.DEFINE_string(
     "other_build", None, "For the contender of this name: a folder with another built tf_fused."
 )
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "The least number of timed turns.", lower_bound=1)
-_CSV = flags.DEFINE_string("csv", None, "Also write the table to this file.")
 _LIST = flags.DEFINE_bool("list", False, "Print the names of the workloads and stop.")
 
 for _flag, _allowed in ((_DTYPES, tuple(accuracy.LIMITS)), (_CONTENDERS, contenders.NAMES)):
@@ -67,25 +67,22 @@ def _describe_machine(threads: int) -> str:
     )
 
 
-def _run(workloads: Sequence[Workload]) -> list[report.Row]:
+def _measure(workloads: Sequence[Workload]) -> Iterator[list[report.Row]]:
     jobs = [(workload, dtype) for workload in workloads for dtype in _DTYPES.value]
-    print(_describe_machine(_THREADS.value), end="\n\n", flush=True)
-    rows: list[report.Row] = []
-    try:
+    with contextlib.ExitStack() as stack:
+        peers = {
+            name: stack.enter_context(contextlib.closing(Peer(name, _OTHER_BUILD.value)))
+            for name in contenders.PEERS
+            if name in _CONTENDERS.value
+        }
         for number, (workload, dtype) in enumerate(jobs, 1):
-            print(
-                f"[{number}/{len(jobs)}] {workload.job.name} {dtype}", file=sys.stderr, flush=True
-            )
+            print(f"[{number}/{len(jobs)}] {workload.job.name} {dtype}", file=sys.stderr)
             with tf.device("CPU"), tf_fused.backend("native"):
                 job = Measurement(workload, tf.as_dtype(dtype), _THREADS.value, _ROUNDS.value)
-                rows += job.rows(_CONTENDERS.value, _OTHER_BUILD.value)
+                rows = job.rows(_CONTENDERS.value, peers)
+            # Its tensors go before the next workload's are made.
             del job
-            if _CSV.value:
-                report.write_csv(rows, _CSV.value)
-    finally:
-        # An interrupted run keeps what it has measured.
-        print(report.table(rows))
-    return rows
+            yield rows
 
 
 def use_threads(count: int) -> None:
@@ -120,12 +117,9 @@ def main(
         if _LIST.value:
             print("\n".join(workload.job.name for workload in workloads))
             return
-        if _CSV.value:
-            try:
-                report.write_csv([], _CSV.value)
-            except OSError as error:
-                raise app.UsageError(f"cannot write --csv: {error}") from error
-        summarize(_run(workloads))
+        print(_describe_machine(_THREADS.value), end="\n\n", flush=True)
+        summarize(recording.record(_measure(workloads)))
 
     flags.adopt_module_key_flags(sys.modules[__name__])
+    flags.adopt_module_key_flags(recording)
     app.run(run)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import csv
 import dataclasses
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 
 @dataclasses.dataclass
@@ -70,8 +72,18 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join(map(line, zip(*columns, strict=True)))
 
 
-def write_csv(rows: Sequence[Row], path: str) -> None:
+def write_csv(rows: Sequence[Row], path: str | Path) -> None:
     with open(path, "w", newline="") as file:
         writer = csv.DictWriter(file, [field.name for field in dataclasses.fields(Row)])
         writer.writeheader()
         writer.writerows(map(dataclasses.asdict, rows))
+
+
+def read_csv(path: str | Path) -> list[Row]:
+    figures = {name for _, fields, spec in _COLUMNS if spec for name in fields}
+
+    def value(name: str, text: str) -> Any:
+        return float(text) if text and name in figures else text or None
+
+    with open(path, newline="") as file:
+        return [Row(**{k: value(k, x) for k, x in row.items()}) for row in csv.DictReader(file)]

@@ -29,7 +29,7 @@ REQUIREMENTS = {
 
 
 class Peer:
-    """One peer, prepared for one job. `forms` names its fastest form for each mode that it has."""
+    """One peer. `forms` names its fastest form, for each mode, of the job that it last prepared."""
 
     def __init__(self, name: str, build: str | None = None) -> None:
         first_on_path = [os.path.abspath(build)] if name == "other_build" and build else []

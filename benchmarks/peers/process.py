@@ -51,6 +51,7 @@ class _Server:
 
     def prepare(self, task: Task) -> dict[str, str]:
         best: dict[str, float] = {}
+        self._fastest.clear()
         for form in self._module.forms(task):
             seconds = min(timeit.repeat(form.run, number=1, repeat=4))
             if seconds < best.setdefault(form.mode, seconds + 1):

@@ -65,7 +65,12 @@ def test_the_cost_of_each_option_is_shown():
 def test_the_cross_entropy_is_timed_beside_its_products():
     flags = ["--tokens=300", "--channels=64", "--words=2000", "--rounds=1"]
     output = checks.output_of("benchmarks/linear_cross_entropy.py", *flags)
-    assert re.findall(r"\| `(\w+)` \| \d+ \|", output) == ["fused", "products", "stock", "xla"]
+    assert re.findall(r"\| float32 \| (\w+) +\| +\d", output) == [
+        "fused",
+        "products",
+        "stock",
+        "xla",
+    ]
 
 
 @pytest.mark.release
@@ -73,9 +78,9 @@ def test_the_experts_are_timed_beside_a_dense_product_and_the_memory():
     flags = ["--tokens=50", "--kernel=24,40", "--decoding_kernel=32,64", "--rounds=1"]
     has_torch = bool(importlib.util.find_spec("torch"))
     output = checks.output_of("benchmarks/expert_matmul.py", *flags, f"--torch={has_torch}")
-    ratio = r" [\d./ ]+ \|" * has_torch
-    assert len(re.findall(rf"^\| \d of \d+ \|.* \d+% / \d+% \|{ratio}$", output, re.M)) == 4
-    assert re.findall(rf"^\| (\d) \|.* \d+% \|{ratio}$", output, re.M) == list("1234")
+    for name in ["fused", "torch"][: 1 + has_torch]:
+        assert len(re.findall(rf"^\| \d of \d+, .*\| {name} .* \d+% / \d+% ", output, re.M)) == 4
+        assert re.findall(rf", decoding (\d) .*\| {name} .* \d+% ", output) == list("1234")
 
 
 def test_the_entry_lists_every_program():
@@ -83,7 +88,7 @@ def test_the_entry_lists_every_program():
         path.stem
         for path in (checks.ROOT / "benchmarks").rglob("*.py")
         if re.search(
-            r'"__main__":\n    (app.run|program.main|step_comparison.run)', path.read_text()
+            r'"__main__":\n(.*\n)?    (app.run|program.main|step_comparison.run)', path.read_text()
         )
     }
     assert set(re.findall(r"^  (\w+) ", checks.output_of("-m", "benchmarks"), re.M)) == programs
@@ -157,6 +162,57 @@ def test_a_kernels_time_is_divided_among_its_parts():
     attention = re.search(r"\| plain \| forward / backward \| (\d+)% / (\d+)% ", output)
     engine = re.search(r"\| forward / da / db \|[^|]+\| (\d+)% / (\d+)% / (\d+)% ", output)
     assert min(map(int, attention.groups() + engine.groups())) > 40
+
+
+# `python -m benchmarks tables`, with made-up rows in place of the processes that it starts.
+TABLES_OF_MADE_UP_ROWS = """
+import importlib.util, os, runpy, subprocess
+from benchmarks.harness.report import Row, write_csv
+from benchmarks.tables import measurement
+
+TIMES = dict(stock=8, xla=6, fused=3, fused_xla=2, torch=9, onnxruntime=12, openvino=4.5)
+TIMES |= dict(products=3, tensors=1, process=2)
+
+def measure(command, cwd):
+    flags = dict(x[2:].split("=") for x in command if "=" in x)
+    for name in (names := flags.get("workloads", "512").split(",")):
+        print("measured", name)
+    rows = [
+        Row(name, flags.get("dtype", "float32"), contender, ms, None, 3 * ms, peak_mb=100 * ms)
+        for name in names
+        for contender, ms in TIMES.items()
+    ]
+    failing = [i for i, row in enumerate(rows) if row.workload == os.environ["FAILING"]]
+    write_csv(rows[: min(failing, default=len(rows))], flags["csv"])
+
+subprocess.run = measure
+find_spec = importlib.util.find_spec
+importlib.util.find_spec = lambda name: name in VERSIONS or name == "onnx" or find_spec(name)
+VERSIONS = dict.fromkeys(measurement.LIBRARIES, "1.0")
+measurement.Setup.here = lambda: measurement.Setup("Abacus", "baseline", 2, VERSIONS)
+runpy.run_module("benchmarks", run_name="__main__")
+"""
+
+
+def test_the_tables_are_rewritten_in_place_and_a_failed_run_resumes(tmp_path):
+    page, before = tmp_path / "page.md", (checks.ROOT / "docs/performance.md").read_text()
+    page.write_text(before)
+    command = "-c", TABLES_OF_MADE_UP_ROWS, "tables", f"--page={page}", f"--folder={tmp_path}/raw"
+    block = re.compile(r"<!-- table (\w+) -->(.*?)<!-- end -->", re.DOTALL)
+
+    assert "left as they are: attention." in checks.run_python(*command, FAILING="vit").stderr
+    old, new = (dict(block.findall(text)) for text in (before, page.read_text()))
+    assert [name for name in old if old[name] == new[name]] == ["attention"]
+    assert re.findall(r"^measured (.*)", checks.output_of(*command, FAILING=""), re.M) == ["vit"]
+
+    new = dict(block.findall(page.read_text()))
+    assert block.sub("", page.read_text()) == block.sub("", before)
+    assert all("Abacus, `baseline`, 2 cores; TensorFlow 1.0" in table for table in new.values())
+    times = "24.0 (800) | 18.0 (600) | 9.0 (300) | 6.0 (200)"
+    assert f"| `fit_llama3` | {times} | 3.00 | 0.33 |" in new["language_models"]
+    assert "| 300 (600) | 1.50 (OpenVINO) | 3.00 |" in new["attention"]
+    assert "(length.png)" in new["lengths"]
+    assert (tmp_path / "length.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_chart_is_drawn_from_a_benchmarks_file(tmp_path):
