@@ -66,6 +66,8 @@ _ON_VECTORS = [
     "cc/core/cpu/matmul/batch_lanes.cc",
     "cc/core/cpu/matmul/microkernel.cc",
     "cc/core/cpu/matmul/thin/dot_tiles.cc",
+    "cc/core/cpu/matmul/thin/row_updates.cc",
+    "cc/core/ops/additive_scores/cpu/*.cc",
 ]
 EXTENSION_SOURCES = {
     "avx512_bf16": _PRODUCT_SOURCES + _ON_VECTORS,

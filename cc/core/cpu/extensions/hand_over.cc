@@ -7,18 +7,19 @@
 #include "cc/core/cpu/extensions/amx/instructions.h"
 #endif
 
-// The ops that this build has kernels for. flags.bzl lists their sources.
-#define TF_FUSED_FOR_EACH_OWN_OP(X) \
+// These list the ops that this build has kernels for, and the engine's routes that it leaves to the
+// older build. flags.bzl lists the sources to match.
+#define TF_FUSED_FOR_EACH_PRODUCT_OP(X) \
   X(Attention) X(QkvProjection) X(Einsum) X(BlockEinsum) X(ExpertMatmul) X(LinearCrossEntropy)
-
-// The engine's routes that gain nothing from this build's product.
-#define TF_FUSED_FOR_EACH_UNPACKED_ROUTE(X) \
-  X(MultiplyByStreaming) X(MultiplyByDots) X(MultiplyByRowUpdates)
 #if defined(TF_FUSED_AMX)
+#define TF_FUSED_FOR_EACH_OWN_OP TF_FUSED_FOR_EACH_PRODUCT_OP
 #define TF_FUSED_FOR_EACH_OLDER_ROUTE(X) \
-  TF_FUSED_FOR_EACH_UNPACKED_ROUTE(X) X(MultiplyByDotTiles) X(MultiplyAlongBatch)
+  X(MultiplyByStreaming)                 \
+  X(MultiplyByDots) X(MultiplyByRowUpdates) X(MultiplyByDotTiles) X(MultiplyAlongBatch)
 #else
-#define TF_FUSED_FOR_EACH_OLDER_ROUTE TF_FUSED_FOR_EACH_UNPACKED_ROUTE
+// Additive scores and row updates round so many results that doing it in one instruction pays.
+#define TF_FUSED_FOR_EACH_OWN_OP(X) TF_FUSED_FOR_EACH_PRODUCT_OP(X) X(AdditiveScores)
+#define TF_FUSED_FOR_EACH_OLDER_ROUTE(X) X(MultiplyByStreaming) X(MultiplyByDots)
 #endif
 
 namespace tf_fused::cpu::TF_FUSED_EXTENDS {
