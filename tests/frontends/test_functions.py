@@ -332,3 +332,14 @@ def test_a_model_with_a_decorated_call_trains_and_exports(order, tmp_path):
     model.export(tmp_path, verbose=False)
     loaded = tf.saved_model.load(tmp_path)
     assert_same([on_the_kernel(loaded.serve, X)], [model(X)])
+
+
+def test_retracing_is_counted_for_each_function_as_without_fuse(caplog):
+    functions = [tf.abs, tf.exp, tf.sin, tf.cos, functools.partial(tf.add, 1.0), lambda x: x]
+    for function in functions:
+        tf.function(fuse(function), autograph=False)(X)
+    assert "tf.function retracing" not in caplog.text
+    fused = fuse(lambda x: -x)
+    for _ in functions:
+        tf.function(fused, autograph=False)(X)
+    assert "tf.function retracing" in caplog.text

@@ -67,8 +67,8 @@ class FunctionWithTwin(Function):
     def __init__(self, python_function: Callable[..., Any], name: str, **options: Any) -> None:
         super().__init__(python_function, name, **options)
         twin = Function(python_function, name, **options)
-        # TensorFlow warns of frequent retracing, and counts by a function's code object. All our
-        # wrappers share one, so this makes it count by the wrapper.
+        # TensorFlow warns of frequent retracing, and counts by a function's code object, which
+        # several of our wrappers may share. This makes it count by the wrapper.
         self._key_for_call_stats = twin._key_for_call_stats = python_function
         # A closure hides the twin from TensorFlow's tracking, or a SavedModel would hold both.
         self._chosen: Callable[[], Any] = lambda: (

@@ -61,6 +61,11 @@ def fusing(
 
         return run(call, args, kwargs)
 
+    # TensorFlow warns of frequent retracing, and counts traces together if their code objects are
+    # equal. An unused constant makes this one differ wherever that of `function` does.
+    code, origin = fused.__code__, inspect.unwrap(function)
+    identity = id(getattr(origin, "__code__", origin))
+    fused.__code__ = code.replace(co_consts=(*code.co_consts, identity))
     return standing_for(function, fused)
 
 
