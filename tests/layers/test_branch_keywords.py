@@ -128,6 +128,15 @@ def test_keras_masks_follow_their_rows(training):
     assert_close(result, residual(result, update(with_mask(X, given), extra, given), training))
 
 
+def test_a_keras_mask_of_one_row_is_shared():
+    def update(x, _, mask):
+        return 0 * x + tf.cast(mask, x.dtype)[..., None]
+
+    mask = tf.constant([[True, False, True]])
+    result = StochasticDepth(Calls(update), RATE)(X, mask=mask, training=True)
+    assert_close(result, residual(result, update(X, None, mask), True))
+
+
 def test_a_half_policy_casts_the_input_but_no_keyword():
     def update(x, extra, _):
         assert (x.dtype, extra.dtype) == (tf.float16, tf.float32)

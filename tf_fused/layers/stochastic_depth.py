@@ -134,7 +134,7 @@ class StochasticDepth(keras.layers.Layer):
         kept = self._draw_samples(batch) if training and self.drop_rate else None
         # Always a new tensor, so that setting its mask leaves the caller's alone.
         samples = tf.identity(x) if kept is None else take_rows(x, kept)
-        set_keras_mask(samples, mask if mask is None or kept is None else tf.gather(mask, kept))
+        set_keras_mask(samples, mask if kept is None else kept_rows("mask", mask, batch, kept))
 
         def pick(name: str, value: Any) -> Any:
             # Self-attention is faster if it sees that `value=x` is the same tensor as its query.
