@@ -92,7 +92,6 @@ class GroupedQueryAttention(DotProductStandIn, keras.layers.GroupQueryAttention)
                     return super()._compute_attention(query, key, value, mask, False)[0], None
                 finally:
                     self._return_attention_scores = False
-        arguments = query, key, value, attention_mask, training
-        # Older versions of Keras lack this argument.
-        options = {"use_causal_mask": True} if use_causal_mask else {}
-        return super()._compute_attention(*arguments, **options)
+        return super()._compute_attention(
+            query, key, value, attention_mask, training, use_causal_mask=use_causal_mask
+        )

@@ -96,7 +96,5 @@ class MultiHeadAttention(DotProductStandIn, keras.layers.MultiHeadAttention):
                 return self._attend(*call), None
             if mask := self._mask_for_keras(*call):
                 return super()._compute_attention(query, key, value, mask, False, True)[0], None
-        arguments = query, key, value, attention_mask, training
-        # Older versions of Keras lack this argument.
-        options = {"use_causal_mask": True} if use_causal_mask else {}
-        return super()._compute_attention(*arguments, return_attention_scores, **options)
+        arguments = query, key, value, attention_mask, training, return_attention_scores
+        return super()._compute_attention(*arguments, use_causal_mask=use_causal_mask)
