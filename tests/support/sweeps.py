@@ -1,7 +1,7 @@
 """The `sweep` marker: the quick suite runs some of a test's cases, and `-m slow` runs the others.
 
-With `@pytest.mark.sweep`, the quick cases have each value of each parameter at least once. With
-`@pytest.mark.sweep(at_most=N)`, they are the N cases that have the most values between them.
+With `@pytest.mark.sweep`, the quick cases have each part of the cases' ids at least once. With
+`@pytest.mark.sweep(at_most=N)`, they are the N cases that have the most parts between them.
 """
 
 import collections
@@ -13,7 +13,7 @@ _LEFT_OUT = {"slow", "release", "huge", "gpu"}
 
 
 def _quick_ids(ids, at_most=None):
-    """A case's values are the parts of its id, such as `causal-float32-xla`."""
+    """An id such as `causal-float32-xla` has three parts."""
     # Ties go by a hash, since the first rows of a table are often alike.
     unseen = {x: set(x.split("-")) for x in sorted(ids, key=lambda x: zlib.crc32(x.encode()))}
     chosen = set()
