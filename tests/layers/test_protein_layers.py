@@ -53,7 +53,7 @@ def test_it_follows_the_algorithm(kind, leading, backend):
     assert_close(*(results_and_gradients(f, layer, [tf.cast(x, tf.float64)]) for f in calls))
 
 
-# About 1600 tokens of 130 channels make three slabs of two chunks each, and the last slab is shorter.
+# About 1600 tokens of 130 channels make three slabs of two chunks each, and the last is shorter.
 @every_layer
 def test_tokens_that_threads_share_follow_the_algorithm_too(kind):
     layer = MAKERS[kind](dtype="float64")
