@@ -27,7 +27,7 @@ _GROUPS = {
         "expert_matmul": "expert_matmul, beside a dense product",
         "attention_options": "The cost of each option of attention",
         "attention_memory": "The process's memory for attention on a large shape",
-        "gpu": "The CUDA kernels against PyTorch",
+        "gpu": "The CUDA kernels against PyTorch. Start it with python -m tools.check_cuda",
         "chart": "Draws the --csv file of an op's command as bars",
     },
     "Tuning a kernel": {
