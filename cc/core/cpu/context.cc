@@ -1,3 +1,4 @@
+// Runs tasks in a fixed floating-point mode, and fills tensors with zeros.
 #include "cc/core/cpu/context.h"
 
 #include <cstring>
@@ -9,7 +10,8 @@
 namespace tf_fused::cpu {
 namespace {
 
-// Round to nearest and flush denormals, as TensorFlow's own threads do.
+// KernelMode changes a mode to round to nearest and flush denormals, as TensorFlow's own threads
+// do.
 #if defined(__x86_64__)
 uint64_t FloatMode() { return _mm_getcsr(); }
 void SetFloatMode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }

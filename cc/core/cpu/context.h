@@ -1,8 +1,9 @@
 // What a CPU kernel gets from its caller: scratch memory and threads.
 //
-// Every kernel runs twice. The first run has no memory and skips the parallel loops, so all it
-// does is count the scratch that it takes. A kernel therefore touches tensors and scratch only
-// inside ParallelFor or Once, and cannot disagree with itself about how much it needs.
+// Every kernel runs twice. The first run, called the counting run, has no memory and skips the
+// parallel loops, so it only counts the scratch that it takes. A kernel may therefore touch tensors
+// and scratch only inside ParallelFor or Once. In return, it needs no separate formula for the size
+// of its scratch.
 #pragma once
 
 #include <cstdint>
@@ -15,11 +16,12 @@ namespace tf_fused::cpu {
 
 inline constexpr int kCacheLine = Arena::kAlignment;
 
-// A borrowed function of (task, worker).
+// A reference to a function of (task, worker). It does not own the function.
 class TaskFunction {
  public:
   using Erased = void (*)(const void* body, int64_t task, int worker);
-  // Calls call(body, task, worker), with some state of the thread set up for the duration.
+  // A function that sets up some state of the thread, calls call(body, task, worker), and restores
+  // the state.
   using Wrapper = void (*)(Erased call, const void* body, int64_t task, int worker);
 
   template <class Body>
@@ -28,7 +30,8 @@ class TaskFunction {
           (*static_cast<const Body*>(erased))(task, worker);
         }) {}
 
-  // Flushes denormals for the duration, so that bits do not depend on the thread's own mode.
+  // Runs a task with denormals flushed to zero, so that results do not depend on the thread's own
+  // floating-point mode.
   void operator()(int64_t task, int worker) const;
 
  private:
@@ -37,15 +40,16 @@ class TaskFunction {
   Erased call_;
 };
 
+// The threads that the caller lends to a kernel.
 class ThreadPool {
  public:
   virtual ~ThreadPool() = default;
-  // Runs tasks [0, tasks) and waits. Tasks are handed out in order, so one may wait for an earlier
-  // one. Those that overlap in time get different workers, all below `workers`.
+  // Runs tasks [0, tasks) and waits for them. Tasks start in order, so one may wait for an earlier
+  // one. Tasks that run at the same time get different worker numbers, all below `workers`.
   virtual void Run(int64_t tasks, int workers, TaskFunction body) = 0;
 };
 
-// A worker for ParallelForWithScratch that is no more than a lambda.
+// Wraps a lambda as the worker object that ParallelForWithScratch expects.
 template <class Body>
 struct Task {
   Body Run;
@@ -55,45 +59,49 @@ Task(Body) -> Task<Body>;
 
 class Context {
  public:
-  // For the counting run.
+  // Makes the context of the counting run.
   explicit Context(int workers) : workers_(workers) {}
-  // `scratch` is cache-aligned and as large as a counting run with as many workers found.
+  // Makes the context of the real run. `scratch` must be cache-aligned, and as large as a counting
+  // run with the same number of workers found.
   Context(int workers, ThreadPool& pool, void* scratch)
       : arena(scratch), workers_(workers), pool_(&pool) {}
 
-  // A context for use inside a task, whose loops all run on the task's thread.
+  // Returns a context for use inside a task. Its loops all run on that task's thread.
   Context OnThisThread(void* scratch) const { return Context(1, *pool_, scratch); }
 
-  // How many workers pay off for about this many cycles of work.
+  // Returns how many workers are worth using for about this many cycles of work.
   int WorkersFor(double cycles) const {
-    // Waking a thread costs some ten microseconds.
+    // Waking a thread costs about ten microseconds.
     constexpr double kCyclesPerWorker = 60'000;
     return static_cast<int>(cycles >= workers_ * kCyclesPerWorker
                                 ? workers_
                                 : Max(1, static_cast<int64_t>(cycles / kCyclesPerWorker)));
   }
 
+  // Calls body() on this thread, except in the counting run.
   template <class Body>
   void Once(const Body& body) {
     ParallelFor(1, 1, [&](int64_t) { body(); });
   }
 
-  // visit(range), in order. It may start parallel loops, whose scratch must depend on the range's
-  // size alone: the counting run visits only the first and the last, to be quick at any size.
+  // Calls visit(range) for each piece, in order. `visit` may start parallel loops, but their
+  // scratch must depend only on the size of the range. That is because the counting run visits only
+  // the first and the last piece, to be quick at any size.
   template <class Visit>
   void ForEachPiece(Partition pieces, const Visit& visit) const {
     const int64_t count = pieces.count(), step = pool_ ? 1 : Max(1, count - 1);
     for (int64_t i = 0; i < count; i += step) visit(pieces[i]);
   }
 
-  // body(task)
+  // Calls body(task) for each task in [0, tasks), on up to `workers` threads.
   template <class Body>
   void ParallelFor(int64_t tasks, int workers, const Body& body) {
     Run(tasks, workers, [&](int64_t task, int) { body(task); });
   }
 
-  // make_worker(arena) carves one thread's buffers out of `arena` and returns an object whose
-  // Run(task) uses them.
+  // Like ParallelFor, for tasks that need scratch. make_worker(arena) must take one thread's
+  // buffers from `arena`, and return an object whose Run(task) uses them. It is called once to
+  // count the scratch, and then again for each task.
   template <class MakeWorker>
   void ParallelForWithScratch(int64_t tasks, int workers, const MakeWorker& make_worker) {
     workers = static_cast<int>(Min(workers, tasks));
@@ -108,7 +116,7 @@ class Context {
   }
 
   Arena arena;
-  // If set, every task runs inside it.
+  // If this is set, every task runs inside it.
   TaskFunction::Wrapper task_wrapper = nullptr;
 
  private:
@@ -127,10 +135,12 @@ class Context {
   ThreadPool* pool_ = nullptr;
 };
 
-// The size, in elements, of a task that only moves memory: long enough for the prefetchers.
+// How many elements a task takes if it only moves memory. It is enough for the hardware
+// prefetchers.
 inline constexpr int64_t kElementsPerTask = 1 << 17;
 
-// One core moves about four bytes a cycle to or from memory.
+// Returns how many workers are worth using to write `elements`. One core moves about four bytes a
+// cycle to or from memory.
 inline int WorkersToWrite(const Context& context, int64_t elements, DType dtype) {
   return context.WorkersFor(static_cast<double>(elements) * SizeOf(dtype) / 4);
 }

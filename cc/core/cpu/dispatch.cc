@@ -1,3 +1,4 @@
+// Finds which instruction sets the processor has, and applies TF_FUSED_MAX_ISA.
 #include "cc/core/cpu/dispatch.h"
 
 #include <cstdlib>
@@ -7,7 +8,7 @@
 
 namespace tf_fused::cpu {
 
-// How many instruction sets, from the oldest, are linked in. A build for checks may take fewer.
+// How many instruction sets, from the oldest on, are linked in. A test build may define fewer.
 #if !defined(TF_FUSED_ISA_COUNT)
 #if defined(__x86_64__)
 #define TF_FUSED_ISA_COUNT 5
@@ -52,8 +53,8 @@ int CountRunnableWithoutAmx() {
 #if defined(TF_FUSED_EMULATE_AVX512)
   return kWithoutAmx;
 #elif defined(__x86_64__)
-  // These also check that the operating system saves the registers. Every processor with AVX2
-  // and FMA has F16C, which not every compiler can ask about.
+  // __builtin_cpu_supports also checks that the operating system saves the registers. F16C is not
+  // checked, because some compilers cannot, and every processor with AVX2 and FMA has it.
   __builtin_cpu_init();
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
@@ -66,7 +67,7 @@ int CountRunnableWithoutAmx() {
 #endif
 }
 
-// Among the oldest `most`.
+// Returns how many of the oldest `most` instruction sets can run here.
 int CountRunnable(int most) {
   most = std::min(most, TF_FUSED_ISA_COUNT);
   const int count = CountRunnableWithoutAmx();

@@ -8,31 +8,35 @@
 
 namespace tf_fused::cpu {
 
-// Runs a call that has passed Infer. Fails only on bad values, such as an index out of range.
+// A function that runs a call which has passed Infer. It fails only on bad values, such as an index
+// out of range.
 using Kernel = Status (*)(const Call& call, Context& context);
 
+// The kernels as compiled for one instruction set.
 struct InstructionSet {
   const char* name;
-  // One for each entry of kAllOps.
+  // The kernel of each entry of kAllOps, in the same order.
   const Kernel* kernels;
-  // Runs `steps` rounds of independent multiply-adds in registers, as used for `dtype`, and
-  // returns how many floating-point operations that was. Benchmarks time it to find the ceiling.
+  // Runs `steps` rounds of the multiply-add that `dtype` uses, all in registers, and returns the
+  // number of floating-point operations. Benchmarks time it to find the processor's peak speed.
   double (*multiply_add_loop)(DType dtype, int64_t steps);
 
   Kernel KernelFor(const Op& op) const;
 };
 
-// From the oldest to the newest.
+// The names of the instruction sets, from the oldest to the newest.
 inline constexpr std::array<std::string_view, 5> kInstructionSetNames = {
     "baseline", "avx2", "avx512", "avx512_bf16", "amx_bf16"};
 
-// The first few of them, which this machine can run. It asks Linux for the use of AMX.
+// Returns the instruction sets that this machine can run, oldest first. If the processor has AMX,
+// this asks Linux for permission to use it.
 Span<const InstructionSet* const> AvailableInstructionSets();
 
-// The newest one that TF_FUSED_MAX_ISA allows. The variable is read once. amx_bf16 has never run on
-// a real processor, so it is allowed only by name.
+// Sets `chosen` to the newest available set that TF_FUSED_MAX_ISA allows. The variable is read
+// once. amx_bf16 has never run on a real processor, so it is chosen only if the variable names it.
 Status ActiveInstructionSet(const InstructionSet*& chosen);
 
+// Returns the bytes of scratch that a call needs, by making the counting run (see context.h).
 int64_t ScratchBytes(Kernel kernel, const Call& call, int workers);
 
 }  // namespace tf_fused::cpu

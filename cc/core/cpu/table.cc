@@ -1,4 +1,4 @@
-// What this instruction set offers to the dispatcher.
+// Defines the InstructionSet (dispatch.h) of the build that this file is compiled for.
 #include "cc/core/cpu/dispatch.h"
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/matmul/microkernel.h"

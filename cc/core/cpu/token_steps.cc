@@ -1,3 +1,4 @@
+// Computes the steps of token_steps.h. Their products run on the matrix engine.
 #include "cc/core/cpu/token_steps.h"
 
 #include <cmath>
@@ -10,7 +11,8 @@ namespace {
 
 constexpr double kNormEpsilon = 1e-5;
 
-// term(j, lanes) must be zero past its lanes.
+// Returns the mean of `width` numbers. term(j, lanes) must return the vector of them that starts at
+// j, with zeros after its first `lanes` lanes.
 template <class T, class Term>
 TF_FUSED_INLINE T MeanOf(int64_t width, const Term& term) {
   Vec<T> even = {}, odd = {};

@@ -1,5 +1,9 @@
-// Steps of a layer that treats each token alike, for a chunk of tokens that stays in the cache.
-// Each is one parallel loop, computed in the accumulator's type T.
+// The steps of a layer that treats every token alike: norms, affine maps and gates, and their
+// gradients. The steps compute in the accumulator type T. They are meant for a chunk of tokens that
+// stays in the cache (see token_sweep.h).
+//
+// A `map` is the matrix of an affine map, whose last row is the bias. `factors` has one number of
+// type T for each token, and may be null.
 #pragma once
 
 #include "cc/core/base/contraction.h"
@@ -8,13 +12,14 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// A matrix with adjacent columns. While scratch is counted, or if nobody wants it, it has no data.
+// A view of a row-major matrix. `data` is null in the counting run, and for an output that is not
+// wanted.
 struct Rows {
   void* data;
   DType dtype;
   int64_t count, width, stride;
 
-  // A row for each vector along the last axis.
+  // Views a tensor as a matrix whose rows lie along its last axis.
   static Rows Of(const Tensor& tensor) {
     const int64_t width = tensor.shape.dim(-1);
     return {tensor.wanted ? tensor.data : nullptr, tensor.dtype,
@@ -41,10 +46,11 @@ class TokenSteps {
  public:
   static constexpr DType kType = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
 
-  // Standardized tokens, followed by a column of ones, which meets the bias of an affine map.
+  // Standardized tokens. `values` has an extra last column of ones, from which MapGradient gets the
+  // gradient of a map's bias.
   struct Standardized {
     Rows values;
-    // One over each token's deviation.
+    // The reciprocal of each token's standard deviation.
     T* scales;
   };
 
@@ -53,32 +59,34 @@ class TokenSteps {
   Rows Take(int64_t count, int64_t width) const {
     return Rows::Take(context_.arena, kType, count, width);
   }
-  // One number for each token: 0 where `mask` is False, and otherwise 1.
+  // Returns a column with one number for each token: 0 where `mask` is False, and otherwise 1.
   Rows Factors(const Tensor* mask, int64_t tokens) const;
 
-  // (x - mean) / sqrt(variance + 1e-5), in new scratch.
+  // Returns (x - mean) / sqrt(variance + 1e-5) for each token, in new scratch.
   Standardized Standardize(Rows x) const;
 
-  // y = x * map, where x's last column is ones, with the rest of this epilogue.
+  // Sets y = x * map + bias, and applies the activation, gate and mask that `epilogue` has. The
+  // column of ones in x is not read.
   void Affine(Rows x, Rows map, Rows y, Product epilogue = {}) const;
-  // y = affine(x, map) * sigmoid(affine(gating, gate_map)) * factors, if there are any.
+  // Sets y = affine(x, map) * sigmoid(affine(gating, gate_map)) * factors.
   void Gated(Rows x, Rows map, Rows gating, Rows gate_map, Rows y, const void* factors) const;
-  // dx = dy * map^T, without the column of ones.
+  // Sets dx = dy * map^T, leaving out the map's bias.
   void InputGradient(Rows dy, Rows map, Rows dx) const;
-  // dx = or += the gradient through both the map and the standardizing that gave `x`.
+  // Takes dy back through the map and through the Standardize that gave `x`. The result overwrites
+  // dx, or with `adds` is added to it.
   void InputGradient(Rows dy, Rows map, const Standardized& x, Rows dx, bool adds) const;
-  // dmap = or += x^T * dy.
+  // Sets dmap = x^T * dy, or with `adds` adds that to dmap.
   void MapGradient(Rows x, Rows dy, Rows dmap, bool adds) const;
-  // total = the sum, in order, of the matrices of its size that lie one below the other in
-  // `blocks`.
+  // `blocks` is a stack of matrices of the size of `total`. Sets `total` to their sum, in order.
   void SumBlocks(Rows blocks, Rows total) const;
-  // For y = u * sigmoid(g) * factors: puts dg in the place of `gate`, which holds the sigmoid, and
-  // writes du, which may be in the place of y.
+  // The gradient of y = u * sigmoid(g) * factors. `gate` holds sigmoid(g), and is overwritten with
+  // the gradient of g. `du` receives the gradient of u, and may be the same memory as y.
   void GatedBackward(Rows dy, Rows y, const void* factors, Rows gate, Rows du) const;
 
-  // to = from * factors, if there are any. Either may be of a half type.
+  // Sets to = from * factors. One of the two may have a half type.
   void Copy(Rows from, Rows to, const void* factors = nullptr) const;
-  // Calls fill(rows of type T), with the result's own rows if they are of that type.
+  // Calls fill(rows) to compute `result` in type T. If `result` has another type, the rows are
+  // scratch, and are then rounded into it.
   template <class Fill>
   void Through(Rows result, const Fill& fill) const {
     if (result.dtype == kType) return fill(result);
@@ -87,7 +95,7 @@ class TokenSteps {
     Copy(wide, result);
   }
 
-  // body(i)
+  // Calls body(i) for each row i, in parallel.
   template <class Body>
   void ForEachRow(Rows rows, const Body& body) const {
     const Partition tasks = {rows.count, Max(1, (kElementsPerTask / 8) / Max(1, rows.width))};

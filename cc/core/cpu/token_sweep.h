@@ -1,7 +1,7 @@
-// Takes all tokens through some steps of token_steps.h. A thread takes a *chunk* of tokens through
-// all the steps by itself, so that what one step leaves is still in its L2 cache for the next, and
-// no thread waits between steps. A task is a *slab*: a run of chunks that share one partial sum of
-// each weight gradient. Shapes alone decide both cuts, so the bits do not depend on the threads.
+// Runs some steps of token_steps.h over all tokens. One thread takes a *chunk* of tokens through
+// all the steps, so that each step finds its input in the L2 cache, and no thread waits between
+// steps. A task is a *slab*: consecutive chunks that share one partial sum of each weight gradient.
+// The shapes alone decide both cuts, so the results do not depend on the number of threads.
 #pragma once
 
 #include "cc/core/cpu/matmul/microkernel.h"
@@ -21,7 +21,7 @@ class TokenSweep {
   // A gradient of an affine map, with one partial sum for each slab.
   class MapGradient {
    public:
-    // One that is not `wanted` takes no memory and does nothing.
+    // If the gradient is not `wanted`, this takes no memory and its methods do nothing.
     MapGradient(const TokenSweep& sweep, Rows total, bool wanted)
         : sweep_(sweep),
           wanted_(wanted),
@@ -29,14 +29,14 @@ class TokenSweep {
           sums_(TokenSteps<T>(sweep.context_)
                     .Take(wanted * sweep.slabs_.count() * total.count, total.width)) {}
 
-    // Adds x^T * dy.
+    // Adds x^T * dy to the partial sum of the chunk's slab.
     void Add(const TokenSteps<T>& steps, const Chunk& chunk, Rows x, Rows dy) const {
       if (!wanted_) return;
       const int64_t first = chunk.slab * total_.count;
       steps.MapGradient(x, dy, sums_[{first, first + total_.count}], !chunk.starts_slab);
     }
 
-    // Writes the total, after a sweep that has added every chunk.
+    // Adds up the slabs' sums into the total. Call it after a sweep that has added every chunk.
     void Finish() const {
       if (wanted_) TokenSteps<T>(sweep_.context_).SumBlocks(sums_, total_);
     }
@@ -51,10 +51,11 @@ class TokenSweep {
   TokenSweep(Context& context, int64_t tokens, int64_t width)
       : context_(context),
         width_(Max(1, width)),
-        // With 4 tokens for each channel, a slab's partial sums are smaller than its tokens.
+        // A slab has at least 4 tokens for each channel, so its partial sums take less memory than
+        // its tokens.
         slabs_(Partition::Into(tokens, Clamp(tokens / Max(4 * width_, kChunkTokens), 1, 64))) {}
 
-  // Calls body(steps, chunk) for every chunk. Scratch that it takes lasts for that call.
+  // Calls body(steps, chunk) for every chunk. Scratch that `body` takes is freed when it returns.
   template <class Body>
   void Run(const Body& body) const {
     if (slabs_.count() == 0) return;
@@ -71,7 +72,8 @@ class TokenSweep {
   }
 
  private:
-  // Enough to repay packing a map. At 128 channels, the buffers of a chunk then fill about 1 MB.
+  // The most tokens in a chunk, unless they have few channels. It is enough to repay packing a map.
+  // At 128 channels, a chunk's buffers then take about 1 MB.
   static constexpr int64_t kChunkTokens = 384;
 
   template <class Body>

@@ -1,3 +1,4 @@
+// Lists the ops and routes that an extension computes itself, and forwards the others.
 #include "cc/core/cpu/extensions/hand_over.h"
 
 #include "cc/core/cpu/kernels.h"
@@ -30,7 +31,7 @@ TF_FUSED_FOR_EACH_OLDER_ROUTE(TF_FUSED_DECLARE_ROUTE)
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
-// Null if there is none.
+// Returns this build's kernel for `op`, or null if it has none.
 Kernel OwnKernelFor(const Op& op) {
 #define TF_FUSED_FIND_KERNEL(name)       \
   if (&op == &k##name) return Run##name; \

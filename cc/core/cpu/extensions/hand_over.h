@@ -1,6 +1,7 @@
-// An *extension* is an instruction set that adds only a faster product of bfloat16 to an older one,
-// which TF_FUSED_EXTENDS names. Its build holds the kernels that use that product, in that type
-// alone, and hands all other work to the older build. That saves two thirds of its compile time.
+// An *extension* is an instruction set that adds only a faster product of bfloat16 to an older set,
+// which TF_FUSED_EXTENDS names. Its build compiles only the kernels that gain from its
+// instructions, and runs them only for bfloat16. It hands all other work over to the older set's
+// build, which saves much of its compile time.
 #pragma once
 
 #include "cc/core/cpu/dispatch.h"
@@ -13,7 +14,8 @@ namespace tf_fused::cpu::TF_FUSED_ISA {
 
 inline constexpr const InstructionSet& kOlder = TF_FUSED_EXTENDS::kInstructionSet;
 
-// The kernel of every op in this build's table.
+// Runs a call with this build's kernel if it has one for the op and the type, and otherwise with
+// the older set's. Every entry in an extension's table of kernels calls this.
 Status RunOrHandOver(const Op& op, const Call& call, Context& context);
 
 }  // namespace tf_fused::cpu::TF_FUSED_ISA

@@ -1,6 +1,7 @@
-// Products with one batch entry in each lane, for a batch label that is innermost in memory (as in
-// AlphaFold's triangle products) or for many tiny matrices. Every element of the usual kernel
-// becomes a vector, so nothing is broadcast and, for such a label, nothing is transposed.
+// The batch-lane route, in which each lane of a vector computes a different batch entry. It suits a
+// batch dimension that is innermost in memory, as in AlphaFold's triangle products, and many tiny
+// matrices. Each number of the packed route becomes a whole vector here, so nothing is broadcast,
+// and an innermost batch needs no transposing.
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/pack.h"
@@ -9,18 +10,20 @@
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
-// 6 by 4 with 32 registers, and 4 by 3 with 16.
+// The shape of a tile of sums, in vectors: 6 by 4 with 32 registers, and 4 by 3 with 16.
 constexpr int kRows = kRegisters == 32 ? 6 : 4;
 constexpr int kColumns = kRegisters == 32 ? 4 : 3;
-// A task's packed a and its unfinished sums are each at most about this squared, in vectors.
+// The most rows, columns and words of depth that a task takes at a time. It bounds the scratch.
 constexpr int64_t kBlockEdge = 256;
-// A strip of a this deep stays in L1 while the tiles beside each other use it.
+// The words of depth that are multiplied at a time. A strip of a of this depth stays in L1 while a
+// whole row of tiles uses it.
 constexpr int64_t kStripWords = 64;
-// In vectors, while packing.
+// How many vectors ahead packing prefetches.
 constexpr int kAhead = 24;
 
-// With a destination, what c would receive goes to there instead, from that column on. For each
-// word, one vector from `wanted` on is asked for.
+// Computes one tile of a * b, and stores it in c or adds it to c. If `to` is given, that result
+// goes through the epilogue into `to` instead, starting at `column`. For each word it also
+// prefetches one vector, starting at `wanted`.
 template <class Math>
 [[gnu::noinline]] void MultiplyTile(const typename Math::Word* a, const typename Math::Word* b,
                                     Matrix<typename Math::Sum> c, int64_t words, Into into,
@@ -49,6 +52,8 @@ template <class Math>
   WriteTile<Math, 1>(sums, *to, 0, column);
 }
 
+// How a product is cut into tasks. `lanes` cuts the batch into vectors, and a task takes one of the
+// `groups` of those vectors, with one piece of `rows` and one of `columns`.
 template <class Math>
 struct Blocking {
   using T = typename Math::Sum;
@@ -60,7 +65,7 @@ struct Blocking {
     const int64_t height = loops.rows.extent(), width = loops.columns.extent();
     const double cycles = (height + 16.0) * (width + 16.0) * loops.depth.extent();
     workers = context.WorkersFor(cycles * lanes.count());
-    // Two threads must not write halves of one cache line.
+    // A group fills whole cache lines, so that two threads do not write to the same line.
     groups = {lanes.count(),
               RoundUp(static_cast<int64_t>(1 + 50'000 / cycles), kCacheLine / kVectorBytes)};
     rows = Partition::Into(
@@ -75,6 +80,7 @@ struct Blocking {
   int workers;
 };
 
+// One thread's buffers, and the code that runs a task in them.
 template <class Math>
 class Worker {
  public:
@@ -144,8 +150,8 @@ class Worker {
     }
   }
 
-  // Each vector has a cache line to itself, so they are read in the order of their addresses, and
-  // asked for well ahead.
+  // Packs a block whose batch entries are adjacent in memory. Each vector comes from a different
+  // cache line, so they are read in the order of their addresses, and prefetched well ahead.
   template <class Place>
   static void CopyVectors(const Block& block, const int64_t* lines, int64_t count,
                           const Place& place) {
@@ -170,6 +176,7 @@ class Worker {
     });
   }
 
+  // Packs block `step` of the depth and adds its products, for one vector of batch entries.
   void RunStep(Range lanes, int64_t step) {
     const Range depth = blocking_.depth[step];
     const int64_t words = WordsFor<Math>(depth.size());
@@ -188,12 +195,13 @@ class Worker {
     }
   }
 
-  // The strip starts at `finished`, which is empty unless these words are its last.
+  // Multiplies the strip of rows that starts at `finished.begin` by the packed `columns`.
+  // `finished` holds the rows to write to the result, and is empty before the last block of depth.
   void AddStrip(Range finished, Range columns, Positions lanes, int64_t words, Into into) const {
     const int64_t row = finished.begin, count = columns.size();
     const Word* const strip = packed_a_ + row * words * kCount;
     const Matrix<T> sums = sums_.From(keeps_sums_ ? row : 0, columns.begin * kCount);
-    // One row's columns from `first` on, with the lanes across them.
+    // The destination of row i from column `first` on, seen as a matrix of columns by lanes.
     const auto row_of_result = [&](int64_t i, int64_t first) {
       first += columns.begin;
       return DestinationIn(product_, dtype_, c_rows_[row + i],
@@ -215,7 +223,8 @@ class Worker {
         PrefetchForWrite(row_of_result(i, 0));
       }
       for (int64_t j = 0; j < count; j += kColumns) {
-        // Packed a is larger than L2, so the first tiles share out the fetching of its next part.
+        // Packed a is larger than L2, so each of the first tiles prefetches a share of the strip's
+        // next part.
         const Word* const wanted = part + (kRows + Min(j / kColumns, kRows - 1)) * size * kCount;
         MultiplyTile<Math>(
             part, packed_b_ + (j * words + word * kColumns) * kCount, sums.From(0, j * kCount),

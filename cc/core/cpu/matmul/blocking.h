@@ -1,6 +1,8 @@
-// How the matrix engine cuts products into tasks, and a task into blocks that fit the caches.
+// Decides how the packed route (packed.cc) cuts products into tasks, and a task into blocks that
+// fit the caches.
 //
-// The order of a sum depends on the shapes alone. Only rows and columns are cut by thread count.
+// The order of a sum depends on the shapes alone. Only the cuts of the batch, the rows and the
+// columns depend on the number of threads.
 #pragma once
 
 #include "cc/core/base/contraction.h"
@@ -8,17 +10,20 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// A task's packed a and its unfinished sums are each at most about this squared (4 MB of floats).
+// About the longest side of a task's packed a, and of its unfinished sums. A square of floats with
+// this side takes 4 MB.
 inline constexpr int64_t kBlockEdge = 1024;
 // Packing one vector costs about as much as this many multiply-adds.
 inline constexpr double kPackCost = 8;
-// Rows of a that are packed at a time: whole strips, and whole squares of a transposition.
+// How many rows of a are packed at a time. It is a whole number of strips, and of the squares that
+// transposing works in.
 inline constexpr int kPackRows = RoundUp(48, kStripRows);
-// The next block of b is prefetched during a task's last rows. That is time enough for it to
-// arrive, and too little for a to push it out of L2 again.
+// The next block of b is prefetched during this many of a task's last rows. That is long enough for
+// it to arrive, and too short for a to push it out of L2 again.
 inline constexpr int kRowsBeforeNextB = 3 * kPackRows;
 
-// Lays the columns, or the depths, of joined products end to end, each padded to a multiple.
+// Lays the columns, or the depths, of joined products (see Products) end to end, so that one index
+// runs through all of them. Each product's part is padded to a multiple of `multiple`.
 class Concatenation {
  public:
   Concatenation(const Products& products, Join join, Axes Contraction::* axes, int64_t multiple) {
@@ -63,19 +68,21 @@ class Concatenation {
   int64_t multiple_;
 };
 
-// What a task is working on. Its columns are counted along those of all joined products.
+// The block of the result that a task is computing. Its columns are indices into the Concatenation
+// of all joined products.
 struct ResultBlock {
   int64_t batch;
   Range rows;
   Range columns;
 };
 
+// All the sizes of tasks and blocks for one call of the packed route.
 template <class Math>
 struct Blocking {
   using T = typename Math::Sum;
   static constexpr int kPanel = kPanelWidth<Math>;
-  // Sums are computed and written in tiles of one strip by four cache lines. AMX needs more
-  // columns to repay fetching the strip.
+  // The width of the tiles in which sums are computed and written. A tile is one strip tall and
+  // four cache lines wide. With AMX it is wider, to repay fetching the strip.
   static constexpr int kTileWidth = (kUsesAmx ? 16 : 4) * kCacheLine / sizeof(T);
 
   Blocking(const Products& products, DType dtype, const Context& context)
@@ -85,14 +92,14 @@ struct Blocking {
         all_columns(products, Join::kColumns, &Contraction::columns, kPanel),
         all_depth(products, Join::kDepth, &Contraction::depth, Math::kDepthPerWord) {
     const int64_t batch = products.parts[0].loops.batch.extent();
-    // Column sums are one more row of a, all ones.
+    // The column sums of b are computed as one more row of the result, from a row of ones in a.
     const int64_t height = real_rows + products.sums_columns;
     const int64_t width = all_columns.size();
     const int64_t words = Max(1, WordsFor<Math>(all_depth.size()));
     const double cycles = Cost(height, width) * words;
     workers = context.WorkersFor(cycles * batch);
     batches = Partition::Into(batch, 16 * workers);
-    // A small result has too few blocks to share out, so its sum is cut instead.
+    // A small result has too few blocks to keep the threads busy, so its sum is cut into splits.
     const int64_t elements = Max(1, batch * RoundUp(height, kStripRows) * width);
     splits = Partition::Into(Max(1, all_depth.size()),
                              Clamp(Min((1 << 19) / elements, words / kBlockEdge), 1, 32),
@@ -105,21 +112,23 @@ struct Blocking {
     column_limit = Clamp(fitting / kPanel * kPanel, kPanel, Min(columns.step, 2 * kBlockEdge));
   }
 
-  // A short sum is one block, whose results go from the registers to their place. A long one keeps
-  // its sums in memory anyway. Its blocks are shallow, so that two of each operand, the current one
-  // and the prefetched one, fit in L2. That pays more if the sums fit there too.
+  // The depth of a block, in words. A short sum is one block, whose results go straight from the
+  // registers to c. A long sum must keep its sums in memory anyway, so its blocks are shallow
+  // enough for the current and the prefetched block of each operand to fit in L2. They are
+  // shallower still if the sums fit there too.
   static int64_t WordsPerBlock(int64_t height, int64_t width, int64_t words) {
     if (words <= kBlockEdge) return kBlockEdge;
     return SaturatingMul(height, width) <= kBlockEdge * kBlockEdge / 4 ? 256 : 512;
   }
 
-  // Cycles for one word of depth.
+  // The estimated cycles to pack and multiply one word of depth, for a result of this size.
   static double Cost(int64_t height, int64_t width) {
     return (static_cast<double>(height) * width + kPackCost * (height + width)) / kLanes<T>;
   }
 
-  // Among the cuts fine enough for the scratch limits, takes the one that finishes first. Threads
-  // start late and run unevenly, so part of a task is reckoned as waiting for the last of them.
+  // Sets `rows` and `columns` to the cut that should finish first, among those that respect the
+  // limits on scratch. Threads start late and run unevenly, so the estimate adds part of a task for
+  // waiting on the last of them.
   void ChooseTaskSize(int64_t height, int64_t width) {
     const double waiting = workers > 1 ? 0.25 : 0;
     const int64_t min_rows = CeilDiv(height, kBlockEdge + kStripRows);
@@ -137,12 +146,12 @@ struct Blocking {
     }
   }
 
-  // Without the row of ones.
+  // Removes the row of ones, which exists only for the column sums, from a range of rows.
   Range RealRows(Range range) const { return {range.begin, Min(range.end, real_rows)}; }
   int64_t blocks_per_batch() const { return rows.count() * columns.count(); }
   int64_t blocks() const { return batches.count() * blocks_per_batch(); }
   int64_t sums_per_block() const { return rows.step * columns.step; }
-  // With several splits, each block has its own sums for each of them.
+  // The number of partial sums that one split keeps. Each split has its own for every block.
   int64_t sums_per_split() const { return batches.total * blocks_per_batch() * sums_per_block(); }
 
   const Products& products;
@@ -152,8 +161,9 @@ struct Blocking {
   Concatenation all_depth;
   int workers;
   Partition batches, rows, columns, splits;
+  // The most terms (also given in words) and the most columns in a packed block of b.
   int64_t depth_limit, depth_words, column_limit;
-  // Whether sums outlive one block of depth.
+  // Whether the depth takes several blocks, so that sums must wait in memory between them.
   bool keeps_sums;
 };
 

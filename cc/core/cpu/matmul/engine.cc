@@ -1,3 +1,4 @@
+// Sends each product to its route.
 #include "cc/core/cpu/matmul/engine.h"
 
 #include "cc/core/cpu/matmul/route.h"
@@ -25,7 +26,7 @@ void Multiply(const Product& product, DType dtype, Context& context) {
 
 void MultiplyJoined(const Products& products, DType dtype, Context& context) {
   const auto packs = [](const Product& x) { return ChooseRoute(x.loops) == Route::kPacked; };
-  // Parts of one sum would each be rounded.
+  // Products that add into one result must run together, or each one's share would be rounded.
   if (products.join == Join::kDepth || products.sums_columns ||
       std::any_of(products.parts.begin(), products.parts.end(), packs)) {
     return MultiplyByPacking(products, dtype, context);

@@ -1,4 +1,5 @@
-// The matrix engine: strided products, cache-blocked and threaded.
+// The matrix engine, which computes a Product (base/contraction.h) with any strides on several
+// threads. It has six kernels, called routes, and route.h chooses among them.
 #pragma once
 
 #include "cc/core/base/contraction.h"
@@ -6,14 +7,17 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// By the route that suits it. Every tensor has type `dtype`, and there are no column sums.
+// Computes a product by the route that suits it. Every tensor has type `dtype`, and the product
+// must not ask for column sums.
 void Multiply(const Product& product, DType dtype, Context& context);
 
-// Together on the packed route, unless another suits each of them.
+// Computes products that share a tensor. They run together on the packed route, unless they are
+// independent and another route suits each of them.
 void MultiplyJoined(const Products& products, DType dtype, Context& context);
 
+// The packed route, which takes any product.
 void MultiplyByPacking(const Products& products, DType dtype, Context& context);
-// The other routes. They take no empty loop.
+// The other routes. None of the product's loops may have size 0.
 void MultiplyAlongBatch(const Product& product, DType dtype, Context& context);
 void MultiplyByDotTiles(const Product& product, DType dtype, Context& context);
 void MultiplyByStreaming(const Product& product, DType dtype, Context& context);

@@ -1,8 +1,10 @@
+// The epilogue for sums that are in memory.
 #include "cc/core/cpu/matmul/epilogue.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
+// Loads a bias or a mask for the `n` elements that start at (i, j).
 template <class S>
 TF_FUSED_INLINE Vec<ComputeType<S>> At(Broadcast x, int64_t i, int64_t j, int64_t n) {
   const S* const start = static_cast<const S*>(x.data) + i * x.row_step;
@@ -14,7 +16,8 @@ void WriteSumsAs(Matrix<T> sums, const Destination to) {
   using Bits = Stored<T, S>;
   S* const data = static_cast<S*>(to.data);
   const int64_t columns = to.columns.count;
-  // The vector at (i, j), where read(tensor) gives the lanes that belong to it.
+  // Returns the finished vector at (i, j). read(tensor) must load the same elements of a tensor
+  // that is laid out like the result.
   const auto finished = [&](int64_t i, int64_t j, int64_t count, const auto& read) TF_FUSED_LAMBDA {
     Vec<T> sum[] = {Load(sums.row(i) + j, count)};
     ApplyEpilogue(

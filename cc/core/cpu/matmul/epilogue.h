@@ -1,8 +1,9 @@
-// Moves finished sums into a product's result. Every route ends here: this adds the bias, applies
-// the activation, the gate and the mask, accumulates, rounds, and lays out the heads.
+// The epilogue, which moves finished sums into a product's result. It adds the bias, applies the
+// activation, the mask and the gate, adds the addend, and rounds to the storage type. It writes
+// through tables of offsets, so the result may have any layout.
 //
-// A microkernel hands its registers to WriteTile. Sums that end in memory, or whose lanes are not
-// adjacent in the result, go through WriteSums.
+// A microkernel passes sums that are still in registers to WriteTile. Sums that are in memory, or
+// whose lanes are not adjacent in the result, go through WriteSums.
 #pragma once
 
 #include "cc/core/cpu/matmul/microkernel.h"
@@ -11,37 +12,40 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// An operand of the epilogue that varies along one side of a block only. Each step is 0 or 1.
+// A bias or a mask, which varies along only one side of a block. Its value for element (i, j) is
+// data[i * row_step + j * column_step], where each step is 0 or 1.
 struct Broadcast {
   const void* data = nullptr;
   int row_step = 0;
   int column_step = 0;
 };
 
-// A block of a result. Element (i, j) is at data[rows.offset(i) + columns.offset(j)].
+// A block of a result, with the operands of its epilogue. Element (i, j) is at data[rows.offset(i)
+// + columns.offset(j)].
 struct Destination {
   void* data;
   DType dtype;
   Positions rows;
   Positions columns;
-  // For WriteTile, the caller has checked that the vectors fill whole cache lines.
+  // Whether stores bypass the cache. WriteTile then needs vectors that fill whole cache lines,
+  // which its caller must check.
   bool stream = false;
-  // As in Product.
+  // These mean what they do in Product.
   Broadcast bias = {}, mask = {};
   Activation activation = Activation::kNone;
   const void* gate = nullptr;
   const void* addend = nullptr;
 };
 
-// Where a block lies among a product's rows, or among its columns: the index at its corner, and how
-// far that moves with each of the block's own rows and columns.
+// Maps element (i, j) of a block to a row, or to a column, of the whole product. That index is
+// first + i * row_step + j * column_step. The mask is read by the row, and the bias by the column.
 struct Course {
   int64_t first;
   int row_step;
   int column_step;
 };
 
-// The block whose positions count from `offset` in the product's result.
+// Returns the block of the product's result whose positions count from `offset`.
 inline Destination DestinationIn(const Product& product, DType dtype, int64_t offset,
                                  Positions rows, Positions columns, Course row, Course column) {
   const auto from = [dtype](auto* data, int64_t i) {
@@ -70,7 +74,8 @@ inline Destination Slice(Destination to, Range rows, Range columns) {
   return to;
 }
 
-// Called before the sums are computed, so that the lines arrive meanwhile.
+// Prefetches the cache lines of a block, or of its addend. Call it before computing the sums, so
+// that the lines arrive meanwhile.
 inline void PrefetchForWrite(const Destination& to) {
   if (!to.data || (to.stream && !to.addend)) return;
   const void* data = to.addend ? to.addend : to.data;
@@ -83,8 +88,8 @@ inline void PrefetchForWrite(const Destination& to) {
   }
 }
 
-// The epilogue itself. For vector v of the sums, bias(v) and mask(v) give those operands' lanes,
-// and read(tensor, v) the lanes of a tensor that is laid out like the result.
+// Applies the epilogue to some vectors of sums. For vector v, bias(v) and mask(v) return those
+// operands, and read(tensor, v) loads from a tensor that is laid out like the result.
 template <class V, int kCount, class Bias, class Mask, class Read>
 TF_FUSED_INLINE void ApplyEpilogue(V (&sums)[kCount], const Destination& to, const Bias& bias,
                                    const Mask& mask, const Read& read) {
@@ -101,8 +106,10 @@ TF_FUSED_INLINE void ApplyEpilogue(V (&sums)[kCount], const Destination& to, con
   step(to.addend, [&](int v) TF_FUSED_LAMBDA { sums[v] += read(to.addend, v); });
 }
 
-// Finishes the tile at (row, column) of `to`, as far as that has rows. The bias goes by its columns
-// and the mask by its rows. Each vector spans kSpan of the columns, and its lanes are adjacent.
+// Applies the epilogue to a tile of sums, and stores it at (row, column) of `to`. Rows past the end
+// of `to` are dropped. The bias must vary along the columns and the mask along the rows. Each
+// vector covers kSpan columns, which is 1 if its lanes are batch entries, and its lanes must be
+// adjacent in the result.
 template <class Math, int kSpan, class V, int kRows, int kVectors>
 TF_FUSED_INLINE void WriteTile(V (&sums)[kRows][kVectors], const Destination& to, int64_t row,
                                int64_t column) {
@@ -114,7 +121,8 @@ TF_FUSED_INLINE void WriteTile(V (&sums)[kRows][kVectors], const Destination& to
   WithOperandType<Math>(to.dtype, [&](auto tag) TF_FUSED_LAMBDA {
     using S = TF_FUSED_TYPE_OF(tag);
     const auto typed = [](const void* x) TF_FUSED_LAMBDA { return static_cast<const S*>(x); };
-    // The rows move up through the registers, so that the code for one of them serves all.
+    // Each turn writes sums[0] and moves the other rows up, so one copy of the code serves all
+    // rows.
 #pragma GCC unroll 1
     for (int64_t i = row; i < end; ++i) {
       const int64_t start = to.rows.offsets[i];
@@ -145,11 +153,13 @@ TF_FUSED_INLINE void WriteTile(V (&sums)[kRows][kVectors], const Destination& to
   });
 }
 
-// `sums` has the accumulator's type.
+// Applies the epilogue to sums in memory, and stores them in `to`. T must be the accumulator type
+// of `to.dtype`.
 template <class T>
 void WriteSums(Matrix<T> sums, const Destination& to);
 
-// The same for `count` adjacent elements of a product's result, within one of its loops.
+// Like WriteSums, for `count` adjacent elements from `offset` on in a product's result. They must
+// lie along one of the product's loops.
 template <class T>
 void WriteRun(T* sums, const Product& product, DType dtype, int64_t offset, int64_t count);
 

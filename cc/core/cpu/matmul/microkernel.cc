@@ -1,3 +1,4 @@
+// The microkernel on vector registers. It covers the result with tiles of a few fixed shapes.
 #include "cc/core/cpu/matmul/microkernel.h"
 
 #include "cc/core/cpu/matmul/epilogue.h"
@@ -5,6 +6,7 @@
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
+// The arguments of MultiplySegments, for one panel.
 template <class Math>
 struct TileOperands {
   Left<typename Math::Word> a;
@@ -15,7 +17,7 @@ struct TileOperands {
   Wanted& wanted;
   Segments segments;
   const Destination* to;
-  // Where the next tile lies in `to`.
+  // The position of the next tile in `to`.
   int64_t column, row = 0;
 };
 
@@ -30,11 +32,13 @@ template <class Math, int kRows, int kVectors>
   const int64_t b_step = operands.b.depth_stride;
   for (; tiles > 0; --tiles) {
     Vec<T> sums[kRows][kVectors] = {};
-    // x86 addresses three rows from one pointer for free: at 0, 1 and 2 strides.
+    // One pointer serves three rows of a, because x86 can address 0, 1 and 2 strides from it for
+    // free.
     const Word* a[CeilDiv(kRows, 3)];
     const Word* b;
-    // `ahead` counts up to 0 and stays there. So at the end of the list, or without one, the loop
-    // prefetches the same line again and again, which is cheaper than a branch.
+    // `ahead` indexes the list of wanted lines from its last entry, and counts up to 0. At the end
+    // of the list, or without one, the loop prefetches the same line again and again, which is
+    // cheaper than a branch.
     Wanted& wanted = operands.wanted;
     const bool wants = wanted.next < wanted.end;
     const uintptr_t cached = reinterpret_cast<uintptr_t>(&operands);
@@ -75,8 +79,8 @@ template <class Math, int kRows, int kVectors>
       for (int r = 0; r < kRows; r += 3) a[r / 3] = operands.a.data + start.a + r * row_stride;
       b = operands.b.data + start.b;
       int64_t left = operands.words;
-      // The loop's own instructions show with AVX2, and with AVX-512 on a core that runs two
-      // threads. There only a long sum repays the unrolling.
+      // Unrolls by four where the loop's overhead matters: with AVX2, and with AVX-512 on a core
+      // that runs two threads. With AVX-512, only a long sum repays the unrolling.
       if (kVectorBytes >= 32 && a_step == 1 && (kVectorBytes == 32 || left >= 256)) {
         for (; left >= 4; left -= 4) {
           TF_FUSED_UNROLL
@@ -105,6 +109,7 @@ template <class Math, int kRows, int kVectors>
   }
 }
 
+// Covers the rows of one panel with tiles, the tallest first.
 template <class Math, int kVectors>
 void MultiplyPanel(TileOperands<Math> operands, int64_t rows) {
   if constexpr (2 * kVectors <= kTileVectors) {
@@ -124,6 +129,7 @@ void MultiplyPanel(TileOperands<Math> operands, int64_t rows) {
   if (rest == 1) MultiplyTiles<Math, 1, kVectors>(operands, 1);
 }
 
+// Calls MultiplyPanel with the fewest vectors that hold `columns`.
 template <class Math, int kVectors = kTileVectors>
 TF_FUSED_INLINE void MultiplyPanelOfWidth(const TileOperands<Math>& operands, int64_t rows,
                                           int64_t columns) {

@@ -1,4 +1,12 @@
-// The register-tiled product under the matrix engine and attention.
+// The microkernel, which multiplies packed operands in registers, and the types that describe those
+// operands. The matrix engine and the other CPU kernels share these terms:
+//
+//   depth   The dimension that a product sums over.
+//   word    One lane of a packed operand. It holds one number, or two bfloat16 that are
+//           neighbours along the depth.
+//   strip   A few rows of the left operand, a.
+//   panel   A few vectors' worth of columns of the right operand, b.
+//   tile    The sums of some rows and one panel, which stay in registers along the depth.
 #pragma once
 
 #include "cc/core/base/arithmetic.h"
@@ -8,8 +16,8 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// A Math says how operands are packed and multiplied. A Word is as wide as a Sum, and holds
-// kDepthPerWord consecutive terms of the sum.
+// A Math says how operands are packed and multiplied. Its Word is as wide as its Sum, and holds
+// kDepthPerWord consecutive terms of the depth. In PlainMath, a word is one float or double.
 template <class T>
 struct PlainMath {
   using Sum = T;
@@ -24,8 +32,8 @@ struct PlainMath {
 };
 
 #if defined(TF_FUSED_EXTENDS)
-// Two bfloat16 in a word, multiplied by the dot-product instruction. It is an extension's only
-// Math: see extensions/hand_over.h.
+// The Math with two bfloat16 in a word, which the dot-product instruction multiplies. It is the
+// only Math in the build of an extension (see extensions/hand_over.h).
 struct PairMath {
   using Sum = float;
   using Word = uint32_t;
@@ -36,11 +44,11 @@ struct PairMath {
   TF_FUSED_INLINE static Vec<float> MultiplyAdd(Words a, Words b, Vec<float> sum) {
     return _mm512_dpbf16_ps(sum, BitCast<__m512bh>(a), BitCast<__m512bh>(b));
   }
-  // Word i pairs lanes 2i and 2i + 1 of the two vectors laid end to end.
+  // Rounds two vectors to bfloat16. Word i holds lanes 2i and 2i + 1 of the two laid end to end.
   TF_FUSED_INLINE static Words PairNeighbours(Vec<float> low, Vec<float> high) {
     return BitCast<Words>(_mm512_cvtne2ps_pbh(high, low));
   }
-  // Word i pairs lane i of each.
+  // Rounds two vectors to bfloat16. Word i holds lane i of each.
   TF_FUSED_INLINE static Words PairAcross(Vec<float> first, Vec<float> second) {
     const auto halves = BitCast<Vec<uint16_t>>(PairNeighbours(first, second));
     return BitCast<Words>(Shuffle<Zip<kLanes<float>, 0>>(halves, halves));
@@ -73,6 +81,7 @@ TF_FUSED_INLINE void WithOperandType(DType dtype, const Function& function) {
   }
 }
 
+// The number of words that `depth` terms take.
 template <class Math>
 constexpr int64_t WordsFor(int64_t depth) {
   return CeilDiv(depth, Math::kDepthPerWord);
@@ -85,17 +94,17 @@ inline constexpr bool kUsesAmx = true;
 inline constexpr bool kUsesAmx = false;
 #endif
 
-// A tile is 6 rows by 4 vectors with 32 registers (24 sums, 4 of b, 1 of a), and 6 by 2 with 16.
-// A tile at most half as wide is twice as tall, so strips of kStripRows suit both. AMX takes
-// strips of 32 rows and panels of 32 columns.
+// A tile is 6 rows by 4 vectors with 32 registers (24 hold sums, 4 hold b and 1 holds a), and 6 by
+// 2 with 16. A tile that is at most half as wide is twice as tall, so a strip of kStripRows suits
+// both shapes. With AMX, a strip has 32 rows and a panel 32 columns.
 inline constexpr int kTileRows = 6;
 inline constexpr int kStripRows = kUsesAmx ? 32 : 2 * kTileRows;
 inline constexpr int kTileVectors = kUsesAmx ? 2 : kRegisters / 8;
 template <class Math>
 inline constexpr int kPanelWidth = kTileVectors * kLanes<typename Math::Sum>;
 
-// The left operand. Its words are broadcast one at a time, so any strides will do. AMX needs one
-// of the two to be 1, and is fastest if that is the depth's.
+// The left operand of the microkernel. Its words are broadcast one at a time, so it may have any
+// strides. AMX needs one of the two strides to be 1, and is fastest if that is `depth_stride`.
 template <class Word>
 struct Left {
   const Word* data;
@@ -103,8 +112,8 @@ struct Left {
   int64_t depth_stride;
 };
 
-// The right operand, in panels of kPanelWidth columns: panel by panel, one word of depth after
-// another. Columns are padded to whole vectors.
+// The right operand of the microkernel, cut into panels of kPanelWidth columns. Within a panel, the
+// columns of each word of depth are adjacent. Columns are padded to whole vectors.
 template <class Word>
 struct Panels {
   Word* data;
@@ -112,7 +121,7 @@ struct Panels {
   int64_t depth_stride;
 };
 
-// Row-major, with columns padded to whole vectors.
+// A view of a row-major matrix, whose rows are padded to whole vectors.
 template <class T>
 struct Matrix {
   T* data;
@@ -127,8 +136,8 @@ struct Matrix {
   Panels<T> AsPanels() const { return {data, kTileVectors * kLanes<T>, row_stride}; }
 };
 
-// A row stride for `columns` elements. Long rows get an odd number of cache lines, so that a
-// column does not fall into a few cache sets.
+// Returns a row stride for `columns` elements. Long rows get an odd number of cache lines, so that
+// the elements of a column spread over all the cache's sets.
 template <class T>
 constexpr int64_t PaddedStride(int64_t columns) {
   constexpr int64_t kPerLine = 64 / sizeof(T);
@@ -136,6 +145,7 @@ constexpr int64_t PaddedStride(int64_t columns) {
                                  : (CeilDiv(columns, kPerLine) | 1) * kPerLine;
 }
 
+// Takes an uninitialised matrix from the arena.
 template <class Element>
 Matrix<Element> TakeMatrix(Arena& arena, int64_t rows, int64_t columns) {
   const int64_t stride = PaddedStride<Element>(columns);
@@ -149,14 +159,15 @@ void Zero(Matrix<T> matrix, int64_t rows) {
   }
 }
 
-// A list of the addresses of cache lines. The microkernel prefetches one for every word or two that
-// it multiplies, and moves `next` past it.
+// A list of cache lines that are needed soon (see wanted_lines.h). The microkernel prefetches one
+// for every word or two that it multiplies, and moves `next` past it.
 struct Wanted {
   const uintptr_t* next = nullptr;
   const uintptr_t* end = nullptr;
 };
 
-// Where the pieces of a sum lie, in words from the start of each operand.
+// The pieces of a sum whose terms are scattered in memory. Each gives its start in a and in b, in
+// words.
 struct Segments {
   struct Start {
     int64_t a, b;
@@ -165,8 +176,10 @@ struct Segments {
   int64_t count;
 };
 
+// Whether a product overwrites its result or adds to it.
 enum class Into { kOverwrite, kAdd };
 
+// Stores a tile of sums in c, or adds it to c.
 template <class V, int kRows, int kVectors, class T>
 TF_FUSED_INLINE void StoreTile(const V (&sums)[kRows][kVectors], const Matrix<T> c, Into into) {
   const auto store = [&](bool add) TF_FUSED_LAMBDA {
@@ -182,6 +195,7 @@ TF_FUSED_INLINE void StoreTile(const V (&sums)[kRows][kVectors], const Matrix<T>
   into == Into::kAdd ? store(true) : store(false);
 }
 
+// Adds the contents of c to a tile of sums.
 template <class V, int kRows, int kVectors, class T>
 TF_FUSED_INLINE void AddToTile(V (&sums)[kRows][kVectors], const Matrix<T> c) {
   TF_FUSED_UNROLL
@@ -193,14 +207,16 @@ TF_FUSED_INLINE void AddToTile(V (&sums)[kRows][kVectors], const Matrix<T> c) {
 
 struct Destination;
 
-// c[rows, columns] = or += a * b. Each sum runs over the segments, of `words` each, in order and
-// from zero, so its bits do not depend on where it falls in a tile. It stays in a register
-// throughout. With a destination, what c would receive goes through the epilogue to there instead.
+// Sets c[rows, columns] to a * b, or adds a * b to it. Each sum starts from zero and runs through
+// the segments in order, `words` of each, in a register. So its bits do not depend on where it
+// falls in a tile. If `to` is given, the result goes through the epilogue into `to`, instead of
+// into c.
 template <class Math>
 void MultiplySegments(Left<typename Math::Word> a, Panels<typename Math::Word> b, Segments segments,
                       Matrix<typename Math::Sum> c, int64_t rows, int64_t columns, int64_t words,
                       Into into, Wanted* wanted = nullptr, const Destination* to = nullptr);
 
+// MultiplySegments for a depth that is all in one piece.
 template <class Math>
 TF_FUSED_INLINE void MultiplyPacked(Left<typename Math::Word> a, Panels<typename Math::Word> b,
                                     Matrix<typename Math::Sum> c, int64_t rows, int64_t columns,
@@ -210,10 +226,11 @@ TF_FUSED_INLINE void MultiplyPacked(Left<typename Math::Word> a, Panels<typename
   MultiplySegments<Math>(a, b, {&kWhole, 1}, c, rows, columns, words, into, wanted, to);
 }
 
-// Long chains of additions lose accuracy. With AMX, a strip of this depth stays in L1.
+// The most words that are summed in a register, because long chains of additions lose accuracy.
+// With AMX, a strip of this depth also stays in L1.
 inline constexpr int64_t kChainWords = kUsesAmx ? 256 : 512;
 
-// MultiplyPacked for any depth, which it cuts into such chains.
+// MultiplyPacked for any depth. It sums kChainWords at a time, and adds those sums up in c.
 template <class Math>
 TF_FUSED_INLINE void MultiplyInChains(Left<typename Math::Word> a, Panels<typename Math::Word> b,
                                       Matrix<typename Math::Sum> c, int64_t rows, int64_t columns,

@@ -1,12 +1,14 @@
+// The loops that pack a block: two that copy it, and one that transposes it.
 #include "cc/core/cpu/matmul/pack.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
-// How far ahead of the row being packed memory is asked for.
+// How many rows ahead packing prefetches.
 constexpr int kRowsAhead = 8;
 
-// Reads a block as vectors of words. `inner` runs along the vectors and `outer` across them.
+// Reads a block as vectors of words. The inner direction runs along the vectors, and the outer one
+// across them. A row here is all the words at one outer position.
 template <class Math, class S, Along kAlong>
 class Reader {
  public:
@@ -21,8 +23,8 @@ class Reader {
   int64_t inner_words() const { return CeilDiv(inner_.count, kInnerPerWord); }
   int64_t outer_words() const { return CeilDiv(outer_.count, kOuterPerWord); }
 
-  // Calls use(read), where read(outer) is the vector that starts at word `inner`. Deciding how to
-  // load out here keeps that decision out of the caller's loop.
+  // Calls use(read), where read(outer) returns the vector that starts at word `inner` of that row.
+  // The choice between loading and gathering is made here, outside the caller's loop.
   template <class Use>
   TF_FUSED_INLINE void WithColumn(int64_t inner, const Use& use) const {
     const int64_t i = inner * kInnerPerWord;
@@ -43,7 +45,7 @@ class Reader {
 
   bool inner_is_contiguous() const { return !inner_.offsets || inner_.Adjacent(0, inner_.count); }
 
-  // For a contiguous inner direction: calls use(vector) along one whole row of words.
+  // Calls use(vector) for each vector of row `outer`. The inner direction must be contiguous.
   template <class Use>
   TF_FUSED_INLINE void ForEachInRow(int64_t outer, const Use& use) const {
     const S* rows[kOuterPerWord];
@@ -72,7 +74,8 @@ class Reader {
     }
   }
 
-  // For a contiguous inner direction: calls use(outer, vectors) down a whole panel of words.
+  // Calls use(outer, vectors) for each row of the whole panel that starts at word `inner`. The
+  // inner direction must be contiguous.
   template <class Use>
   TF_FUSED_INLINE void ForEachRowOfPanel(int64_t inner, const Use& use) const {
     const S* start = data_ + inner_.offset(inner * kInnerPerWord);
@@ -89,10 +92,12 @@ class Reader {
   }
   int64_t whole_words() const { return inner_.count / kInnerPerWord; }
 
+  // Whether the vector at word `inner` is full, and contiguous in memory.
   bool IsWhole(int64_t inner) const {
     const int64_t i = inner * kInnerPerWord;
     return i + kLanesOf<Bits> <= inner_.count && inner_.Adjacent(i, kLanesOf<Bits>);
   }
+  // Whether the kCount rows from `outer` on all exist and have entries in the table of offsets.
   bool HasSquareOfRows(int64_t outer) const {
     const int64_t first = outer * kOuterPerWord;
     if (!outer_.offsets || first + kCount * kOuterPerWord > outer_.count) return false;
@@ -101,7 +106,7 @@ class Reader {
     return any >= 0;
   }
 
-  // The common case of a transposition, for which both of the above hold.
+  // Reads kCount vectors to be transposed. IsWhole and HasSquareOfRows must both hold.
   TF_FUSED_INLINE void ReadSquare(int64_t outer, int64_t inner, V (&square)[kCount]) const {
     constexpr int kRows = kCount * kOuterPerWord;
     const S* start = data_ + inner_.offset(inner * kInnerPerWord);
@@ -117,7 +122,8 @@ class Reader {
     }
   }
 
-  // Rows are short and far apart, which the hardware prefetchers do not follow.
+  // Prefetches the vector at (outer, inner). The hardware prefetchers do not follow rows that are
+  // short and far apart.
   TF_FUSED_INLINE void Prefetch(int64_t outer, int64_t inner) const {
     TF_FUSED_UNROLL
     for (int64_t o = outer * kOuterPerWord; o < (outer + 1) * kOuterPerWord; ++o) {
@@ -134,7 +140,8 @@ class Reader {
 
   int64_t OuterOffset(int64_t o) const { return o < outer_.count ? outer_.offset(o) : kAbsent; }
 
-  // load(i) gives the bits of the i-th row that goes into these words.
+  // Builds a vector of words. load(i) must return the stored bits of source row i, of which there
+  // are two if each word pairs two rows, and otherwise one.
   template <class LoadRow>
   TF_FUSED_INLINE static V Assemble(const LoadRow& load) {
     if constexpr (kOuterPerWord == 2) {
@@ -159,13 +166,15 @@ class Reader {
   Positions outer_;
 };
 
-// Where the vector of words (row, column...) goes. A matrix is panels that lie side by side.
+// The address of word (row, column) in `to`. A Matrix can be written this way too, as panels that
+// lie side by side.
 template <class Word>
 TF_FUSED_INLINE Word* Address(const Panels<Word>& to, int64_t row, int64_t column) {
   constexpr uint64_t kWidth = kTileVectors * kLanes<Word>;
   return to.data + row * to.depth_stride + column / kWidth * to.panel_stride + column % kWidth;
 }
 
+// Packs without transposing. It reads row by row, and prefetches the rows ahead.
 template <class Reader, class Word>
 void Copy(const Reader reader, const Panels<Word> to) {
   const int64_t rows = reader.outer_words();
@@ -193,7 +202,8 @@ void Copy(const Reader reader, const Panels<Word> to) {
   }
 }
 
-// Panel by panel, so that the long loop is the inner one.
+// Like Copy, for a block that is already in the cache. It goes panel by panel, so that the long
+// loop is the inner one.
 template <class Reader, class Word>
 void CopyFetched(const Reader reader, const Panels<Word> to) {
   constexpr int kWidth = kTileVectors * Reader::kCount;
@@ -217,6 +227,7 @@ void CopyFetched(const Reader reader, const Panels<Word> to) {
   }
 }
 
+// Packs and transposes, one square of vectors at a time.
 template <class Reader, class Word>
 void CopyTransposed(const Reader reader, const Panels<Word> to) {
   constexpr int kCount = Reader::kCount;
@@ -227,7 +238,8 @@ void CopyTransposed(const Reader reader, const Panels<Word> to) {
       if (rows_are_whole && reader.IsWhole(inner)) {
         reader.ReadSquare(outer, inner, square);
       } else {
-        // An array that a loop indexes lives in memory, so this one is kept apart.
+        // The loop below indexes this array, which forces it into memory. `square` is a separate
+        // array so that it can stay in registers.
         typename Reader::V staged[kCount];
         reader.WithColumn(inner, [&](const auto& read) TF_FUSED_LAMBDA {
           for (int i = 0; i < kCount; ++i) {
@@ -258,7 +270,8 @@ void Pack(const Block& block, Along direction, const Panels<typename Math::Word>
       if (block.along != direction) return CopyTransposed(reader, to);
       block.fetched&& reader.inner_is_contiguous() ? CopyFetched(reader, to) : Copy(reader, to);
     };
-    // Only pairs make the two directions differ in more than their names.
+    // With one number in a word, both directions are read alike. So one Reader serves both, with
+    // the lines and the depth exchanged.
     if (block.along == Along::kDepth) {
       pack(Reader<Math, S, Along::kDepth>(block));
     } else if constexpr (Math::kDepthPerWord == 2) {
@@ -287,7 +300,7 @@ void PackPanels(const Block& block, Panels<typename Math::Word> to) {
   template void PackPanels<Math>(const Block&, Panels<Math::Word>);
 TF_FUSED_FOR_EACH_MATH(TF_FUSED_INSTANTIATE)
 #if defined(TF_FUSED_EXTENDS)
-// For the few rows that are multiplied in float32, and for transposing sums.
+// An extension also packs plain floats, for decoding attention and for transposing sums.
 TF_FUSED_INSTANTIATE(PlainMath<float>)
 #endif
 

@@ -1,12 +1,13 @@
-// The packed route. A task owns a block of the result, and computes it as
+// The packed route, which is the general matrix product. A task owns a block of the result, and
+// computes it like this (microkernel.h defines the terms):
 //
 //   for each block of depth
 //     for each block of columns:  pack b into part of L2
-//       for each strip of rows:   pack a, the first time
-//         for each tile:          sums += strip of a * panels of b;  write them after the last
-//         depth
+//       for each strip of rows:   pack the strip of a, on its first use
+//         for each tile:          sums += strip of a * panels of b
 //
-// Tasks share nothing, so there is no barrier; the price is that neighbours pack the same operand.
+// A tile's sums are written to the result during the last block of depth. Tasks share nothing, so
+// they need no barrier. The price is that neighbouring tasks pack the same data.
 #include <optional>
 
 #include "cc/core/cpu/matmul/engine.h"
@@ -15,9 +16,11 @@
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
-// With a split sum, one pass leaves partial sums and a second adds them up and writes the result.
+// Most products take one pass, kWhole. If the sum is split among tasks, kPartial leaves partial
+// sums, and kCombine adds them up and writes the result.
 enum class Pass { kWhole, kPartial, kCombine };
 
+// One thread's buffers, and the code that runs a task in them.
 template <class Math>
 class Worker {
  public:
@@ -35,7 +38,7 @@ class Worker {
                                     : kStripRows * kTileWidth)) {}
 
   void Run(int64_t task) {
-    // Each piece waits until the next is known, whose operands it then prefetches.
+    // A piece runs only once the next one is known, so that it can prefetch that one's operands.
     std::optional<Piece> waiting;
     ForEachPiece(task, [&](const Piece& piece) {
       if (pass_ == Pass::kCombine) return Combine(task, piece);
@@ -69,11 +72,12 @@ class Worker {
               visit(Piece{&product, own, columns, depth, first, into, writes});
             });
       };
-      // An empty sum has one step too, which writes the bias or zeros.
+      // A sum of no terms still takes one step, which writes the bias or zeros.
       steps == 0 ? step(0, {0, 0}, 0) : b.all_depth.ForEachBlock(all_depth, b.depth_limit, step);
     }
   }
 
+  // Packs and multiplies one piece. `following` is the task's next piece, or null.
   [[gnu::noinline]] void Add(int64_t task, const Piece& piece, const Piece* following) {
     a_.Select(piece, following);
     b_.Pack(piece, following);
@@ -105,7 +109,7 @@ class Worker {
     c_.Write(tile, sums);
   }
 
-  // Adds the other splits' sums to the first one's, in order.
+  // Adds the other splits' sums to the first one's, in order, and writes the result.
   [[gnu::noinline]] void Combine(int64_t task, const Piece& piece) {
     c_.Select(*piece.product, piece.result, piece.columns);
     T* const first_split = SumsOf(task, piece.result.batch);
@@ -140,7 +144,8 @@ class Worker {
     return partial_sums_ + task / b.blocks() * b.sums_per_split() + block * b.sums_per_block();
   }
 
-  // Sums that outlive a piece lie tile after tile. The others all use the same place.
+  // Where a tile's sums are. If sums are kept between blocks of depth, they lie tile after tile.
+  // Otherwise all tiles use the same buffer.
   Matrix<T> TileIn(T* sums, const Piece& piece, Tile tile) const {
     const int64_t offset = tile.rows.begin * blocking_.columns.step +
                            (piece.first_column + tile.columns.begin) * kStripRows;

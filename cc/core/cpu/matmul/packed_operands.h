@@ -1,4 +1,5 @@
-// The two operands of the packed route, one block at a time, as the microkernel reads them.
+// Supplies the operands a and b of the packed route, one block at a time, in the form that the
+// microkernel reads.
 #pragma once
 
 #include "cc/core/cpu/matmul/blocking.h"
@@ -25,22 +26,22 @@ Word* FirstWordOf(const Block& block) {
          block.depth.offset(0);
 }
 
-// What a task multiplies between two packings of b: all its rows, by one block of columns, over one
-// block of depth.
+// The work that a task does with one packed block of b: all the task's rows, by one block of
+// columns, over one block of depth.
 struct Piece {
   const Product* product;
   ResultBlock result;
-  // These two count within `product`.
+  // These are indices into `product`, not into all the joined products.
   Range columns, depth;
-  // Where `columns` start among the task's own. At 0 the piece is the first with its block of a.
+  // Where `columns` start among the task's columns. If it is 0, the piece starts a new block of a.
   int64_t first_column;
   Into into;
-  // Whether its sums are complete.
+  // Whether this is the last block of depth, so that the piece writes its sums to the result.
   bool writes;
 };
 
-// a, strip by strip. Rows are packed just before their first use, so they are still in cache for
-// it.
+// Supplies a, strip by strip. Rows are packed just before their first use, so that they are still
+// in the cache for it.
 template <class Math>
 class StripsOfA {
  public:
@@ -48,7 +49,8 @@ class StripsOfA {
 
   StripsOfA(const Blocking<Math>& blocking, Arena& arena)
       : blocking_(blocking),
-        // The last rows of a short task would leave too little time to prefetch the next piece.
+        // A short task packs all its rows at once. Otherwise its last few rows would leave too
+        // little time to prefetch the next piece.
         chunk_(blocking.rows.step < 2 * kPackRows ? blocking.rows.step : kPackRows),
         next_(WantedLines::ForWords<Word>(arena, chunk_ * blocking.depth_words)),
         row_table_(arena, blocking.rows.step),
@@ -57,7 +59,8 @@ class StripsOfA {
         packed_(TakeMatrix<Word>(arena, keeps_all_ ? blocking.rows.step : chunk_,
                                  blocking.depth_words)) {}
 
-  // `following` is the piece after this one, if the task has one. Both must outlive their strips.
+  // Moves to `piece`. `following` is the task's next piece, or null, and must stay alive while this
+  // piece's strips are in use.
   void Select(const Piece& piece, const Piece* following) {
     following_ = following;
     if (piece.first_column > 0) return;
@@ -66,7 +69,7 @@ class StripsOfA {
     in_place_ = CanBeReadInPlace() ? InPlace() : Left<Word>{};
   }
 
-  // Strips are first asked for in order.
+  // Returns the strip that starts at `row`. The first requests for the strips must come in order.
   Left<Word> Strip(int64_t row) {
     if (row == rows_ready_) PrepareMoreRows();
     if (row % chunk_ == 0) WantRowsFrom(row + chunk_);
@@ -93,15 +96,18 @@ class StripsOfA {
     return block;
   }
 
+  // Lists the rows from `row` on for prefetching or, past the last row, the next piece's first
+  // rows.
   void WantRowsFrom(int64_t row) {
     if (row < result_.rows.size()) {
       if (row == rows_ready_) next_.List(RowsFrom(block_, row));
     } else if (following_ && following_->first_column == 0) {
-      // All rows are packed, so their tables can be filled anew.
+      // All of this block's rows are packed by now, so BlockOf may overwrite their tables.
       next_.List(RowsFrom(BlockOf(*following_), 0));
     }
   }
 
+  // Whether the microkernel should read a straight from its tensor, without packing.
   bool CanBeReadInPlace() const {
     const Contraction& loops = product_->loops;
     if (!HoldsWords<Math>(block_) || loops.rows.size() > 1 || blocking_.products.sums_columns) {
@@ -109,11 +115,12 @@ class StripsOfA {
     }
     const int64_t row_stride = loops.rows.InnerStride(kA), width = loops.columns.extent();
     if (block_.depth.runs[0] == block_.depth.count) {
-      // A strip's rows must not all fall into one set of the L1 cache. A tile's rows fit there.
+      // With a stride of 4096 bytes, all rows fall into one set of the L1 cache. That set holds the
+      // rows of a wide tile, but not those of a narrow one, which is twice as tall.
       return row_stride * sizeof(Word) % 4096 != 0 || 2 * width > kPanelWidth<Math>;
     }
-    // Read transposed, a costs a cache line for each word of depth. That is less than transposing
-    // it, if few panels use it and the hardware prefetcher follows the stride.
+    // Reading a transposed a in place costs a cache line for each word of depth. That is cheaper
+    // than transposing it, if few panels use it and the hardware prefetcher can follow the stride.
     return row_stride == 1 && loops.depth.size() == 1 && width <= 8 * kPanelWidth<Math> &&
            loops.depth.InnerStride(kA) * sizeof(Word) <= 2048;
   }
@@ -135,7 +142,7 @@ class StripsOfA {
     if (end < Min(rows_ready_, result_.rows.size())) FillWithOnes(Packed(end).data);
   }
 
-  // The row whose products are the column sums.
+  // Fills the extra row of a whose products are the column sums of b.
   void FillWithOnes(Word* row) const {
     constexpr uint32_t kTwoBFloat16Ones = 0x3F803F80;
     std::fill_n(row, WordsFor<Math>(block_.depth.count),
@@ -143,11 +150,11 @@ class StripsOfA {
   }
 
   const Blocking<Math>& blocking_;
-  // The rows that are packed, or prefetched, at a time.
+  // How many rows are packed, or prefetched, at a time.
   int64_t chunk_;
   WantedLines next_;
   PositionTable row_table_, depth_table_;
-  // Whether a second block of columns will come back to the same rows.
+  // Whether all packed rows are kept, because another block of columns will use them again.
   bool keeps_all_;
   Matrix<Word> packed_;
 
@@ -159,7 +166,7 @@ class StripsOfA {
   int64_t rows_ready_ = 0;
 };
 
-// b, in blocks that take part of L2.
+// Supplies b, in blocks that fit in part of the L2 cache.
 template <class Math>
 class PanelsOfB {
  public:
@@ -172,6 +179,7 @@ class PanelsOfB {
         depth_table_(arena, blocking.depth_limit),
         packed_(arena.Take<Word>(blocking.column_limit, blocking.depth_words)) {}
 
+  // Prepares the block of `piece`, and lists that of `following`, if any, for prefetching.
   void Pack(const Piece& piece, const Piece* following) {
     const Block block = BlockOf(piece);
     const Axes& depth = piece.product->loops.depth;
@@ -196,7 +204,8 @@ class PanelsOfB {
  private:
   static constexpr int kPanel = kPanelWidth<Math>;
 
-  // A block of whole vectors that is nearly dense in memory fits the caches as well as its copy.
+  // Whether packing can be skipped. A block of whole vectors that is nearly dense in memory fits
+  // the caches as well as a packed copy would.
   static bool CanBeReadInPlace(const Block& block, const Axes& depth) {
     const int64_t stride = depth.InnerStride(kB), width = block.lines.count;
     return HoldsWords<Math>(block) && depth.size() == 1 && block.lines.runs[0] == width &&

@@ -1,4 +1,4 @@
-// The result of the packed route, which is written tile by tile.
+// Writes the result c of the packed route, tile by tile.
 #pragma once
 
 #include "cc/core/cpu/matmul/epilogue.h"
@@ -6,7 +6,8 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// Counted within a task's rows, and within one block of its columns.
+// The unit in which sums are written: one strip of rows by a few panels. Its rows count from the
+// start of the task's, and its columns from the start of the current block of columns.
 struct Tile {
   Range rows;
   Range columns;
@@ -22,6 +23,7 @@ class TilesOfC {
         row_table_(arena, blocking.rows.step),
         column_table_(arena, blocking.column_limit) {}
 
+  // Moves to a block of the result. Later tiles lie in this block.
   void Select(const Product& product, const ResultBlock& result, Range columns) {
     const DType dtype = blocking_.dtype;
     const Contraction& loops = product.loops;
@@ -39,10 +41,11 @@ class TilesOfC {
     return Slice(block_, {tile.rows.begin, Min(tile.rows.end, block_.rows.count)}, tile.columns);
   }
 
-  // Whether WriteTile can do all that the tile needs. Otherwise it goes through Write.
+  // Whether WriteTile can store the tile straight from the registers. If not, the tile goes through
+  // Write.
   bool TakesRegisters(Tile tile) const {
     if (tile.rows.end > block_.rows.count) return false;
-    // Streamed lines must be filled at once, and so within one panel.
+    // A streamed cache line must be filled at once, so it must lie within one panel.
     const int unit = block_.stream ? kCacheLine / SizeOf(block_.dtype) : kLanes<T>;
     if (block_.stream && unit > kPanelWidth<Math>) return false;
     for (int64_t j = tile.columns.begin; j < tile.columns.end; j += unit) {
@@ -51,6 +54,7 @@ class TilesOfC {
     return true;
   }
 
+  // Writes a tile's sums from memory, and the column sums too if the tile holds their row.
   void Write(Tile tile, Matrix<T> sums) const {
     const Destination to = DestinationOf(tile);
     WriteSums(sums, to);
@@ -62,7 +66,8 @@ class TilesOfC {
   }
 
  private:
-  // Without whole cache lines little could be streamed, and the result is better prefetched.
+  // Whether the result is stored past the cache. It must be large, and lie in whole cache lines.
+  // Otherwise little of it could be streamed, and prefetching it is better.
   bool Streams(const Product& product) const {
     const Contraction& loops = product.loops;
     const int64_t size = SizeOf(blocking_.dtype);

@@ -1,4 +1,5 @@
-// Addressing one dimension of a tensor through a table, so that any strides look alike.
+// Addresses one dimension of a tensor through a table of offsets, so that the same code serves any
+// strides.
 #pragma once
 
 #include "cc/core/base/contraction.h"
@@ -7,14 +8,17 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// An offset whose elements read as zeros. Allowed only across the direction of the vectors.
+// An offset whose elements read as zeros. It may not appear in the direction that vectors run
+// along.
 inline constexpr int64_t kAbsent = -1;
 
+// Where the `count` indices of a dimension lie in memory.
 struct Positions {
   int64_t count;
-  // Null for 0, 1, 2, ...
+  // The offset of each index, in elements. Null stands for 0, 1, 2, ...
   const int64_t* offsets = nullptr;
-  // How many positions from each one on are adjacent in memory. Needed along the vectors only.
+  // For each index, how many from it on are adjacent in memory. Only the direction that vectors run
+  // along needs this.
   const int32_t* runs = nullptr;
 
   int64_t offset(int64_t i) const { return offsets ? offsets[i] : i; }
@@ -25,12 +29,13 @@ struct Positions {
   }
 };
 
-// Room for the positions of up to `capacity` indices.
+// The storage behind a Positions of up to `capacity` indices.
 class PositionTable {
  public:
   PositionTable(Arena& arena, int64_t capacity)
       : offsets_(arena.Take<int64_t>(capacity)), runs_(arena.Take<int32_t>(capacity)) {}
 
+  // Returns the positions in `operand` of a range of flat indices. They last until the next fill.
   Positions Fill(const Axes& axes, Operand operand, Range range) {
     const int64_t count = range.size();
     axes.FillOffsets(operand, range, offsets_);
@@ -42,7 +47,8 @@ class PositionTable {
     return {count, offsets_, runs_};
   }
 
-  // The same, but free if nothing has changed. `axes` must live, unchanged, as long as the table.
+  // Like Fill, but does no work if `axes` and `range` are those of the last Refill. So `axes` must
+  // not change or move while the table lives, and `operand` must always be the same.
   Positions Refill(const Axes& axes, Operand operand, Range range) {
     if (&axes != filled_from_ || range.begin != range_.begin || range.end != range_.end) {
       Fill(axes, operand, range);
@@ -58,12 +64,13 @@ class PositionTable {
   Range range_ = {};
 };
 
-// The vector at positions i, i + 1, ... where they are not adjacent. Lanes past the end are zero.
+// Gathers the vector at positions i, i + 1, ..., which need not be adjacent. Lanes past the last
+// position are zero.
 template <class V, class S>
 inline V GatherBits(const S* base, const Positions& positions, int64_t i) {
   const int64_t count = Min(kLanesOf<V>, positions.count - i);
 #if defined(__AVX512F__)
-  // Runs of some length take one masked load each.
+  // If the runs of adjacent elements are long enough, each takes one masked load.
   if (Max(positions.runs[i], positions.runs[i + count / 2]) >= 4) {
     V x = {};
     for (int64_t lane = 0, run; lane < count; lane += run) {

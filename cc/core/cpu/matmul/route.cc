@@ -1,13 +1,15 @@
+// The rules that choose a route. They look only at sizes and strides.
 #include "cc/core/cpu/matmul/route.h"
 
 namespace tf_fused::cpu {
 namespace {
 
-// With at most this many uses of each element, a product is bound by memory.
+// A product that uses each element of its larger operand at most this often is bound by memory.
 constexpr int64_t kFewUses = 3;
-// Shorter loops leave most lanes idle.
+// The shortest loop that is worth running vectors along. Shorter ones leave most lanes idle.
 constexpr int64_t kMinVector = 8;
 
+// Whether both operands are contiguous or constant along a loop.
 bool CanStream(const Axis& axis) { return axis.stride[kA] <= 1 && axis.stride[kB] <= 1; }
 
 bool SuitsDotTiles(const Contraction& loops) {
@@ -15,16 +17,17 @@ bool SuitsDotTiles(const Contraction& loops) {
   const Operand large = rows >= columns ? kA : kB;
   const int64_t narrow = Min(rows, columns), depth = loops.depth.extent();
   if (loops.depth.size() != 1 || loops.depth.InnerStride(large) != 1) return false;
-  // The narrow operand is packed whole, and must stay in L2.
-  // A lone vector repays its packing only along rows of some kilobytes.
+  // If the narrow operand is a single vector, packing it pays only against many long rows.
   if (narrow == 1 && (depth < 512 || Max(rows, columns) < 64)) return false;
+  // The narrow operand is packed whole, and must stay in L2.
   if (Max(rows, columns) < 4 * narrow || depth > (1 << 16) / narrow) return false;
-  // Each result ends with a sum across lanes, which only a long sum repays. The packed route wastes
-  // lanes on a narrow b, and has to transpose a large one.
+  // Each result ends with a sum across lanes, which only a long sum repays. The limit on the narrow
+  // side is higher if b is the large operand, because the packed route would have to transpose it.
   return depth >= Max(64, 8 * narrow) && narrow <= (large == kA ? 12 : 64);
 }
 
-// A few rows against a large operand that lies along the result, as in a decoder's layers.
+// Whether a few rows multiply a large b that is contiguous along the result, as in a decoder's
+// layers.
 bool SuitsStreaming(const Contraction& loops) {
   const int64_t rows = loops.rows.extent();
   if (rows > kMostStreamedRows || loops.columns.empty() || loops.depth.extent() < 8 * rows)
@@ -42,14 +45,15 @@ bool IsBoundByMemory(const Contraction& loops) {
   return Min(loops.rows.extent(), loops.columns.extent()) <= kFewUses;
 }
 
-// How long the vector loop of the dots would be; 0 if that route does not suit.
+// The length of the loop that the dots route would run vectors along, or 0 if it does not suit.
 int64_t DotLength(const Contraction& loops) {
   const bool suits =
       IsBoundByMemory(loops) && loops.depth.extent() > 1 && CanStream(loops.depth.back());
   return suits ? loops.depth.back().size : 0;
 }
 
-// The same for the row updates. Without a sum, they transpose an operand that lies the other way.
+// Like DotLength, for the row updates. If there is no sum, they can also transpose an operand that
+// is not contiguous along the result.
 int64_t RowLength(const Contraction& loops) {
   Axis innermost;
   ResultLoops(loops, &innermost);
@@ -66,7 +70,8 @@ bool SuitsBatchLanes(const Contraction& loops) {
   return is_tiny || (is_innermost && inner.size >= kMinVector);
 }
 
-// Then even short or transposed vectors beat a tile of one row and column.
+// Whether the product is only a few dot products for each batch entry. Even short or transposed
+// vectors are then faster than a tile with a single row and column.
 bool HasNextToNoReuse(const Contraction& loops) {
   return loops.rows.extent() * loops.columns.extent() <= kFewUses && loops.depth.extent() > 1;
 }

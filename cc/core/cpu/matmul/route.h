@@ -1,4 +1,4 @@
-// Which of the engine's kernels suits a product.
+// Chooses which of the matrix engine's kernels, its routes, computes a product.
 #pragma once
 
 #include "cc/core/base/contraction.h"
@@ -6,20 +6,24 @@
 
 namespace tf_fused::cpu {
 
+// The most rows that the streaming route takes.
 inline constexpr int kMostStreamedRows = 16;
 
-// kPacked      Packed and cache-blocked, with the columns along the vectors.
-// kBatchLanes  Packed, with the batch along the vectors: for an innermost batch label or tiny
-//              matrices.
-// kDotTiles    One operand is narrow, and the other is read in place, with vectors along the sum.
-// kStreaming   A few rows. The other operand is read once and in place, with vectors along the
-// result. kDots        Nothing is reused enough to repay packing, and vectors run along the sum.
-// kRowUpdates  The same, with vectors along the result: elementwise, outer and vector-matrix
-//              products.
+// Returns one of these routes:
+//
+//   kPacked      Packs both operands in blocks. Vectors run along the columns.
+//   kBatchLanes  Packs both, and vectors run along the batch. It is for a batch dimension that is
+//                innermost in memory, and for tiny matrices.
+//   kDotTiles    Packs a narrow operand, and reads the other in place. Vectors run along the sum.
+//   kStreaming   Packs a few rows of a, and reads b once, in place. Vectors run along the result.
+//   kDots        Packs nothing, because no element is used often. Vectors run along the sum.
+//   kRowUpdates  Like kDots, but vectors run along the result. It is for elementwise, outer and
+//                vector-matrix products.
 Route ChooseRoute(const Contraction& loops);
 
-// All loops over the result. Those of the smaller operand come last, so that the larger one is read
-// once, but the result's own innermost loop, if `innermost` is given, is taken out.
+// Returns all the loops over the result. Those of the smaller operand come last, so that the larger
+// operand is read only once. If `innermost` is given, it receives the loop that is contiguous in
+// the result, which is then left out.
 Axes ResultLoops(const Contraction& loops, Axis* innermost = nullptr);
 
 }  // namespace tf_fused::cpu

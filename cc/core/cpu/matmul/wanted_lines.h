@@ -9,10 +9,11 @@ namespace tf_fused::cpu::TF_FUSED_ISA {
 
 class WantedLines {
  public:
-  // Room for a block of about this many words. The end of a larger one is not prefetched.
+  // Makes an empty list with room for a block of about `words` words. The end of a larger block is
+  // not prefetched.
   template <class Word>
   static WantedLines ForWords(Arena& arena, int64_t words) {
-    // Half as much again, for rows that begin or end inside a line.
+    // The capacity has 50% to spare, for rows that begin or end inside a line.
     const int64_t capacity = 3 * CeilDiv(words * sizeof(Word), 2 * kCacheLine) + kStripRows;
     return {arena.Take<uintptr_t>(capacity + kLanes<uintptr_t>), capacity};
   }
@@ -23,13 +24,13 @@ class WantedLines {
     const Positions inner = block.along == Along::kDepth ? block.depth : block.lines;
     const Positions outer = block.along == Along::kDepth ? block.lines : block.depth;
     const int64_t size = SizeOf(block.dtype);
-    // Single elements would take longer to list than to wait for.
+    // Very short runs would take longer to list than to wait for.
     if (outer.count == 0 || inner.count == 0 || RunAt(inner, 0) * size < kCacheLine / 2) return;
     const int64_t first = outer.offset(0);
     const char* const data = static_cast<const char*>(block.data) + first * size;
     if (RunAt(inner, 0) == inner.count &&
         outer.offset(outer.count - 1) - first == (outer.count - 1) * inner.count) {
-      // Adjacent rows share lines.
+      // The rows follow each other in memory, so the block is one run.
       return Append(data + inner.offset(0) * size, outer.count * inner.count * size);
     }
     const bool rows_align = outer.count == 1 || (outer.offset(1) - first) * size % kCacheLine == 0;
@@ -38,7 +39,7 @@ class WantedLines {
       Append(data + inner.offset(i) * size,
              RunAt(inner, i) * size + (rows_align ? 0 : kCacheLine / 2));
     }
-    // Every other row is the first one, shifted.
+    // The lines of each later row are those of the first row, shifted.
     uintptr_t* const lines = lines_;
     const int64_t per_row = wanted.end - lines, rows = Min(outer.count, capacity_ / per_row);
     const Addresses start = LoadBits<Addresses>(lines);
@@ -52,7 +53,7 @@ class WantedLines {
     wanted.end = lines + rows * per_row;
   }
 
-  // Appends the lines of some adjacent bytes.
+  // Appends the cache lines that hold the `bytes` bytes at `data`.
   void Append(const void* data, int64_t bytes) {
     uintptr_t* to = lines_ + (wanted.end - lines_);
     const uintptr_t start = reinterpret_cast<uintptr_t>(data);
@@ -63,7 +64,8 @@ class WantedLines {
       StoreBits(to + i, addresses);
       addresses += kLanesOf<Addresses> * kCacheLine;
     }
-    // Unlike the start of its line, the last byte is right for the rows that List shifts too.
+    // The last entry is the run's last byte, so that it stays in the right line when List shifts it
+    // to another row.
     if (count > 0) to[count - 1] = start + bytes - 1;
     wanted.end = to + count;
   }

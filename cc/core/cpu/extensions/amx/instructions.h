@@ -1,9 +1,9 @@
-// The instructions of AMX. It has eight *tile* registers, each a matrix of up to 16 rows of 64
-// bytes.
+// Wrappers for the instructions of AMX, Intel's matrix unit. It has eight *tile* registers, each of
+// which holds a matrix of up to 16 rows of 64 bytes.
 //
-// They are written out because GCC's intrinsics do not say what memory they read: its tile load
-// reads none, and its configuration has 8 bytes. The optimiser then drops or delays the stores that
-// they need. Here each instruction that touches memory is a barrier.
+// They are inline assembly because GCC's intrinsics misstate what memory they read: the tile load
+// claims to read none, and the configuration load only 8 bytes. The optimiser then drops or delays
+// stores that they depend on. Here each instruction that touches memory is a compiler barrier.
 #pragma once
 
 #include <cstdint>
@@ -42,12 +42,12 @@ template <int kTile>
   asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
 }
 
-// Strides count words.
+// Loads a tile. Here and below, `stride` is the distance between rows, in 32-bit words.
 template <int kTile>
 [[gnu::always_inline]] inline void LoadTile(const void* from, int64_t stride) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
 }
-// The same, for data that should not push other data out of L1.
+// Like LoadTile, for data that should not push other data out of L1.
 template <int kTile>
 [[gnu::always_inline]] inline void StreamTile(const void* from, int64_t stride) {
   asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
@@ -57,14 +57,15 @@ template <int kTile>
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
 }
 
-// sums[i][j] += the sum over k of the dot product of the pairs left[i][k] and right[k][j]
+// Adds to sums[i][j], for every k, the dot product of the pairs left[i][k] and right[k][j].
 template <int kSums, int kLeft, int kRight>
 [[gnu::always_inline]] inline void AddProduct() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
 }
 
-// Makes all tiles whole while it lives. The configuration belongs to the thread, which other
-// libraries share, and oneDNN may count on finding its own again. So that one is put back.
+// Gives all tiles their full size while it lives, and then restores the thread's earlier
+// configuration. Other libraries share the thread, and oneDNN may rely on finding its own
+// configuration again.
 class WholeTiles {
  public:
   WholeTiles() : others_(PresentConfiguration()) { Configure(kWholeTiles); }

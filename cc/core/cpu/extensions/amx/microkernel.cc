@@ -1,4 +1,5 @@
-// The matrix engine's microkernel on AMX, in the place of matmul/microkernel.cc.
+// The matrix engine's microkernel on AMX. The AMX build compiles it instead of
+// matmul/microkernel.cc.
 #include "cc/core/cpu/extensions/amx/product.h"
 #include "cc/core/cpu/matmul/epilogue.h"
 
@@ -14,7 +15,7 @@ void MultiplySegments(Left<typename Math::Word> a, Panels<typename Math::Word> b
     WriteTile<Math, kLanes<float>>(sums, *to, row, column);
   };
   const auto prefetch = [wanted](int64_t) TF_FUSED_LAMBDA {
-    // About what one core can fetch from beyond L2 during a step.
+    // This is about as many cache lines as one core can fetch from beyond L2 during a step.
     constexpr int kLinesPerStep = 8;
     if (!wanted) return;
     const uintptr_t* line = wanted->next;

@@ -1,3 +1,4 @@
+// Asks the processor and Linux about AMX.
 #include "cc/core/cpu/extensions/amx/permission.h"
 
 #if defined(__x86_64__)
@@ -5,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-// Weak and visible, so that the tests' emulator can answer in the processor's place.
+// This function is weak and visible so that the tests' emulator can replace it.
 extern "C" [[gnu::weak, gnu::visibility("default")]] bool TfFusedProcessorHasAmx() {
   constexpr unsigned kBFloat16 = 1 << 22, kTiles = 1 << 24;
   unsigned a, b, c, d;
@@ -15,8 +16,8 @@ extern "C" [[gnu::weak, gnu::visibility("default")]] bool TfFusedProcessorHasAmx
 namespace tf_fused::cpu::amx {
 
 bool Acquire() {
-  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA, which older headers lack. A kernel that does not
-  // save the tiles refuses too.
+  // These are ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA, which older headers lack. A version of
+  // Linux that does not support AMX refuses the request too.
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   static const bool granted =
       TfFusedProcessorHasAmx() && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;

@@ -1,15 +1,18 @@
-// The product on AMX's tiles, under both the matrix engine and attention.
+// The matrix product on AMX's tile registers, which the matrix engine and attention both use.
+// matmul/microkernel.h defines word, strip and panel.
 //
-// A *block* of sums is a strip of 32 rows by a panel of 32 columns, in four tiles. A *step* adds 16
-// words of depth to it from two tiles of each operand, so that every load serves two products. That
-// takes all eight tiles, and 64 cycles. The strip stays in L1 while the panels stream past it.
+// A *block* of sums is a strip of 32 rows by a panel of 32 columns, and takes four tiles. A *step*
+// adds 16 words of depth to it from two tiles of each operand, so that every load serves two
+// products. A step uses all eight tiles, and should take 64 cycles. The strip stays in L1 while the
+// panels are read one after another.
 //
-// Sums leave the tiles only through memory, and vector code finishes them from there. It finishes
-// each block between the steps of the next, so that the two units work at the same time.
+// Sums can leave the tiles only through memory, where vector code applies the epilogue to them. It
+// does so for each block between the steps of the next block, so that the matrix unit and the
+// vector unit work at the same time.
 //
-// Changing a tile's shape would clear all the tiles, so they are always whole. What does not fill
-// one is first copied into a square of zeros. A sum's bits do not depend on where it falls in a
-// block.
+// Changing a tile's shape would clear all the tiles, so they always have their full size. Data that
+// does not fill a tile is first copied into a square of zeros. A sum's bits do not depend on where
+// it falls in a block.
 #pragma once
 
 #include "cc/core/cpu/extensions/amx/instructions.h"
@@ -20,7 +23,8 @@ namespace tf_fused::cpu::TF_FUSED_ISA::on_tiles {
 using amx::kSide;
 static_assert(kStripRows == 2 * kSide && kPanelWidth<PairMath> == 2 * kSide);
 
-// a[rows, words] * b[words, columns], summed over the segments. One of a's two strides is 1.
+// The operands of a[rows, words] * b[words, columns], summed over the segments. One of a's two
+// strides must be 1.
 struct Operands {
   Left<uint32_t> a;
   Panels<uint32_t> b;
@@ -36,8 +40,9 @@ struct TwoTiles {
   void Advance(int64_t words) { first += words, second += words; }
 };
 
-// Some rows of the result, and the two tiles that cover them. At the last row a tile moves up, over
-// rows that another tile has too, so only a product of under 16 rows leaves one partly empty.
+// Up to 32 rows of the result, and the two tiles that cover them. A tile that would pass the last
+// row moves up, and overlaps another tile. So a tile is partly empty only in a product of under 16
+// rows.
 struct Strip {
   Strip(int64_t row, int64_t total)
       : rows{row, Min(row + kStripRows, total)},
@@ -51,7 +56,8 @@ struct Strip {
   int64_t upper, lower;
 };
 
-// The left operand. It is loaded in place, unless it is transposed or does not fill the tile.
+// Supplies the tiles of the left operand. They are loaded in place, or from a copy if the operand
+// is transposed or does not fill the tile.
 class LeftTiles {
  public:
   explicit LeftTiles(const Operands& p)
@@ -62,10 +68,11 @@ class LeftTiles {
                           (is_regular_ ? p.words % kSide > 0 : CeilDiv(p.words, kSide)) <=
                       kMostCopies) {}
 
-  // The strip's first block makes the copies, and the others use them again if there was room.
+  // Starts a block. A strip's first block makes the copies, and its other blocks reuse them if they
+  // all fitted.
   void StartBlock(bool is_first) { copies_ = is_first || !keeps_copies_, next_ = 0; }
 
-  // Whether a step of 16 words can load it in place.
+  // Whether a full step of 16 words can load the operand in place.
   bool is_regular() const { return is_regular_; }
 
   TwoTiles InPlace(const Strip& strip, int64_t offset) const {
@@ -74,7 +81,8 @@ class LeftTiles {
             a_.row_stride};
   }
 
-  // For any other step, of `words`.
+  // Returns padded copies of the tiles at `place`, for a step of `words` that cannot load them in
+  // place.
   TF_FUSED_INLINE TwoTiles CopyOf(TwoTiles place, int64_t words, bool has_two_tiles) {
     auto& squares = squares_[next_++ % kMostCopies];
     if (copies_) Copy(place.first, words, squares[0]);
@@ -107,8 +115,9 @@ class LeftTiles {
   alignas(kCacheLine) uint32_t squares_[kMostCopies][2][kSide * kSide];
 };
 
-// The right operand. It is loaded in place, but for the last words of a depth that does not fill
-// its last step. Those get zeros after them as the left's do, because zero times a NaN is NaN.
+// Supplies the tiles of the right operand. They are loaded in place, except in a last step of under
+// 16 words. That is padded with zeros here too, because the left's zeros times a stray NaN would be
+// NaN.
 class RightTiles {
  public:
   explicit RightTiles(const Operands& p) {
@@ -117,7 +126,7 @@ class RightTiles {
     }
   }
 
-  // For a step of `words`.
+  // Returns the tiles to load for a step of `words` at `place`.
   TF_FUSED_INLINE TwoTiles For(TwoTiles place, int64_t words, bool has_two_tiles) {
     if (words == kSide) return place;
     for (int64_t i = 0; i < words; ++i, place.Advance(place.stride)) {
@@ -131,8 +140,8 @@ class RightTiles {
   alignas(kCacheLine) uint32_t tail_[2][kSide * kSide];
 };
 
-// Tiles 0 to 3 are the sums, row by row. Each load comes just before its first use, which gives the
-// products that still read the register's old contents the most time.
+// Runs one step. Tiles 0 to 3 hold the block's sums, row by row. Each load comes just before its
+// first use, so that earlier products have the most time to finish reading that register.
 TF_FUSED_INLINE void AddStep(TwoTiles a, TwoTiles b, bool is_tall, bool is_wide) {
   amx::LoadTile<4>(a.first, a.stride);
   amx::StreamTile<6>(b.first, b.stride);
@@ -148,7 +157,7 @@ TF_FUSED_INLINE void AddStep(TwoTiles a, TwoTiles b, bool is_tall, bool is_wide)
   }
 }
 
-// The sums of a block on their way from the tiles to the epilogue.
+// Holds a block's sums in memory, from when they leave the tiles until the epilogue has taken them.
 template <class Epilogue>
 class SavedSums {
  public:
@@ -157,7 +166,7 @@ class SavedSums {
 
   explicit SavedSums(const Epilogue& epilogue) : epilogue_(epilogue) {}
 
-  // Saves the tiles, and finishes the block before theirs while those stores are under way.
+  // Stores the tiles of sums, and finishes the previous block while those stores are under way.
   TF_FUSED_INLINE void Save(const Strip& strip, int64_t column, bool is_wide) {
     float* const upper = buffers_[turn_ ^= 1];
     float* const lower = upper + (strip.lower - strip.upper) * kStride;
@@ -170,7 +179,7 @@ class SavedSums {
     rows_ = strip.rows, column_ = column, is_wide_ = is_wide;
   }
 
-  // Finishes up to `count` more rows.
+  // Passes up to `count` more rows of the saved block to the epilogue.
   TF_FUSED_INLINE void Finish(int64_t count) {
     if (rows_.size() == 0) return;
     const int64_t end = Min(rows_.begin + count, rows_.end);
@@ -182,7 +191,7 @@ class SavedSums {
 
   template <int kVectors>
   [[gnu::noinline]] void FinishUntil(int64_t end) {
-    // A store might change the originals, for all that the compiler knows.
+    // These are local copies, because the compiler must assume that any store changes the members.
     const Epilogue epilogue = epilogue_;
     const int64_t column = column_;
     const float* from = next_;
@@ -204,7 +213,7 @@ class SavedSums {
   }
 
   const Epilogue& epilogue_;
-  // What is still to be finished.
+  // The part of the saved block that the epilogue has not yet taken.
   const float* next_ = nullptr;
   Range rows_ = {};
   int64_t column_ = 0;
@@ -213,8 +222,9 @@ class SavedSums {
   alignas(kCacheLine) float buffers_[2][kStripRows * kStride];
 };
 
-// Calls epilogue(sums[rows][vectors], row, column) for all of the product, a few rows at a time.
-// Calls prefetch(work) at each step, with the multiply-adds of vectors that the step stands for.
+// Computes the product, and calls epilogue(sums[rows][vectors], row, column) on a few rows at a
+// time. After each step it calls prefetch(work), where `work` is the number of vector multiply-adds
+// that the step replaces.
 template <class Epilogue, class Prefetch>
 void Multiply(const Operands p, const Epilogue& epilogue, const Prefetch& prefetch) {
   LeftTiles left(p);
@@ -227,7 +237,8 @@ void Multiply(const Operands p, const Epilogue& epilogue, const Prefetch& prefet
     const uint32_t* panel = p.b.data;
     for (int64_t column = 0; column < p.columns; column += 2 * kSide, panel += p.b.panel_stride) {
       const bool is_tall = strip.has_two_tiles(), is_wide = p.columns - column > kSide;
-      // At the first step, the block before this one is still on its way out of the tiles.
+      // The first step skips the epilogue, because the previous block's sums are still being
+      // stored.
       bool is_first = true;
       const auto step = [&](TwoTiles a, TwoTiles b, int64_t words) TF_FUSED_LAMBDA {
         AddStep(a, b, is_tall, is_wide);

@@ -1,5 +1,6 @@
-// A large operand that lies along the sum, times a narrow one. Vectors run along the sum, so the
-// large operand is read where it lies and no lane is idle, however narrow the other is.
+// The dot-tile route, which multiplies a large operand that is contiguous along the sum by a narrow
+// one. Vectors run along the sum, so the large operand needs no packing, and no lane is idle
+// however narrow the other is. In this file a is the large operand.
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/pack.h"
@@ -7,19 +8,22 @@
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
-// A tile is 4 rows by 6 columns with 32 registers (24 sums, 6 of b, 1 of a), and 4 by 3 with 16.
+// A tile is 4 rows by 6 columns with 32 registers (24 hold sums, 6 hold b and 1 holds a), and 4 by
+// 3 with 16.
 constexpr int kRows = 4;
 constexpr int kColumns = 3 * kRegisters / 16;
-// Rows whose results are rounded and written together.
+// How many rows have their results rounded and written together.
 constexpr int kGroup = 64;
 
+// One thread's buffers, and the code that runs a task in them.
 template <class Math, class S>
 class Worker {
  public:
   using T = typename Math::Sum;
   using Word = typename Math::Word;
 
-  // If `swapped`, the bias and the mask still go by what were the columns and the rows.
+  // `swapped` says that a and b were exchanged to make a the large one. The bias and the mask still
+  // follow the columns and the rows of the original product.
   Worker(const Product& product, bool swapped, DType dtype, Partition batches, Partition rows,
          Arena& arena)
       : product_(product),
@@ -68,7 +72,7 @@ class Worker {
 
   void Multiply(const S* a, const Positions& rows) const {
     const int64_t tiles = CeilDiv(columns_, kColumns);
-    // The tiles of these rows take turns to ask for the next rows, which keeps memory busy.
+    // Each tile prefetches two of the next kRows rows, which keeps memory busy all the time.
     const int64_t ahead = kRows * product_.loops.rows.InnerStride(kA);
     for (int64_t row = 0; row < rows.count; row += kRows) {
       const S* from[kRows];
@@ -140,7 +144,7 @@ class Worker {
   int64_t columns_, depth_;
   PositionTable a_rows_, c_rows_, b_columns_, c_columns_, b_depth_;
   Matrix<Word> b_;
-  // One row for each column of the result.
+  // The sums of a group of rows, transposed: it has one row for each column of the result.
   Matrix<T> sums_;
 };
 
@@ -154,7 +158,7 @@ void MultiplyByDotTiles(const Product& given, DType dtype, Context& context) {
   const int64_t batch = loops.batch.extent(), height = loops.rows.extent();
   const double elements = static_cast<double>(batch) * height * loops.depth.extent();
   const int workers = context.WorkersFor(elements * (4 + loops.columns.extent()) / kLanes<float>);
-  // Each task packs b again, which a few groups of rows repay.
+  // Each task packs b again, so it takes at least two groups of rows to repay that.
   const Partition batches = Partition::Into(batch, 8 * workers);
   const Partition rows = Partition::Into(height, CeilDiv(8 * workers, batch), 2 * kGroup);
   WithMath(dtype, [&](auto math) {

@@ -1,10 +1,12 @@
-// One dot product for each element of the result, with vectors along the sum.
+// The dots route, which computes each element of the result as one dot product, with vectors along
+// the sum.
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/cpu/matmul/thin/unpacked.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
+// Returns a vector whose lanes add up to the dot product of `size` elements of a and b.
 template <class S>
 TF_FUSED_INLINE Vec<ComputeType<S>> DotOfLanes(const Stretch<S>& a, const Stretch<S>& b,
                                                int64_t size) {
@@ -24,6 +26,8 @@ TF_FUSED_INLINE Vec<ComputeType<S>> DotOfLanes(const Stretch<S>& a, const Stretc
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
+// The plan of one product, and the code that runs it. Vectors run along `inner_`, the innermost
+// loop of the sum. Each index of the sum's other loops, `outer_`, is called a line.
 template <class S>
 class Dots {
  public:
@@ -61,7 +65,8 @@ class Dots {
   }
 
  private:
-  // The result's loops as they lie in the larger operand, which is then read from end to end.
+  // Returns the result's loops in the order in which they lie in the larger operand, so that this
+  // operand is read from end to end.
   static Axes InReadingOrder(const Contraction& loops) {
     const Operand large = loops.rows.extent() >= loops.columns.extent() ? kA : kB;
     Axes axes = ResultLoops(loops);
@@ -78,6 +83,7 @@ class Dots {
     return axes;
   }
 
+  // Computes one piece of the sum for a group of results, and writes it.
   void SumGroup(Range group, int64_t piece, Tiles<T>& tiles) const {
     const Offsets offsets(results_, group);
     T sums[kGroup + kLanes<T>] = {};

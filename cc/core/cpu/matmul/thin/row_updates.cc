@@ -1,4 +1,5 @@
-// Vectors along the result, whose rows are made in one of four ways:
+// The row-update route, in which vectors run along the result. A row is a contiguous run of the
+// result, and is computed in one of four ways:
 //
 //   products              row = a's row * b's row, where a row may be one element repeated
 //   transposed products   the same, from tiles into which the operands are first transposed
@@ -10,7 +11,8 @@
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
-// A task owns one stretch of some rows, and one piece of their sum.
+// How a product is computed and cut into tasks. A task owns one stretch (see unpacked.h) of some
+// rows, and one piece of their sum.
 template <class T>
 struct Plan {
   Plan(const Product& product, DType dtype, Arena& arena)
@@ -35,7 +37,8 @@ struct Plan {
   }
   bool transposes() const { return way == Route::kTransposedRowProducts; }
 
-  // Rows are summed together if they share an operand, or lie closer in it than the terms of a sum.
+  // How many rows are summed together. It is more than one if neighbouring rows read the same data
+  // of the large operand, or lie closer together in it than the terms of a sum do.
   int64_t RowsTogether() const {
     const Operand large = along.stride[kB] == 1 ? kB : kA;
     const bool close = rows.InnerStride(large) < product.loops.depth.InnerStride(large);
@@ -56,6 +59,7 @@ struct Plan {
   SplitSum<T> split;
 };
 
+// One thread's buffers, and the code that runs a task in them.
 template <class S>
 class Worker {
  public:
@@ -86,7 +90,7 @@ class Worker {
   }
 
  private:
-  // Terms that are added between one load and one store of a sum.
+  // How many terms are added between one load and one store of a sum.
   static constexpr int kUnrolled = 4;
 
   // Where one term of one row starts in a and in b.
@@ -210,7 +214,7 @@ class Worker {
     });
   }
 
-  // add(t, column, lanes, sum) returns the sum with term t added.
+  // Adds kCount terms to a row of sums. add(t, column, lanes, sum) must return `sum` plus term t.
   template <int kCount, class Add>
   TF_FUSED_INLINE void AddToRow(T* sums, const Add& add) const {
     ForEachVector<T>(columns_.size(), [&](int64_t j, int64_t n) TF_FUSED_LAMBDA {

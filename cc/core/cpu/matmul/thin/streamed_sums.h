@@ -1,15 +1,18 @@
-// A few rows of a times a large b, which goes from memory straight to the registers. The usual
-// roles are exchanged: a tile of b stays there, and the sums of all rows pass by it.
+// The inner loops of the streaming route, which multiplies a few rows of a by a large b. Here b
+// goes from memory straight to the registers. Unlike in the microkernel, a tile of b stays in the
+// registers, while the sums of each row are loaded, updated and stored.
 #pragma once
 
 #include "cc/core/cpu/matmul/pack.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// Terms whose factors are packed, and whose sum is added to the total, at a time.
+// How many terms make a chain. A chain's part of a is packed at once, and its products are summed
+// before they are added to the total.
 inline constexpr int kStreamedChain = 40 * kTileRows;
 
-// Memory streams best in long runs, but the sums should stay in L1.
+// The columns are cut into stretches of at most this many. Long stretches read memory fastest, but
+// the sums of all rows should stay in L1.
 inline constexpr int64_t kLongestStreamed = 2048;
 inline Partition StreamedStretches(int64_t rows, int64_t width) {
   return Partition::AtMost(width, Min(kLongestStreamed, 8192 / rows), kCacheLine);
@@ -20,11 +23,13 @@ template <class S>
 struct StreamedRows {
   const S* data;
   const int64_t* offsets;
-  // The usual distance between two of them, by which later rows are prefetched.
+  // The usual distance from one row to the next, which is used to prefetch later rows.
   int64_t stride;
   int64_t width;
 };
 
+// Accumulates a * b for one stretch of columns. Call Start, then AddChain for each chain of terms,
+// and then read totals().
 template <class S>
 class StreamedSums {
  public:
@@ -45,8 +50,9 @@ class StreamedSums {
     const int64_t rows = a.lines.count, terms = a.depth.count;
     PackRows<PlainMath<T>>(a, factors_);
     Zero(sums_, rows);
-    // Rows that follow each other in memory arrive fastest as one stream. That loads and stores the
-    // sums for every term, for which there is time only with a row or two.
+    // If b's rows follow each other in memory, they arrive fastest when read one at a time. But the
+    // sums are then loaded and stored for every term, which is affordable only for a row or two of
+    // a.
     const bool in_order = b.stride == b.width && rows <= 2;
     const int64_t ahead = in_order ? kBytesAhead / sizeof(S) : kTerms * b.stride;
     int64_t k = 0;
@@ -65,6 +71,7 @@ class StreamedSums {
   static constexpr int64_t kBytesAhead = 8192;
   static constexpr int kPanel = kTileVectors * kLanes<T>;
 
+  // Adds the kCount terms from term k on to the sums of every row.
   template <int kCount>
   [[gnu::noinline]] void AddTerms(const StreamedRows<S>& b, int64_t k, int64_t rows,
                                   int64_t ahead) const {

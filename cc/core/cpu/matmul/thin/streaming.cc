@@ -1,4 +1,5 @@
-// The streaming route: how a product of a few rows is cut into tasks.
+// The streaming route, for a few rows against a large matrix. This file cuts the product into
+// tasks, and streamed_sums.h has the arithmetic.
 #include "cc/core/cpu/matmul/engine.h"
 #include "cc/core/cpu/matmul/thin/streamed_sums.h"
 #include "cc/core/cpu/matmul/thin/unpacked.h"
@@ -6,6 +7,7 @@
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
+// Runs a task, which is one piece of the sum for one stretch of columns and all the rows.
 template <class S>
 class Worker {
  public:

@@ -1,5 +1,5 @@
-// Shared by the products that use each element too few times to repay packing. They read their
-// operands where they lie, and are bound by memory.
+// What the dots, row-update and streaming routes share. Their products use each element too few
+// times to repay packing, so they read their operands in place, and are bound by memory.
 #pragma once
 
 #include "cc/core/cpu/matmul/epilogue.h"
@@ -9,12 +9,14 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// In elements read: enough for the prefetchers, and small beside what a thread should get.
+// How many elements a task reads: enough for the hardware prefetchers, but few beside a thread's
+// share.
 inline constexpr int64_t kTaskSize = 1 << 16;
-// Result positions whose offsets are looked up at a time.
+// How many indices have their offsets looked up at a time.
 inline constexpr int kGroup = 64;
 
-// A stretch of an operand: adjacent elements, or one element that stands for them all.
+// Reads a stretch of an operand, which is a piece of the loop that vectors run along. It is either
+// adjacent elements or, if the operand is broadcast along that loop, one element repeated.
 template <class S>
 class Stretch {
  public:
@@ -34,6 +36,7 @@ class Stretch {
   S repeated_[kLanes<ComputeType<S>>];
 };
 
+// The offsets in a, b and c of up to kGroup flat indices.
 struct Offsets {
   Offsets(const Axes& axes, Range range) {
     for (Operand operand : {kA, kB, kC}) axes.FillOffsets(operand, range, of[operand]);
@@ -41,11 +44,13 @@ struct Offsets {
   int64_t of[3][kGroup];
 };
 
+// The number of multiply-adds in a product.
 inline int64_t WorkOf(const Contraction& loops) {
   return SaturatingMul(ResultLoops(loops).extent(), loops.depth.extent());
 }
 
-// The loop along the vectors goes in stretches that stay in L1 for their next use.
+// The longest stretch, which is short enough to stay in L1 for its next use. If an operand must be
+// transposed first, the limit is kTileWidth.
 inline constexpr int64_t kStretch = 2048;
 inline constexpr int64_t kTileWidth = 128;
 inline bool NeedsTransposing(const Axis& inner) {
@@ -55,7 +60,8 @@ inline Partition Stretches(const Axis& inner) {
   return Partition::AtMost(inner.size, NeedsTransposing(inner) ? kTileWidth : kStretch, kCacheLine);
 }
 
-// A tile of each operand, for when one of them does not lie along the vectors.
+// Holds a transposed copy of a tile of each operand, for when one of them is not contiguous along
+// the vectors.
 template <class T>
 class Tiles {
  public:
@@ -90,7 +96,8 @@ class Tiles {
   bool broadcasts_[2] = {};
 };
 
-// A small result has too few tasks, so its sum is cut. Each piece fills a copy of the result.
+// Cuts the sum into `pieces` if the result is too small to give enough tasks. Each piece fills its
+// own copy of the result, and Finish adds the copies in order.
 template <class T>
 class SplitSum {
  public:

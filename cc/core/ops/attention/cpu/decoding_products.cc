@@ -1,12 +1,14 @@
-// Both products keep 8 sums in registers, which covers the latency of two multipliers.
+// Computes the two products of decoding, one patch of rows and keys at a time.
 #include "cc/core/ops/attention/cpu/decoding_products.h"
 #include "cc/core/ops/attention/cpu/finite.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 namespace {
 
+// How many vectors of sums each product keeps in registers. Eight hide the latency of two
+// multipliers.
 constexpr int kSums = 8;
-// Keys that are read side by side. Each is a stream for the hardware's prefetchers.
+// How many keys are read side by side. Each is one stream for the hardware prefetchers.
 constexpr int kKeysAtOnce = 8;
 
 // Some rows of one key head, against a few consecutive keys of the cache.
@@ -17,12 +19,13 @@ struct Patch {
   const S* first;
   int64_t stride;
 
-  // Past the last row or key, that one repeats.
+  // An index past the last row or key gives that last one again.
   int64_t Row(int i) const { return Min(rows.begin + i, rows.end - 1); }
   const S* Key(int64_t j) const { return first + Min(j, keys.size() - 1) * stride; }
 };
 
-// Calls visit(patch, integral constant of its most rows) in the order of the cache.
+// Calls visit(patch, most_rows) for each patch of a tile, in the order in which they lie in
+// `cache`. `most_rows` is a compile-time bound on the patch's rows.
 template <class T, class Visit>
 void ForEachPatch(const Rows& rows, const Tile& tile, const Tensor& cache, const Visit& visit) {
   const Problem& p = rows.problem();
@@ -49,12 +52,13 @@ void ForEachPatch(const Rows& rows, const Tile& tile, const Tensor& cache, const
   });
 }
 
-// The same place in the next keys.
+// Prefetches the same features of the key that comes kKeysAtOnce later.
 template <class S>
 TF_FUSED_INLINE void PrefetchNextPatch(const S* at, int64_t stride) {
   PrefetchIntoL2(at, kKeysAtOnce * stride);
 }
 
+// Stores the dot product of each of a patch's rows with each of its keys in `products`.
 template <int kRows, class S, class T>
 TF_FUSED_INLINE void Dots(const Patch<S> patch, Matrix<T> queries, int64_t size,
                           Matrix<T> products) {
@@ -104,7 +108,8 @@ TF_FUSED_INLINE void Dots(const Patch<S> patch, Matrix<T> queries, int64_t size,
   }
 }
 
-// `kVectors` of each row of sums, from feature i on. read(pointer) gives a vector of a value.
+// Adds a patch's weighted values to kVectors vectors of each row's sums, from feature i on.
+// read(pointer) must load one vector of a value.
 template <int kRows, int kVectors, class S, class T, class Read>
 TF_FUSED_INLINE void AddStretch(const Patch<S>& patch, const T (&weights)[kRows][kKeysAtOnce],
                                 int64_t i, Matrix<T> sums, const Read& read) {
@@ -132,11 +137,12 @@ TF_FUSED_INLINE void AddStretch(const Patch<S>& patch, const T (&weights)[kRows]
   }
 }
 
+// Adds a patch's weighted values to its rows' sums.
 template <int kRows, class S, class T>
 TF_FUSED_INLINE void AddScaledValues(const Patch<S> patch, Matrix<T> all_weights, int64_t size,
                                      T finite_factor, Matrix<T> sums) {
   constexpr int kVectors = kSums / kRows;
-  // Side by side, they need no pointer for each row.
+  // The weights are copied side by side, so that the loops need no pointer for each row.
   T weights[kRows][kKeysAtOnce];
   TF_FUSED_UNROLL
   for (int r = 0; r < kRows; ++r) {

@@ -1,6 +1,7 @@
-// The forward pass's two products for a few rows against a long cache, which memory bounds. Keys
-// and values are read once, where they lie and in the order in which they lie: a band has many key
-// heads, and a tile all the band's rows. Vectors run along the features.
+// The forward pass's two products for decoding, where a few rows meet a long cache of keys and
+// values, and memory sets the speed. Keys and values are read once, in place, and in the order of
+// their addresses. To allow that, a band has many key heads, and a tile has all the band's rows.
+// Vectors run along the features.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/tile_product.h"
@@ -19,7 +20,7 @@ class DecodingProducts {
         queries_(TakeMatrix<T>(arena, IsDecoding(rows.problem()) ? rows.capacity() : 0,
                                rows.problem().key_size)) {}
 
-  // These mean what PackedProducts' do.
+  // These methods do what those of PackedProducts (forward/packed_products.h) do.
   void SelectRows() const;
   void SelectKeys(Range, T finite_factor) { finite_factor_ = finite_factor; }
   void ComputeLogits(const Tile& tile, const Addends<T>& addends, Matrix<T> logits,

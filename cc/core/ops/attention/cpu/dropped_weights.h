@@ -1,4 +1,4 @@
-// Dropout on the weights of a tile.
+// Applies dropout to the weights of a tile. ../dropout.h decides which weights are dropped.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/rows.h"
@@ -15,9 +15,10 @@ class DroppedWeights {
         states_(arena.Take<uint32_t>(drops() ? RoundUp(rows.capacity(), kLanes<T>) : 0)) {}
 
   bool drops() const { return problem_.dropout_rate > 0; }
-  // What the weights that are kept are multiplied by.
+  // The factor by which dropout multiplies the weights that it keeps.
   T factor() const { return static_cast<T>(1 / (1 - problem_.dropout_rate)); }
 
+  // Computes the random state of each row. Call it for each new band.
   void SelectRows() const {
     if (!drops()) return;
     const Problem& p = problem_;
@@ -28,14 +29,14 @@ class DroppedWeights {
     }
   }
 
-  // Zeroes the dropped weights, and leaves the factor to the caller.
+  // Zeroes the dropped weights. The caller must apply factor().
   void Drop(const Tile& tile, Matrix<T> weights) const {
     ForEachDraw(tile, [=](int64_t line, int64_t i, auto kept) TF_FUSED_LAMBDA {
       Store(weights.row(line) + i, kept ? Load(weights.row(line) + i) : 0);
     });
   }
 
-  // The same with a line for each key, and the rows along it.
+  // Like Drop, for a transposed tile, which has a line for each key.
   [[gnu::noinline]] void DropTransposed(const Tile tile, const Matrix<T> weights) const {
     if (!drops()) return;
     const uint32_t threshold = dropout::Threshold(problem_.dropout_rate);
@@ -49,8 +50,8 @@ class DroppedWeights {
     }
   }
 
-  // Takes the gradient of the weights back through dropout. The softmax's gradient needs the
-  // dropped weights too, so they are only marked, by their sign, which saves drawing again.
+  // Takes the gradient of the weights back through dropout. The softmax's gradient still needs the
+  // dropped weights, so they are marked with a minus sign instead of being zeroed.
   void Mark(const Tile& tile, Matrix<T> weights, Matrix<T> dweights) const {
     ForEachDraw(tile, [=, factor = factor()](int64_t line, int64_t i, auto kept) TF_FUSED_LAMBDA {
       const Vec<T> weight = Load(weights.row(line) + i);
@@ -58,6 +59,7 @@ class DroppedWeights {
       Store(dweights.row(line) + i, kept ? Load(dweights.row(line) + i) * factor : 0);
     });
   }
+  // Zeroes the weights that Mark has marked, without drawing the random bits again.
   void DropMarked(const Tile& tile, Matrix<T> weights) const {
     for (int64_t line = 0; drops() && line < tile.rows.size(); ++line) {
       T* const row = weights.row(line);
@@ -70,7 +72,8 @@ class DroppedWeights {
  private:
   using Bits = Vec<uint32_t, kLanes<T>>;
 
-  // visit(line of the tile, position in it, all ones in the lanes that are kept)
+  // Calls visit(line, position in the line, kept) for each vector of the tile. `kept` has all bits
+  // set in the lanes that dropout keeps.
   template <class Visit>
   [[gnu::noinline]] void ForEachDraw(const Tile tile, const Visit visit) const {
     if (!drops()) return;

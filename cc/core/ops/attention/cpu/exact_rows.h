@@ -1,7 +1,9 @@
-// The rows of a band that cannot skip their hidden and faint keys (see ../hiding.h).
+// Handles the exact rows of a band, which cannot skip their hidden and faint keys (see
+// ../hiding.h).
 //
-// Such a row *weighs* more keys than it *sees*. The kernels' own VisibleKeys holds those that are
-// weighed. A second one here holds those that are seen, and tells the two kinds of logit apart.
+// An exact row *weighs* more keys than it *sees*: its softmax includes keys that are hidden from
+// it. The kernel's own VisibleKeys holds the keys that are weighed. A second one here holds the
+// keys that are seen, and so tells which keys get an ordinary logit and which get a hidden one.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/logit_terms.h"
@@ -10,25 +12,27 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// For a call that `may_be_exact`. Both passes decide by this.
+// Whether a row is exact, judged from its statistics. The forward and the backward pass both decide
+// by this. The call must be one that `may_be_exact`.
 template <class T>
 bool NeedsEveryKey(const Problem& p, int64_t token, Statistics<T> row) {
-  // The row sees nothing, so all its weights would be zeroed.
+  // A row that sees no key would have all its weights zeroed, so its hidden keys cannot matter.
   if (row.total == 0 && p.hiding.zeroes && !p.with_logsumexp && !p.faint.tensor) return false;
   return !Outweighs(row.largest, row.total, *p.ceiling->as<T>()) &&
          !p.IsPadding(token / p.heads / p.queries, token / p.heads % p.queries);
 }
 
-// What is done for a tile, beyond its softmax.
+// Says which steps a tile needs, beyond its softmax.
 template <class T>
 struct TileWork {
-  // Whether it has exact rows in which hidden keys stay.
+  // Whether the tile mixes ordinary and hidden logits, which it does if it has exact rows and
+  // hidden keys stay in the softmax.
   bool mixes;
-  // If so, the same tile, but whole only if its rows see every key.
+  // If it mixes, this is the same tile, but `whole` only if its rows see every key.
   Tile seen;
-  // Whether it needs the product with the keys, and that with the values.
+  // Whether the tile needs the product with the keys, and the product with the values.
   bool needs_keys, needs_values;
-  // The keys that each of the two products reaches.
+  // For each of those two products, the keys that take part in it.
   const VisibleKeys<T>*of_keys, *of_values;
 };
 
@@ -47,7 +51,8 @@ class ExactRows {
 
   bool any() const { return any_; }
 
-  // After the weighed keys' SelectRows. Returns the keys that the exact rows may weigh.
+  // Finds the band's exact rows, and returns the range of keys that they may weigh. Call it after
+  // SelectRows of the weighed keys.
   Range SelectRows(const Statistics<T>* statistics, const Partition& blocks) {
     any_ = false;
     if (!seen_) return {};
@@ -66,20 +71,22 @@ class ExactRows {
     return problem_.hiding.stays ? Range{0, problem_.keys} : reach;
   }
 
-  // Leaves a row out altogether. After SelectRows.
+  // Makes a row weigh no key at all. Call it after SelectRows.
   void HideRow(int64_t row) {
     weighed_.HideRow(row);
     if (!any_) return;
     seen_->HideRow(row);
     is_exact_[row] = false;
   }
+  // Hides every row that is not exact.
   void HideOtherRows() {
     for (int64_t row = 0; row < rows_.count(); ++row) {
       if (!is_exact_[row]) HideRow(row);
     }
   }
 
-  // In place of the weighed keys' own.
+  // Moves to a block, and returns the part of it that the tiles will lie in. Call this instead of
+  // SelectBlock of the weighed keys.
   Range SelectBlock(Range block) {
     const Range keys = weighed_.SelectBlock(block);
     if (!any_) return keys;
@@ -93,8 +100,9 @@ class ExactRows {
     return block;
   }
 
-  // Calls visit(tile, work) for a strip. Exact rows get tiles of their own, to within a few rows,
-  // so that the others stay sparse. Decoding's products take only all rows at once.
+  // Calls visit(tile, work) for the tiles of a strip. Groups of a few rows that include an exact
+  // one get tiles of their own, so that the other rows can still skip keys. A strip is not cut when
+  // decoding, whose products must take all rows at once.
   template <class Visit>
   void ForEachTile(Range strip, const Visit& visit) const {
     for (int64_t begin = strip.begin, end; begin < strip.end; begin = end) {
@@ -116,7 +124,7 @@ class ExactRows {
     }
   }
 
-  // Gives the hidden keys of a tile that mixes their logits.
+  // Gives the hidden keys their logits, in a tile that mixes.
   void Fill(const TileWork<T>& work, Matrix<T> logits) {
     const Tile& tile = work.seen;
     if (tile.whole) return;
@@ -126,11 +134,13 @@ class ExactRows {
   // Puts zeros wherever a key is hidden, in a tile that mixes.
   void Clear(const TileWork<T>& work, Matrix<T> matrix) const { seen_->Hide(work.seen, matrix, 0); }
 
-  // A row's sums of dlogits over the keys that it sees, and over the others.
+  // The sums of a row's dlogits (the gradients of its logits) over the keys that it sees, and over
+  // the hidden keys.
   struct RowSums {
     T seen, hidden;
   };
-  // Copies the hidden keys' dlogits, and clears them unless the ordinary terms share them.
+  // Copies the hidden keys' dlogits to `of_hidden`, and adds to each row's `sums`. It zeroes them
+  // in `dlogits`, unless hidden logits include the ordinary logit.
   [[gnu::noinline]] void Split(const Tile tile, Matrix<T> dlogits, Matrix<T> of_hidden,
                                RowSums* sums) const {
     const bool adds = problem_.hiding.adds;
@@ -151,7 +161,8 @@ class ExactRows {
   }
 
  private:
-  // An exact tile spans its block, so that its sums do not depend on which rows share it.
+  // Widens a tile with exact rows to its whole block, so that a row's sums do not depend on which
+  // other rows share the tile. It also fills in `work`.
   void Widen(Tile& tile, TileWork<T>& work) const {
     Report(Route::kExactRows);
     const auto widened = [&](const Tile& x) {
@@ -171,7 +182,8 @@ class ExactRows {
     if (work.needs_keys) Report(Route::kHiddenProducts);
   }
 
-  // Finds the exact rows that see no key, from the masks alone. Their output is zero as it is.
+  // Stops treating rows as exact if the masks leave them no key. Hidden weights are zeroed in this
+  // call, so such a row's output is already right.
   void DropBlindRows(const Partition& blocks, Range reach) {
     const int64_t count = rows_.count();
     std::copy_n(is_exact_, count, is_blind_);
@@ -203,7 +215,7 @@ class ExactRows {
   const Rows& rows_;
   const Problem& problem_;
   VisibleKeys<T>& weighed_;
-  // Only for a call that may be exact.
+  // These members are set only if the call may have exact rows.
   std::optional<VisibleKeys<T>> seen_;
   std::optional<LogitTerms<T>> terms_;
   bool *is_exact_ = nullptr, *is_blind_ = nullptr;

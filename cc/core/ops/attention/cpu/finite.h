@@ -1,5 +1,6 @@
-// A weight of zero does not hide an infinity or a NaN from a product. So where keys can be hidden,
-// an operand's finite part is multiplied, and the rest is added only where it is seen.
+// Helpers that separate finite numbers from infinities and NaNs. A weight of zero does not hide
+// those from a product, because zero times either is NaN. So where keys can be hidden, kernels
+// multiply an operand's finite part, and add the rest only for the rows that see it.
 #pragma once
 
 #include "cc/core/cpu/matmul/microkernel.h"
@@ -15,13 +16,14 @@ TF_FUSED_INLINE V NonFinitePart(V x) {
   return Abs(x) < kInfinity<LaneOf<V>> ? 0 : x;
 }
 
-// Zero in the lanes where x is finite, and NaN in the others. So is a sum of these.
+// Returns zero in the lanes where x is finite, and NaN in the others. A sum of such probes is zero
+// only if all their inputs were finite.
 template <class V>
 TF_FUSED_INLINE V Probe(V x) {
   return x - x;
 }
 
-// Calls change(numbers) for each term of a vector of packed words, and packs the results again.
+// Applies `change` to the numbers in a vector of packed words, and returns them packed again.
 template <class Math, class Change>
 TF_FUSED_INLINE auto ChangeTerms(Vec<typename Math::Word> words, const Change& change) {
   if constexpr (Math::kDepthPerWord == 2) {
@@ -34,7 +36,8 @@ TF_FUSED_INLINE auto ChangeTerms(Vec<typename Math::Word> words, const Change& c
   }
 }
 
-// to = factor * the finite part of `from`. The factor is a power of two.
+// Sets to = factor * the finite part of `from`. The factor must be a power of two, so that nothing
+// is rounded.
 template <class Math>
 void CopyFinite(const typename Math::Word* from, typename Math::Word* to, int64_t words,
                 typename Math::Sum factor = 1) {

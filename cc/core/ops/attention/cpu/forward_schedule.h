@@ -1,32 +1,34 @@
-// Schedule, forward: a task owns one band of some units, and one *span* of the keys.
+// Cuts the forward pass into tasks. A task owns the same rows of several units, and one *span* of
+// the keys. There is one span unless the call has too few rows to keep the threads busy.
 //
-// A row's result does not depend on the band that it is in, so bands follow the thread count.
-// Spans, blocks and tiles order its sums, and do not.
+// A row's result does not depend on its band, so the bands may follow the number of threads. Spans,
+// blocks and tiles decide the order of a row's sums, so they must not.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/rows.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// Blocks start at multiples of this, which is a whole number of panels and of words of a mask.
+// Blocks start at multiples of this, which is a whole number of panels and of 64-bit words of a
+// mask.
 inline constexpr int64_t kBlockMultiple = 64;
 
-// Roughly what the forward pass takes. Reading the keys costs as much as a few more rows.
+// Estimates the cycles of the forward pass. Reading the keys costs as much as a few more rows.
 inline double ForwardCycles(const Problem& p) {
   return static_cast<double>(UnitsOf(p)) * (RowsOf(p) + 8) * (p.keys + 16) *
          (p.key_size + p.value_size + 16) / kLanes<float>;
 }
 
-// The blocks that overlap `keys`, by their indices.
+// Returns the indices of the blocks that overlap `keys`.
 inline Range BlocksIn(const Partition& blocks, Range keys) {
   return keys.size() > 0 ? Range{keys.begin / blocks.step, CeilDiv(keys.end, blocks.step)}
                          : Range{};
 }
 
-// What lies along the vectors of a tile.
+// Whether the keys or the queries lie along the vectors of a tile.
 enum class Lanes { kKeys, kQueries };
 
-// The biases that differ from row to row, and the units that have the same ones.
+// Counts the biases that differ from row to row, and finds which units have the same ones.
 struct RowBiases {
   explicit RowBiases(const Problem& p) {
     InlineVector<const LogitTerm*, kMaxBiases> biases;
@@ -45,18 +47,20 @@ struct RowBiases {
   }
 
   int count;
-  // The leading axes, with strides in units.
+  // The leading axes along which some such bias differs, and those along which all are the same.
+  // Their strides count units.
   Axes own_axes, shared_axes;
 };
 
-// Whether the first pass is faster with the queries along the vectors. The shapes alone decide,
-// because the two layouts round differently.
+// Whether the forward pass is faster with the queries along the vectors (forward/query_lanes.h).
+// The shapes alone decide, because the two layouts round differently.
 inline bool SuitsQueryLanes(const Problem& p) {
   constexpr int64_t kFewKeys = 64, kMinSharers = 4, kMaxKeysOfRowBias = 2048;
   if (IsDecoding(p) || p.keys == 0 || p.soft_cap > 0 || p.table_size > 0) return false;
-  // The rows' last vector is partly idle, and would be for every key.
+  // With few rows, much of their last vector is idle, and that waste repeats for every key.
   if (RowsOf(p) < 128 && p.keys > 2 * RowsOf(p)) return false;
-  // Wide heads and long rows hide the other layout's set-up, and narrower vectors have less of it.
+  // The other layout's cost is its set-up. That matters little with wide heads or many keys, and is
+  // smaller with narrower vectors.
   const int64_t features = p.key_size + p.value_size;
   const bool is_small = features <= 96 || (features <= 128 && p.keys <= 2 * kFewKeys);
   if (kVectorBytes == 64 ? !is_small : p.keys > kFewKeys || features > 128) return false;
@@ -68,22 +72,22 @@ inline bool SuitsQueryLanes(const Problem& p) {
 class ForwardSchedule {
  public:
   struct Task {
-    Range bands;  // See BandOf.
+    Range bands;  // The indices to pass to BandOf.
     Range rows;
     int64_t span;
   };
 
-  // `bytes` is the size of the accumulation type.
+  // `bytes` is the size of the accumulator type.
   ForwardSchedule(const Problem& p, Lanes lanes, int64_t bytes, int workers) : problem_(p) {
     IsDecoding(p) ? CutForDecoding(workers) : CutForPacking(lanes, bytes, workers);
     if (order_.empty()) order_.push_back({p.batches * key_heads_.count(), {1}});
-    // Each task transposes its biases anew.
+    // Each task transposes its biases anew, so there are fewer tasks if there are any to transpose.
     const int64_t tasks = run_ == kMaxSize ? kTasksPerWorker : kTasksPerWorker / 2;
     groups_ = Partition::Into(p.batches * key_heads_.count(), tasks * workers);
   }
 
   int64_t count() const { return groups_.count() * spans.count() * rows_.count(); }
-  // Last rows first: under a causal mask they have the most to do.
+  // Returns task i. The last rows come first, because under a causal mask they have the most work.
   Task operator[](int64_t i) const {
     const int64_t span = i % spans.count(), rest = i / spans.count();
     return {groups_[rest % groups_.count()], rows_[rows_.count() - 1 - rest / groups_.count()],
@@ -93,8 +97,9 @@ class ForwardSchedule {
     const int64_t at = order_.OffsetAt(kA, index);
     return {at / key_heads_.count(), key_heads_[at % key_heads_.count()], task.rows};
   }
-  // With the queries along the lanes, a few heads take turns while the units that share their
-  // biases go by. This says whether a band is the first of such a run.
+  // Whether a band starts a run, which is a series of bands that reuse the same transposed biases.
+  // In a run, heads_in_turn() heads alternate through all the batch entries that share those
+  // biases.
   bool StartsRun(const Task& task, int64_t index) const {
     return index == task.bands.begin || index % run_ == 0;
   }
@@ -111,11 +116,12 @@ class ForwardSchedule {
   static constexpr int64_t kEnoughBands = 128;
 
   void CutForPacking(Lanes lanes, int64_t bytes, int workers) {
-    // Enough rows to repay packing a block of keys, and few enough to stay in L2 beside it.
+    // A band has enough rows to repay packing a block of keys, and few enough to stay in L2 beside
+    // it.
     constexpr int64_t kMinRows = RoundUp(48, kStripRows), kMaxRows = 512;
-    // A strip's logits stay in L1.
+    // These limits keep a strip's logits in L1.
     constexpr int64_t kMostKeys = kUsesAmx ? 192 : 384, kMostLogits = 6 << 10;
-    // A block's packed keys and values take 128 KB.
+    // A block is sized so that its packed keys and values take about 128 KB.
     const Problem& p = problem_;
     blocks = Partition::AtMost(p.keys,
                                Clamp((32 << 10) / Max(1, p.key_size + p.value_size), 64, kMostKeys),
@@ -123,7 +129,7 @@ class ForwardSchedule {
     const int64_t most_bands = CeilDiv(RowsOf(p), kMinRows);
     CutSpans(kEnoughBands / 2 / (UnitsOf(p) * most_bands), 512);
     const int64_t wanted = workers > 1 ? CeilDiv(8 * workers, UnitsOf(p) * spans.count()) : 1;
-    // Tall enough to repay fetching a block's keys from L2, while its logits stay in L1.
+    // A strip is tall enough to repay fetching a block's keys from L2, while its logits stay in L1.
     strip_ = lanes == Lanes::kKeys
                  ? kStripRows * Clamp(kMostLogits / kStripRows / blocks.step, 1, 4)
                  : kTileVectors * kVectorBytes / bytes;
@@ -133,7 +139,8 @@ class ForwardSchedule {
     KeepBiasesInCache(lanes, bytes);
   }
 
-  // Lets the units that share a bias follow each other. A transposed bias must also fit in L2.
+  // Orders the units so that those which share a bias follow each other. It also shortens the bands
+  // if a transposed bias would not fit in L2.
   void KeepBiasesInCache(Lanes lanes, int64_t bytes) {
     const Problem& p = problem_;
     const RowBiases biases(p);
@@ -142,7 +149,8 @@ class ForwardSchedule {
     const int64_t most_rows = budget / (biases.count * p.keys * bytes);
     if (lanes == Lanes::kQueries && rows_.step > most_rows)
       rows_ = Partition::AtMost(RowsOf(p), Max(1, most_rows / strip_) * strip_, strip_);
-    // Neighbouring heads share pages, and narrow ones cache lines.
+    // Several heads take turns, because neighbouring heads share pages, and narrow ones share cache
+    // lines.
     heads_in_turn_ = Clamp(most_rows / rows_.step, 1, p.key_heads);
     while (p.key_heads % heads_in_turn_) --heads_in_turn_;
     order_ = biases.own_axes;
@@ -157,7 +165,8 @@ class ForwardSchedule {
     const Problem& p = problem_;
     blocks = Partition::AtMost(p.keys, 128, kBlockMultiple);
     CutSpans(kEnoughBands / p.batches, 256);
-    // A tile spans what all the band's heads see, so heads that differ must not follow the threads.
+    // A tile covers the keys that any of the band's heads sees. So if the heads have different
+    // masks, the bands must not depend on the number of threads.
     if (p.mask.head_stride || p.faint.head_stride) workers = kEnoughBands / 16;
     const int64_t wanted = workers > 1 ? CeilDiv(2 * workers, p.batches * spans.count()) : 1;
     rows_ = Partition::Into(RowsOf(p), 1);

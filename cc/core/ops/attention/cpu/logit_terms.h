@@ -1,5 +1,5 @@
-// Logit terms: what turns a product into a logit. Both directions use this code, so the backward
-// pass recomputes the forward's logits bit for bit.
+// The logit terms, which turn the product of a query and a key into a logit. The forward and the
+// backward pass both use this code, so they compute the same logits bit for bit.
 //
 //   logit = cap(scale * product) + (((first bias + second) + ...) + the relative bias)
 #pragma once
@@ -9,8 +9,9 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// How a row's keys, counted from the first of them, fall into a relative bias. Those of `inside`
-// get consecutive entries from `entry` on. Those before and after them get the table's two ends.
+// Maps one row's keys, counted from the first of them, to the table of a relative bias. The keys of
+// `inside` use consecutive entries from `entry` on. Keys before them use the table's first entry,
+// and keys after them its last.
 struct RelativeRow {
   RelativeRow(const Distances& distances, int64_t table_size, int64_t query, Range keys) {
     const int64_t first = distances.Unclipped(query, keys.begin);
@@ -22,6 +23,8 @@ struct RelativeRow {
   int64_t entry;
 };
 
+// Gathers the terms of each tile. Call SelectRows for each band, SelectKeys for each block, and
+// Compute for each tile.
 template <class T>
 class LogitTerms {
  public:
@@ -54,6 +57,7 @@ class LogitTerms {
     }
   }
 
+  // Sums the biases that all rows share, for these keys.
   void SelectKeys(Range keys) {
     first_key_ = keys.begin;
     T* const sum = shared_sum_;
@@ -64,17 +68,18 @@ class LogitTerms {
     }
   }
 
-  // The sum of the terms that all rows share, from one of the selected keys on.
+  // The sum of the terms that all rows share, starting at `key`, which must be a selected key.
   const T* SharedFrom(int64_t key) const { return shared_sum_ + key - first_key_; }
-  // Where the other terms lie. Lasts until the next call.
+  // Returns where a tile's other terms lie. The result is valid until the next call.
   Span<const typename Addends<T>::OfRows> LocateRows(const Tile& tile) {
     for (int i = 0; i < per_row_.size(); ++i) Locate(per_row_[i], tile, of_rows_[i]);
     if (has_table_) SpellOutRelativeBias(tile, of_rows_.back().starts);
     return of_rows_.span();
   }
 
-  // multiply(addends) fills `logits` with the tile's products and those. With a cap, `slopes` gets
-  // its derivative, unless that is null.
+  // Computes a tile's logits. multiply(addends) must compute the tile's products, apply `addends`,
+  // and store the result in `logits`. With a soft cap, `slopes` receives the cap's derivative,
+  // unless it is null.
   template <class Multiply>
   void Compute(const Tile& tile, Matrix<T> logits, Matrix<T> slopes, const Multiply& multiply) {
     LocateRows(tile);
@@ -84,7 +89,7 @@ class LogitTerms {
     Cap(tile, {static_cast<T>(problem_.soft_cap), shared, of_rows_.span()}, logits, slopes);
   }
 
-  // Takes dlogits back through the cap.
+  // Takes the gradient of the logits back through the soft cap.
   [[gnu::noinline]] static void Uncap(const Tile tile, Matrix<T> slopes, Matrix<T> dlogits) {
     for (int64_t line = 0; line < tile.rows.size(); ++line) {
       for (int64_t i = 0; i < tile.keys.size(); i += kLanes<T>) {
@@ -96,7 +101,7 @@ class LogitTerms {
  private:
   struct Bias {
     const LogitTerm* term;
-    // For its rows of a tile, where they cannot be read in place.
+    // Room for the bias's rows of a tile, for when they cannot be read in place.
     Matrix<T> copy;
     int64_t entry;  // Where the band's batch entry starts.
   };
@@ -115,6 +120,7 @@ class LogitTerms {
     }
   }
 
+  // Writes out the relative bias for each row and key of a tile, and points `starts` at the rows.
   [[gnu::noinline]] void SpellOutRelativeBias(const Tile tile, const T** starts) const {
     Report(Route::kRelativeBias);
     const LogitTerm& term = problem_.relative_bias;
@@ -130,7 +136,8 @@ class LogitTerms {
         const Vec<T> before = Splat(LoadScalar<T>(table)),
                      after = Splat(LoadScalar<T>(table + size - 1));
         T* const to = relative_.row(line);
-        // Each part overwrites what the one before it has stored too far.
+        // Whole vectors may run past the end of a part, and the next part then overwrites the
+        // excess.
         for (int64_t i = 0; i < place.inside.begin; i += kLanes<T>) Store(to + i, before);
         ForEachVector<T>(place.inside.size(), [&](int64_t i, int64_t count) TF_FUSED_LAMBDA {
           Store(to + place.inside.begin + i, LoadAs<T>(table + place.entry + i, count));
@@ -142,15 +149,16 @@ class LogitTerms {
     });
   }
 
+  // Points `located` at the bias's rows for a tile, and copies those that cannot be read in place.
   [[gnu::noinline]] void Locate(const Bias& bias, const Tile tile,
                                 typename Addends<T>::OfRows& located) const {
     const Tensor& tensor = *bias.term->tensor;
-    // A pair bias is seldom in L2. One that is copied is asked for a strip early, and one that is
-    // read in place two register tiles early.
+    // A bias with a row for each query is seldom in L2. It is prefetched one strip ahead if it is
+    // copied, and two register tiles ahead if it is read in place.
     const int64_t queries = rows_[tile.rows.end - 1].query - rows_[tile.rows.begin].query + 1;
     const int64_t ahead = queries * bias.term->query_stride;
     const bool fits = SizeOf(tensor.dtype) == sizeof(T) && bias.term->key_stride;
-    // A last vector may run into the next row, but not past the tensor.
+    // A row is read in whole vectors, which may run into the next row but not past the tensor.
     const int64_t last_start =
         tensor.shape.elements() - tile.keys.begin - RoundUp(tile.keys.size(), kLanes<T>);
     Report(fits ? Route::kBiasInPlace : Route::kBiasCopied);
@@ -171,7 +179,7 @@ class LogitTerms {
     }
   }
 
-  // Calls use(position among the keys, vector).
+  // Calls use(position among the keys, vector) along one row of a bias.
   template <class Use>
   TF_FUSED_INLINE void ReadRow(const Bias& bias, int64_t row, Range keys, int64_t ahead,
                                const Use& use) const {

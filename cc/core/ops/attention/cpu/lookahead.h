@@ -1,12 +1,12 @@
-// Fetches what a task will need next into L2, a little at a time while it multiplies. A head's rows
-// are short and far apart, which the hardware prefetchers do not follow.
+// Prefetches what a task will need next into L2, a little at a time while it multiplies. One head's
+// tokens are short and far apart in memory, so the hardware prefetchers do not follow them.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/rows.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// Unlike `base + offset`, it may lie outside any array.
+// Returns base + offset. Unlike pointer arithmetic, this is defined even outside any array.
 template <class S>
 TF_FUSED_INLINE const void* AddressOf(const S* base, int64_t offset) {
   return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset * sizeof(S));
@@ -20,6 +20,8 @@ TF_FUSED_INLINE void PrefetchIntoL2(const S* base, int64_t offset = 0) {
   __builtin_prefetch(AddressOf(base, offset), 0, 2);
 }
 
+// A queue of memory to prefetch. Call Clear, add to it, and call SpreadOver. The products then call
+// Step as they work.
 class Lookahead {
  public:
   explicit Lookahead(const Problem& problem) : problem_(problem) {}
@@ -31,7 +33,8 @@ class Lookahead {
     credit_ = -kMaxSize;
   }
 
-  // Part of a tensor shaped like the key, or like the query. A null tensor is left out.
+  // AddKeys queues some keys of a tensor shaped like the key, and AddRows a band's rows of a tensor
+  // shaped like the query. A null tensor is ignored.
   void AddKeys(const Tensor* tensor, const Band& band, Range keys) {
     Add(tensor, band.KeyToken(problem_, keys.begin), problem_.key_heads, 1, keys.size());
   }
@@ -42,20 +45,22 @@ class Lookahead {
         CeilDiv(band.rows.size(), p.group));
   }
 
-  // All that was added is to arrive within this many multiply-adds of vectors.
+  // Paces the prefetches so that all are issued within `work` vector multiply-adds.
   void SpreadOver(int64_t work) {
     work_per_piece_ = work / (pieces_ + pieces_ / 4 + 1);
     credit_ = -work_per_piece_;
   }
 
+  // Records that `work` vector multiply-adds are done, and issues the prefetches that are due.
   TF_FUSED_INLINE void Step(int64_t work) {
     if ((credit_ += work) >= 0) Issue();
   }
 
  private:
-  // The hardware takes over within a longer piece.
+  // The most bytes that are prefetched of one piece. The hardware prefetcher fetches the rest.
   static constexpr int64_t kMaxPiece = 16 * kCacheLine;
 
+  // `count` pieces of `bytes` each, which start at `next` and lie `stride` bytes apart.
   struct Stream {
     uintptr_t next;
     int64_t stride, bytes, count;
@@ -77,7 +82,8 @@ class Lookahead {
     current_ = stream, credit_ = credit;
   }
 
-  // `count` pieces of `width` tokens, from token `first` on and `stride` tokens apart.
+  // Queues `count` pieces of `width` tokens, which start at token `first` and lie `stride` tokens
+  // apart.
   void Add(const Tensor* tensor, int64_t first, int64_t stride, int64_t width, int64_t count) {
     if (!tensor || count <= 0) return;
     const int64_t bytes = tensor->shape.dim(-1) * SizeOf(tensor->dtype);

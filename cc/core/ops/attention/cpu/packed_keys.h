@@ -1,4 +1,5 @@
-// A block of keys or values, packed for either of attention's two kinds of product.
+// Packs a block of keys or values for attention's products. There is a class for each role that the
+// keys can have in a product: its rows, its columns or its depth.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/finite.h"
@@ -30,7 +31,8 @@ class KeyPositions {
   int64_t known_ = 0;
 };
 
-// With the keys as rows, whose numbers are broadcast. They are read in place if they have type T.
+// A block of keys as the rows of a matrix, for use as a left operand. They are read in place if
+// they have type T.
 template <class T>
 class KeysAsRows {
  public:
@@ -40,7 +42,7 @@ class KeysAsRows {
         source_(rows, tensor, max_keys, arena),
         copy_(TakeMatrix<T>(arena, max_keys, source_.features())) {}
 
-  // With a `finite_factor`, they count as that times their finite part.
+  // Moves to a block. If `finite_factor` is not 0, the matrix holds that times their finite part.
   void Select(Range keys, T finite_factor = 0) {
     first_key_ = keys.begin;
     if (SizeOf(tensor_.dtype) == sizeof(T) && !finite_factor) {
@@ -67,7 +69,7 @@ class KeysAsRows {
   int64_t first_key_ = 0;
 };
 
-// With the keys as columns, for a sum over the features: query @ key^T.
+// A block of keys as the columns of a right operand, for a sum over the features: query @ key^T.
 template <class Math>
 class KeysAsColumns {
  public:
@@ -84,7 +86,7 @@ class KeysAsColumns {
     PackPanels<Math>(source_.In(keys, false), From(keys.begin));
   }
 
-  // products = the tile's rows of `left` @ its keys
+  // Sets `products` to the tile's rows of `left` times its keys, and applies `addends`, if given.
   void Multiply(const Tile& tile, Matrix<Word> left, const Addends<T>* addends, Matrix<T> products,
                 Lookahead& lookahead) const {
     TileProduct<Math>{left.From(tile.rows.begin).AsLeft(),
@@ -111,7 +113,7 @@ class KeysAsColumns {
   int64_t first_key_ = 0;
 };
 
-// With the keys as depth, for a sum over the keys: weights @ value.
+// A block of keys as the depth of a right operand, for a sum over the keys: weights @ value.
 //
 // Here the features lie along the vectors, and a head size of 8 or 20 would leave many lanes idle.
 // Such a size is *doubled*: each feature gets two lanes, one for the even words of depth and one
@@ -136,7 +138,7 @@ class KeysAsDepth {
   // The columns that a matrix of sums must have.
   int64_t sum_columns() const { return (doubles_ ? 2 : 1) * features_; }
 
-  // With a `finite_factor`, packs that times the finite part.
+  // Packs a block. If `finite_factor` is not 0, it packs that times their finite part.
   void Pack(Range keys, T finite_factor = 0) {
     first_key_ = keys.begin;
     words_ = WordsFor<Math>(keys.size());
@@ -146,8 +148,8 @@ class KeysAsDepth {
     if (doubles_) Double();
   }
 
-  // The tile's rows of `sums` += left @ its keys. `left` is zero from the last key to the end of
-  // its vector.
+  // Adds `left` times the tile's keys to the tile's rows of `sums`. Each line of `left` must be
+  // zero from its last key to the end of that vector.
   void MultiplyAdd(const Tile& tile, Matrix<T> left, Matrix<T> sums, Lookahead& lookahead) const {
     const Matrix<Word> a = AsWords(tile, left);
     const int64_t first = WordsFor<Math>(tile.keys.begin - first_key_);
@@ -173,7 +175,7 @@ class KeysAsDepth {
     }
   }
 
-  // Leaves one sum for each feature.
+  // If the features are doubled, adds the two lanes of each, which leaves one sum for each feature.
   void Settle(Matrix<T> sums, int64_t rows) const {
     for (int64_t row = 0, size = features_; doubles_ && row < rows; ++row) {
       T* const line = sums.row(row);
@@ -189,8 +191,9 @@ class KeysAsDepth {
   static constexpr int kCount = kLanes<T>;
   static constexpr int kPanel = kPanelWidth<Math>;
 
-  // If half a vector of at most three would be idle, or one vector would be all that a broadcast
-  // serves.
+  // Whether to double. It pays if the features take at most three vectors and leave half of the
+  // last one idle. It also pays if they take exactly one, since each broadcast would then serve
+  // only one multiply-add.
   static bool Doubles(int64_t features) {
     const int64_t rest = features % kCount;
     return (features < 3 * kCount && rest > 0 && rest <= kCount / 2) || features == kCount;
@@ -201,6 +204,7 @@ class KeysAsDepth {
     return data + column / kPanel * words * kPanel + column % kPanel;
   }
 
+  // Fills `doubled_` from `plain_`, by interleaving each even word of depth with the next.
   void Double() const {
     const int64_t words = words_;
     for (int64_t i = 0; i < 2 * features_; i += kCount) {
@@ -215,6 +219,7 @@ class KeysAsDepth {
     }
   }
 
+  // Returns a tile of weights as words. For PairMath, that rounds them to pairs of bfloat16.
   Matrix<Word> AsWords([[maybe_unused]] const Tile& tile, Matrix<T> left) const {
     if constexpr (Math::kDepthPerWord == 1) {
       return left;

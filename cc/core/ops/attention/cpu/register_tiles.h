@@ -1,7 +1,8 @@
-// The loops of attention's products. Each register tile of sums goes to an epilogue, which the
-// caller supplies. Tiles are as the matrix engine's: see kTileRows.
+// The inner loops of attention's products. They compute one register tile of sums at a time, and
+// pass it to an epilogue that the caller supplies. In this file, a tile is such a register tile, as
+// in cpu/matmul/microkernel.h.
 //
-// Every epilogue costs seconds to compile, so only source files include this.
+// Each epilogue takes seconds to compile, so include this only from source files.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/tile_product.h"
@@ -12,12 +13,13 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
+// Adds `words` terms of left * b to a tile of sums.
 template <class Math, int kRows, int kVectors>
 TF_FUSED_INLINE void SumTile(Left<typename Math::Word> left, const typename Math::Word* b,
                              int64_t b_step, int64_t words,
                              Vec<typename Math::Sum> (&sums)[kRows][kVectors]) {
   using Word = typename Math::Word;
-  // x86 addresses three rows from one pointer for free: at 0, 1 and 2 strides.
+  // One pointer serves three rows, because x86 can address 0, 1 and 2 strides from it for free.
   const Word* a[CeilDiv(kRows, 3)];
   TF_FUSED_UNROLL
   for (int r = 0; r < kRows; r += 3) a[r / 3] = left.data + r * left.row_stride;
@@ -35,7 +37,8 @@ TF_FUSED_INLINE void SumTile(Left<typename Math::Word> left, const typename Math
         sums[r][v] = Math::MultiplyAdd(factor, columns[v], sums[r][v]);
     }
     b += b_step;
-    // These keep the optimiser from trading the few pointers for one per row and term.
+    // The empty asm statements keep the optimiser from replacing these few pointers by one for each
+    // row and term.
     asm("" : "+r"(b), "+r"(row_bytes));
     TF_FUSED_UNROLL
     for (const Word*& pointer : a) {
@@ -43,18 +46,18 @@ TF_FUSED_INLINE void SumTile(Left<typename Math::Word> left, const typename Math
       asm("" : "+r"(pointer));
     }
   };
-  // With 16 registers a term is so short that the loop's own instructions would show.
+  // With 16 registers a term is so little work that the loop's overhead matters, so it is unrolled.
   for (; kRegisters == 16 && kRows * kVectors >= 8 && words >= 2; words -= 2)
     add_term(), add_term();
   for (; words > 0; --words) add_term();
 }
 
-// `count` tiles, one below the other, in each of the panels of `columns`.
+// Computes `count` tiles, one below the other, in each panel of `columns`.
 template <class Math, int kRows, int kVectors, class Epilogue>
 [[gnu::noinline]] void MultiplyTiles(const Factors<Math>& factors, const Epilogue& given,
                                      int64_t first_row, int64_t count, Range columns,
                                      Lookahead& lookahead) {
-  // A store might change the originals, for all that the compiler knows.
+  // These are local copies, because the compiler must assume that any store changes the originals.
   const Factors<Math> p = factors;
   const Epilogue epilogue = given;
   const auto* panel = p.b.data + columns.begin / kPanelWidth<Math> * p.b.panel_stride;
@@ -70,7 +73,8 @@ template <class Math, int kRows, int kVectors, class Epilogue>
   }
 }
 
-// Covers the rows from `row` on with tiles of the first height, and the rest with the others.
+// Covers the rows from `row` on with tiles of height kRows, and what is left with the heights
+// kLower.
 template <class Math, int kVectors, int kRows, int... kLower, class Epilogue>
 TF_FUSED_INLINE void CoverRows(const Factors<Math>& p, const Epilogue& epilogue, int64_t row,
                                Range columns, Lookahead& lookahead) {
@@ -83,7 +87,7 @@ TF_FUSED_INLINE void CoverRows(const Factors<Math>& p, const Epilogue& epilogue,
   }
 }
 
-// The columns are whole panels, or one narrower panel.
+// Covers `columns` with tiles. They must be whole panels, or a single narrower panel.
 template <class Math, int kVectors = kTileVectors, class Epilogue>
 TF_FUSED_INLINE void CoverColumns(const Factors<Math>& p, const Epilogue& epilogue, Range columns,
                                   Lookahead& lookahead) {
@@ -101,8 +105,8 @@ TF_FUSED_INLINE void CoverColumns(const Factors<Math>& p, const Epilogue& epilog
   }
 }
 
-// Calls epilogue(sums, row, column) for each tile. One that is not `kIsShort` gets fewer shapes of
-// tile, which keeps its code small.
+// Computes a product, and calls epilogue(sums, row, column) for each tile. An epilogue whose
+// `kIsShort` is false is compiled for fewer shapes of tile, which keeps the code small.
 template <class Math, class Epilogue>
 TF_FUSED_INLINE void MultiplyInTiles(const Factors<Math>& p, const Epilogue& epilogue,
                                      Lookahead& lookahead) {

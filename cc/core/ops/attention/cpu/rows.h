@@ -1,9 +1,16 @@
-// The words that attention's kernels are written in.
+// Defines the terms that attention's CPU kernels are written in, and finds rows in the tensors.
 //
-// A *unit* is one key head of one batch entry. Its *rows* are its queries, each with every query
-// head of the group. A task works on a *band* of rows, takes the keys a *block* at a time, and the
-// rows a *strip* at a time. A strip against the keys of a block that it sees is a *tile*. Rows lie
-// down a tile and keys along its vectors, as they do in a bias or a mask, except in query_lanes.h.
+//   unit    One key head of one batch entry.
+//   row     One query of one query head. A unit has a row for each query and each query head of
+//           its group.
+//   band    The rows that a task works on at a time.
+//   block   The keys that a task takes at a time.
+//   strip   The part of a band that is multiplied by a block at a time.
+//   tile    The logits of one strip, for the keys of one block that it sees.
+//   token   The index of a row in the flattened [..., Lq, H], or of a key in [..., Lk, Hk].
+//
+// In a tile, as in a bias or a mask, the keys lie along the vectors. Only forward/query_lanes.h
+// transposes that. cpu/matmul/microkernel.h defines Math, word and panel.
 #pragma once
 
 #include "cc/core/cpu/matmul/pack.h"
@@ -18,23 +25,27 @@ using namespace attention;
 inline int64_t UnitsOf(const Problem& p) { return p.batches * p.key_heads; }
 inline int64_t RowsOf(const Problem& p) { return p.queries * p.group; }
 
-// With so few rows for each key, packing the keys would cost more than the products.
+// Whether the call is like a step of decoding, with so few rows for each key that packing the keys
+// would cost more than the products.
 inline bool IsDecoding(const Problem& p) { return RowsOf(p) <= 8; }
 
-// Those of a key that is seen, or the hidden biases.
+// Selects the ordinary biases, which visible keys get, or the hidden biases (see ../hiding.h).
 enum class Terms { kOwn, kHidden };
 
-// Calls visit(bias, whether it is summed once for all the rows of a band), in order.
+// Calls visit(bias, is_shared) for each of these biases, in order. A shared bias is the same for
+// all rows of a band, and is summed once for all of them.
 template <class Visit>
 void ForEachBias(const Problem& p, Terms terms, const Visit& visit) {
-  // A band has one query head if there are no groups, and if it has one key head.
+  // Without groups, a band has only one query head, unless it is decoding and takes several key
+  // heads.
   const bool one_head = p.group == 1 && !IsDecoding(p);
   const int first = terms == Terms::kOwn ? 0 : p.own_biases;
   const int end = terms == Terms::kOwn ? p.own_biases : p.biases.size();
   bool all_shared = true;
   for (int b = first; b < end; ++b) {
     const LogitTerm& bias = p.biases[b];
-    // What the rows share is summed first. Only the first two biases commute.
+    // Shared biases are summed first, and that must not change the rounding. So a bias counts as
+    // shared only if all before it do, or if it is the second, since the first two commute.
     const bool is_shared = (all_shared || b == first + 1) && bias.query_stride == 0 &&
                            (bias.head_stride == 0 || one_head);
     all_shared &= is_shared;
@@ -42,7 +53,7 @@ void ForEachBias(const Problem& p, Terms terms, const Visit& visit) {
   }
 }
 
-// The same rows of one or more key heads. Only decoding takes several.
+// A range of rows in one or more key heads of a batch entry. Only decoding takes several heads.
 struct Band {
   int64_t batch;
   Range key_heads;
@@ -52,13 +63,14 @@ struct Band {
     const int64_t key_head = unit % p.key_heads;
     return {unit / p.key_heads, {key_head, key_head + 1}, rows};
   }
-  // The index of a key of the first head in the flattened [..., Lk, Hk].
+  // The token of `key` in the band's first key head.
   int64_t KeyToken(const Problem& p, int64_t key) const {
     return (batch * p.keys + key) * p.key_heads + key_heads.begin;
   }
 };
 
-// A matrix that goes with a tile starts at the tile's first row and key.
+// The rows and keys of a tile. A matrix that goes with a tile starts at its first row and key. A
+// row of such a matrix is called a line, to tell its index from the row's index in the band.
 struct Tile {
   Range rows;  // Counted within the band.
   Range keys;
@@ -68,7 +80,8 @@ struct Tile {
   bool hidden() const { return keys.size() <= 0; }
 };
 
-// Tokens of `size` features, which a Lookahead has asked for.
+// Describes some tokens of `size` features as a Block for packing. It assumes that a Lookahead has
+// prefetched them.
 inline Block BlockOf(const void* data, DType dtype, Positions tokens, int64_t size,
                      bool tokens_are_depth) {
   return tokens_are_depth ? Block{data, dtype, {size}, tokens, Along::kLines, true}
@@ -81,7 +94,7 @@ class Rows {
   struct Row {
     int64_t query;
     int64_t head;
-    // The index in the flattened [..., Lq, H].
+    // The row's index in the flattened [..., Lq, H].
     int64_t token;
   };
 
@@ -118,15 +131,16 @@ class Rows {
     return rows_[row].head * term.head_stride + rows_[row].query * term.query_stride;
   }
 
-  // The rows of a tensor shaped like the query or the output, to pack. Lasts until the next call.
+  // Describes the band's rows of a tensor shaped like the query or the output, for packing. The
+  // result is valid until the next call.
   Block In(const Tensor& tensor, bool rows_are_depth = false) const {
     const int64_t size = tensor.shape.dim(-1), count = count_;
     for (int64_t row = 0; row < count; ++row) offsets_[row] = rows_[row].token * size;
     return BlockOf(tensor.data, tensor.dtype, {count, offsets_}, size, rows_are_depth);
   }
 
-  // Writes factor(row) * sums[row] to these rows of such a tensor, and returns whether all those
-  // sums were finite.
+  // Writes factor(row) * sums[row] to `rows` of a tensor shaped like the query or the output, and
+  // returns whether all those sums were finite.
   template <class T, class Factor>
   [[gnu::noinline]] bool Write(const Range rows, const Matrix<T> sums, const Factor factor,
                                void* data, DType dtype, const int64_t size) const {

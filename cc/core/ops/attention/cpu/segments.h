@@ -1,4 +1,5 @@
-// Packed sequences: where the keys of each id lie.
+// Finds the keys that have a given segment id. Ids mark sequences that are packed into one batch
+// entry, and a query sees only the keys with its own id.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/rows.h"
@@ -7,13 +8,14 @@ namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
 class Segments {
  public:
-  // The keys of one id lie within `hull`, and fill it unless they come in several runs.
+  // Where the keys of one id lie. `hull` is the smallest range that holds them all, and has holes
+  // if other ids come between them.
   struct Place {
     Range hull;
     bool has_holes;
   };
 
-  // Sorts the runs of equal ids, once for all heads.
+  // Finds the runs of keys with equal ids and sorts them by id, once for all heads.
   Segments(const Problem& p, Context& context)
       : problem_(p),
         ids_(p.keys > 0 ? p.key_ids.tensor : nullptr),
@@ -45,7 +47,7 @@ class Segments {
     return {{runs[0] - first, stop - first}, end - runs > 1};
   }
 
-  // A bit for each of `keys` that has this id.
+  // Sets bit i of `bits` if key i of `keys` has this id, and clears it otherwise.
   void Match(int64_t batch, int64_t id, Range keys, uint64_t* bits) const {
     const int64_t first = problem_.BatchOffset(problem_.key_ids, batch) + keys.begin;
     ids_->dtype == DType::kInt32
@@ -70,7 +72,7 @@ class Segments {
   const Problem& problem_;
   const Tensor* ids_;
   int64_t entries_;
-  // For each entry, where its runs start, in the order of their ids.
+  // For each row of the key ids: where its runs start, sorted by id, and how many runs it has.
   int64_t *starts_, *counts_;
 };
 

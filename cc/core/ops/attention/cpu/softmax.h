@@ -1,20 +1,22 @@
-// Softmax state: for each row, its largest logit and its total, the sum of exp(logit - largest).
-// Kept apart, neither can swallow the other. The largest is subtracted before the change to base 2,
-// so neither a large bias nor the type's minimum costs accuracy.
+// The softmax of the forward pass, which takes the keys a block at a time. A row's state is its
+// largest logit and its total, which is the sum of exp(logit - largest). They are kept apart,
+// because in a log-sum-exp a huge logit would round the total away. The largest logit is subtracted
+// before exp changes to base 2, so even a huge bias costs no accuracy.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/rows.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// The two as the op stores them. A row that sees nothing has zeros.
+// A row's state, as the op outputs it. Both numbers are zero for a row that sees no key.
 template <class T>
 struct Statistics {
   T largest;
   T total;
 };
 
-// A head's sink, or -inf if there is none. It is one more logit of each of the head's rows.
+// Returns a head's sink, or -inf if there is none. A sink is an extra logit in each of the head's
+// rows, and has no value.
 template <class T>
 T SinkOf(const Problem& problem, int64_t head) {
   const Tensor* sinks = problem.sinks.tensor;
@@ -31,8 +33,9 @@ T WeightOf(T logit, Statistics<T> row) {
   return logit == -kInfinity<T> ? 0 : Exp(Splat(logit - row.largest))[0] / row.total;
 }
 
-// Calls step(position, vectors) along `size` elements, with an array that is to hold the vectors
-// from there on. Several at a time hide each other's latency.
+// Calls step(position, vectors) along `size` elements. `vectors` is an uninitialised array of four
+// vectors, or of one near the end, for `step` to load from that position. Working on four at a time
+// hides their latency.
 template <class T, class Step>
 TF_FUSED_INLINE void ForEachChunk(int64_t size, const Step& step) {
   constexpr int kChunk = 4;
@@ -47,6 +50,7 @@ TF_FUSED_INLINE void ForEachChunk(int64_t size, const Step& step) {
   }
 }
 
+// Combines the vectors of one of ForEachChunk's arrays into one.
 template <class V, int kCount, class Combine>
 TF_FUSED_INLINE V Fold(const V (&x)[kCount], Combine combine) {
   if constexpr (kCount == 1) return x[0];
@@ -64,7 +68,8 @@ TF_FUSED_INLINE void StoreChunk(T* to, const Vec<T> (&x)[kCount]) {
   for (int v = 0; v < kCount; ++v) Store(to + v * kLanes<T>, x[v]);
 }
 
-// Replaces logits by exp(logit - largest), and returns partial sums of those.
+// Replaces `size` logits by exp(logit - largest), and returns a vector whose lanes add up to their
+// sum.
 template <Precision kPrecision, class T>
 TF_FUSED_INLINE Vec<T> Exponentiate(T* line, int64_t size, T largest) {
   Vec<T> total = {};
@@ -78,8 +83,8 @@ TF_FUSED_INLINE Vec<T> Exponentiate(T* line, int64_t size, T largest) {
   return total;
 }
 
-// The state while the keys go by, with each row's sums of exp(logit - largest) * value. What needs
-// all the lanes of a row is done for a vector's worth of rows at once.
+// The states of a band's rows over the keys so far, with each row's sums of exp(logit - largest) *
+// value. Reductions across lanes are slow, so they are done for a vector's worth of rows at once.
 template <class T, Precision kPrecision>
 class RunningSoftmax {
  public:
@@ -89,7 +94,7 @@ class RunningSoftmax {
         total_(arena.Take<T>(rows + kCount)),
         sums_(TakeMatrix<T>(arena, rows, columns)) {}
 
-  // Leaves the sums to the caller.
+  // Clears the states. The caller must clear the sums.
   void Reset(int64_t rows) const {
     for (int64_t row = 0; row < rows; row += kCount) {
       Store(largest_ + row, Splat(-kInfinity<T>));
@@ -97,7 +102,7 @@ class RunningSoftmax {
     }
   }
 
-  // After Reset.
+  // Makes each row's sink its first logit, if there are sinks. Call it after Reset.
   void StartFromSinks(const Rows& rows) const {
     for (int64_t row = 0; rows.problem().sinks.tensor && row < rows.count(); ++row) {
       largest_[row] = SinkOf<T>(rows.problem(), rows[row].head);
@@ -105,7 +110,8 @@ class RunningSoftmax {
     }
   }
 
-  // Turns a tile's logits into its weights, which are not yet divided by the totals.
+  // Takes a tile into the states, and rescales the sums to the new largest logits. It replaces the
+  // tile's logits by their weights, which are not yet divided by the totals.
   void Absorb(const Tile& tile, Matrix<T> logits) const {
     for (int64_t row = tile.rows.begin; row < tile.rows.end; row += kCount) {
       Absorb({row, Min(row + kCount, tile.rows.end)}, logits.From(row - tile.rows.begin),
@@ -113,8 +119,9 @@ class RunningSoftmax {
     }
   }
 
-  // The same with a line for each key, and the rows along it. `most` holds the rows' largest logits
-  // in the tile. The sums are the caller's own, with a line for each of `features`.
+  // Like Absorb, for a transposed tile, which has a line for each key. `most` holds each row's
+  // largest logit in the tile. It rescales the caller's `sums`, which have a line for each of
+  // `features`.
   [[gnu::noinline]] void AbsorbTransposed(const Tile tile, const T* most, const Matrix<T> logits,
                                           const Matrix<T> sums, const int64_t features) const {
     for (int64_t i = 0; i < tile.rows.size(); i += kCount) {
@@ -159,7 +166,8 @@ class RunningSoftmax {
  private:
   static constexpr int kCount = kLanes<T>;
 
-  // While a row's logits are all -inf, anything finite will do in the place of the largest.
+  // Returns what to subtract from the logits: the largest one, or 0 if that is still -inf, which
+  // would give NaN.
   TF_FUSED_INLINE static Vec<T> ShiftsFor(Vec<T> largest) {
     return largest == -kInfinity<T> ? 0 : largest;
   }
@@ -200,8 +208,8 @@ class RunningSoftmax {
   Matrix<T> sums_;
 };
 
-// The state of a row over all its keys, from its states over `count` parts of them, `stride` apart.
-// Each part's total becomes its share of the whole.
+// Merges a row's states over `count` parts of its keys, which lie `stride` apart, and returns its
+// state over all keys. It replaces each part's total by that part's share of the whole.
 template <class T>
 Statistics<T> MergeStates(Statistics<T>* parts, int64_t count, int64_t stride) {
   Statistics<T> whole = {-kInfinity<T>, 0};

@@ -1,13 +1,14 @@
-// Moves a head's tokens between a tensor, where a token's features are adjacent, and a matrix with
-// a line for each feature. A token's place is given by a function, so that any strides will do.
+// Transposes tokens, one square of vectors at a time, between a tensor and a matrix with a line for
+// each feature. The caller's function place(token) returns the address of a token's features, so
+// tokens may lie anywhere.
 #pragma once
 
 #include "cc/core/cpu/matmul/microkernel.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// to[feature, token] = place(token)[feature], for one vector of tokens. If there are fewer, the
-// last one fills the vector.
+// Sets to[feature, token] = place(token)[feature] for one vector's worth of tokens. If there are
+// fewer tokens, the last one is repeated.
 template <class T, class Place>
 TF_FUSED_INLINE void ReadTransposed(const Place place, const int64_t tokens, const int64_t features,
                                     const Matrix<T> to) {
@@ -24,7 +25,8 @@ TF_FUSED_INLINE void ReadTransposed(const Place place, const int64_t tokens, con
   });
 }
 
-// place(token)[feature] = lane `token` of line(feature), for up to one vector of tokens.
+// Sets place(token)[feature] to lane `token` of line(feature), for up to one vector's worth of
+// tokens.
 template <class T, class Line, class Place>
 TF_FUSED_INLINE void WriteTransposed(const Line& line, const int64_t tokens, const int64_t features,
                                      const Place place) {

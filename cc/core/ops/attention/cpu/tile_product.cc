@@ -1,8 +1,10 @@
+// Compiles TileProduct once for each Math.
 #include "cc/core/ops/attention/cpu/register_tiles.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 namespace {
 
+// The epilogue (see register_tiles.h) that applies the addends, if any, and stores the sums.
 template <class T>
 struct StoreSums {
   static constexpr bool kIsShort = true;

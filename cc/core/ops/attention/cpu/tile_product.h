@@ -1,19 +1,24 @@
-// The register-tiled product of attention. It differs from the matrix engine's in what short sums
-// need: the logit terms are added from registers, and a whole strip costs one call.
+// Attention's matrix product. Its sums are short, so it differs from the matrix engine's
+// microkernel in two ways: it adds the logit terms while the sums are in registers, and it
+// multiplies a whole strip in one call.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/lookahead.h"
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// logit[row][key] = scale * product + (of_keys[key], plus each of `of_rows` in turn). The product
-// comes last, so that biases which cancel do not round it away. Rows and keys are counted within a
-// tile.
+// The scale and the biases that turn a tile's products into logits:
+//
+//   logit[row][key] = scale * product + (of_keys[key], plus each of `of_rows` in turn)
+//
+// The product is added last, so that biases which cancel do not round it away. Rows and keys are
+// counted within the tile.
 template <class T>
 struct Addends {
+  // A bias that differs from row to row. Its values for a row begin at starts[row].
   struct OfRows {
     const T** starts;
-    // How far beyond each row to prefetch.
+    // How many elements ahead of each read to prefetch.
     int64_t ahead;
   };
 
@@ -21,6 +26,7 @@ struct Addends {
   const T* of_keys;
   Span<const OfRows> of_rows;
 
+  // Turns a register tile of products, which starts at (row, column), into logits.
   template <int kRows, int kVectors>
   TF_FUSED_INLINE void AddTo(Vec<T> (&sums)[kRows][kVectors], int64_t row, int64_t column) const {
     if (of_rows.empty()) {
@@ -32,7 +38,7 @@ struct Addends {
       }
       return;
     }
-    // With one term, as is usual, no loop stands between the rows' loads.
+    // The usual case of one term has its own code, with no loop between the rows' loads.
     of_rows.size() == 1 ? AddWithRows<false>(sums, row, column)
                         : AddWithRows<true>(sums, row, column);
   }
@@ -53,7 +59,7 @@ struct Addends {
     }
   }
 
-  // A vector of the biases alone.
+  // Returns the sum of the biases alone, for the vector at (row, column).
   TF_FUSED_INLINE Vec<T> SumAt(int64_t row, int64_t column) const {
     Vec<T> sum[] = {Load(of_keys + column)};
     for (const OfRows& term : of_rows) Add(term, row, column, sum);
@@ -72,7 +78,8 @@ struct Addends {
   }
 };
 
-// Each step takes two neighbouring words of the left operand, into alternate lanes.
+// A Math that broadcasts two neighbouring words of the left operand into alternate lanes. It serves
+// the doubled features of KeysAsDepth (packed_keys.h).
 template <class Math>
 struct TwoWordsAtOnce : Math {
   using Word = typename Math::Word;
@@ -86,7 +93,7 @@ struct TwoWordsAtOnce : Math {
   }
 };
 
-// Those of a product a[rows, words] * b[words, columns].
+// The operands of the product a[rows, words] * b[words, columns].
 template <class Math>
 struct Factors {
   Left<typename Math::Word> a;
@@ -94,8 +101,9 @@ struct Factors {
   int64_t rows, columns, words;
 };
 
-// c[rows, columns] = or += a * b; with `addends`, c = the logits of that product. Each sum runs
-// over the depth in order, so its bits do not depend on where it falls in a tile.
+// Run sets c[rows, columns] to a * b, or adds a * b to it. With `addends`, c receives the logits of
+// that product. Each sum runs over the depth in order, so its bits do not depend on where it falls
+// in a tile.
 template <class Math>
 struct TileProduct {
   Left<typename Math::Word> a;

@@ -1,5 +1,6 @@
-// Visibility: which keys each row sees. That is a range, and bits only where a mask or the ids
-// leave holes in it. A tile is hidden and skipped, or whole and never masked, or partial.
+// Works out which keys each row sees. That is a range of keys, with a bit for each key only if a
+// mask or the segment ids leave holes in the range. A tile is then hidden, and skipped; or whole,
+// and needs no masking; or partial, and is masked.
 #pragma once
 
 #include <numeric>
@@ -9,7 +10,7 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// Bit i says whether flags[i] is set, for the first `count` of 64.
+// Packs up to 64 flags into bits. Bit i is set if i < count and flags[i] is not zero.
 TF_FUSED_INLINE uint64_t BitsOfFlags(const uint8_t* flags, int64_t count) {
 #if defined(__AVX512F__)
   const __m512i bytes = _mm512_maskz_loadu_epi8(LowBits(count), flags);
@@ -21,7 +22,7 @@ TF_FUSED_INLINE uint64_t BitsOfFlags(const uint8_t* flags, int64_t count) {
 #if defined(__x86_64__)
     bits |= static_cast<uint64_t>(_mm_movemask_epi8(BitCast<__m128i>(set))) << i;
 #else
-    // The product gathers one bit of each byte in its top byte.
+    // The multiplication gathers one bit from each byte into the top byte.
     const auto halves = BitCast<Vec<uint64_t, 2>>(set) & 0x8040201008040201;
     bits |= (halves[0] * 0x0101010101010101 >> 56 | halves[1] * 0x0101010101010101 >> 56 << 8) << i;
 #endif
@@ -30,9 +31,11 @@ TF_FUSED_INLINE uint64_t BitsOfFlags(const uint8_t* flags, int64_t count) {
 #endif
 }
 
-// What becomes of the keys that the caller marks as faint.
+// Whether the keys that the caller marks as faint (see ../hiding.h) count as hidden or as visible.
 enum class Faint { kSkipped, kSeen };
 
+// The keys that a band's rows see. Call SelectRows for each band, SelectBlock for each block, and
+// TileOf for each strip.
 template <class T>
 class VisibleKeys {
  public:
@@ -49,7 +52,8 @@ class VisibleKeys {
         id_bits_(arena.Take<uint64_t>(segments.given() ? rows.capacity() : 0, words_)),
         faint_bits_(arena.Take<uint64_t>(skips_faint_ ? rows.capacity() : 0, words_)) {}
 
-  // Returns the keys that the rows may see, whatever the mask says.
+  // Moves to the current band, and returns a range that holds all the keys that its rows see. The
+  // mask is not yet applied.
   Range SelectRows() {
     hides_any_ =
         problem_.window.bounded() || problem_.mask.tensor || segments_.given() || skips_faint_;
@@ -66,7 +70,7 @@ class VisibleKeys {
     if (!std::exchange(hides_any_, true)) FindRanges();
     ranges_[row] = {};
   }
-  // If not, every row sees every key.
+  // Whether any key may be hidden. If not, every row sees every key.
   bool hides_any() const { return hides_any_; }
 
   // Moves to a block, and returns the part of it that the tiles will lie in.
@@ -82,12 +86,14 @@ class VisibleKeys {
     return TileOf({0, rows_.count()}).keys;
   }
 
-  // Lets a hidden row see what it does in `other`'s block, or without one the whole block.
+  // Lets a hidden row see the keys of this block that it sees in `other`, or all of them if `other`
+  // is null.
   void Show(int64_t row, const VisibleKeys* other) {
     in_block_[row] = other ? other->SightOf(row) : Sight{block_, nullptr};
   }
 
-  // A tile starts with a panel of packed keys, and ends with a word of packed values.
+  // Returns the tile of a strip in the current block. Its keys are rounded outward, so that they
+  // start with a panel of packed keys and end with a whole word of packed values.
   Tile TileOf(Range strip) const {
     if (!hides_any_) return {strip, block_, true};
     Range any = {}, all = block_;
@@ -124,9 +130,11 @@ class VisibleKeys {
     }
   }
 
-  // A bit for each key that the row sees, from `key` at least to the end of its vector.
+  // Returns a bit for each key, set if the row sees it. The bits start at `key`, and are valid at
+  // least to the end of its vector.
   uint64_t BitsFrom(int64_t row, int64_t key) const { return BitsFrom(SightOf(row), key); }
-  // Calls visit(position among the keys, those bits) for each vector. The keys start a word.
+  // Calls visit(position among the keys, bits) for each vector of `keys`, with bits as from
+  // BitsFrom. The keys must start at a multiple of 64.
   template <class Visit>
   TF_FUSED_INLINE void ForEachVectorOf(int64_t row, const Range keys, const Visit& visit) const {
     const Sight sight = SightOf(row);
@@ -160,6 +168,7 @@ class VisibleKeys {
     return sight.bits ? in_range & sight.bits[position / 64] >> position % 64 : in_range;
   }
 
+  // Puts `value` in the lanes after a tile's last key.
   static void Pad(const Tile tile, Matrix<T> matrix, T value) {
     const int64_t filled = tile.keys.size() % kLanes<T>;
     const auto is_key = LaneIndices<Vec<T>>() < static_cast<T>(filled);
@@ -192,6 +201,7 @@ class VisibleKeys {
     return SightOf(bits);
   }
 
+  // Turns a bit for each key of the block into a Sight, which drops the bits if they have no holes.
   Sight SightOf(const uint64_t* bits) const {
     Range hull = {};
     int64_t count = 0;
@@ -209,6 +219,7 @@ class VisibleKeys {
     return problem_.query_ids.tensor->IntegerAt(first_id_ + rows_[row].query);
   }
 
+  // Narrows each row's range to the span of the keys that have its id.
   void KeepWithinSegments() {
     Report(Route::kSegments);
     first_id_ = problem_.BatchOffset(problem_.query_ids, rows_.band().batch);
@@ -222,9 +233,11 @@ class VisibleKeys {
     }
   }
 
+  // Hides the keys within each row's range that have another id.
   void ApplyIds() {
     Report(Route::kScatteredIds);
-    // What the last row that saw into the block was given, and what came of it.
+    // The id and the bits of the last row that was worked out. The next row reuses `allowed` if it
+    // has the same ones.
     std::optional<std::pair<int64_t, const uint64_t*>> given;
     Sight allowed = {};
     for (int64_t row = 0; row < rows_.count(); ++row) {

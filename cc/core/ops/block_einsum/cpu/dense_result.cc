@@ -1,5 +1,6 @@
-// c = packed a * dense b. The dense labels run along the vectors, so every block size fills them. A
-// task owns one panel of c's columns and some lines of blocks:
+// Computes a dense c from a block-sparse a and a dense b. Vectors run along the columns of b and c,
+// so any block size fills them. A task owns one panel of c's columns and some lines of blocks (see
+// block_index.h), and does this:
 //
 //   for each term of the other summed labels:  pack the panel of b
 //     for each line:                           sums += each kept block * its rows of the panel
@@ -10,12 +11,14 @@
 namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace {
 
+// How the product is cut into tasks, for each batch entry.
 struct Tasks {
   Partition panels;
-  // Into how many runs of equal work the lines are cut.
+  // The lines are cut into this many pieces of about equal work.
   int64_t pieces;
 };
 
+// One thread's buffers, and the code that runs a task in them.
 template <class Math>
 class Worker {
  public:
@@ -61,12 +64,14 @@ class Worker {
 
  private:
   static constexpr int kPanel = kPanelWidth<Math>;
-  // A run is the lines that are written at a time: about this many elements of the blocked label.
+  // Lines are written to c in runs, each of which has about this many rows.
   static constexpr int64_t kRunElements = 256;
   static constexpr int64_t kRunsPerPack = 4;
-  // Sums stay in registers along this much of a line, whose rows of the panel then stay in L1.
+  // The most words, and the most blocks, of a line that one call of the microkernel sums in
+  // registers. The panel's rows for that many words stay in L1.
   static constexpr int64_t kSegmentWords = 256, kMostSegments = 64;
 
+  // Adds the products of one line's kept blocks with the packed panel of b to `sums`.
   void AddLine(int64_t term, int64_t line, Matrix<T> sums) {
     const int64_t first_block = StartOf(kA, term) / (size_ * size_);
     const Range entries = p_.index.EntriesOf(line);
@@ -87,7 +92,7 @@ class Worker {
         starts[i] = {blocks_[first_block + block].data - left.data,
                      PanelFrom(across).data - panel_};
       }
-      // Along rows, the blocks that come next follow these in memory.
+      // If lines are rows of blocks, the next blocks follow these in memory, and are prefetched.
       next_.Clear();
       if (!p_.plan.transposed) {
         next_.Append(left.data + count * starts[1].a, count * starts[1].a * sizeof(Word));
@@ -98,12 +103,12 @@ class Worker {
     if (into == Into::kOverwrite) Zero(sums, size_);
   }
 
-  // Leaves out the rows that no kept block multiplies.
+  // Packs the task's panel of b, but skips rows that no kept block multiplies.
   void PackPanel(int64_t term) {
     const void* b = ElementAt(p_.b.data, p_.b.dtype, StartOf(kB, term));
     const Positions columns = column_table_.Fill(p_.plan.columns, kB, columns_);
     const Along along = ChooseDirection(p_.plan.columns, p_.Blocked(), kB);
-    // Each block starts a word of its own, so those of an odd size are packed one by one.
+    // Each block's rows must start a new word, so blocks of an odd size are packed one by one.
     const Partition packs = {p_.index.width(),
                              size_ % Math::kDepthPerWord ? 1 : kRunsPerPack * run_};
     for (int64_t i = 0; i < packs.count(); ++i) {
@@ -121,7 +126,7 @@ class Worker {
     p_.plan.blocked_stride[kC] == 1 ? WriteTransposed(sums, to) : WriteSums(sums, to);
   }
 
-  // For a result in which the blocked label is innermost.
+  // Transposes the sums and writes them, for a result in which the blocked label is innermost.
   void WriteTransposed(Matrix<T> sums, Destination to) {
     Report(Route::kBlocksIntoTransposed);
     const Positions rows =
@@ -130,14 +135,14 @@ class Worker {
         {sums.data, AccumulatorOf(to.dtype), rows, {to.columns.count}, Along::kDepth},
         transposed_.AsPanels());
     const Positions columns = std::exchange(to.columns, to.rows);
-    // One at a time, since they are long and far apart.
+    // The columns are written one at a time, because each is a long run in c, far from the next.
     for (int64_t i = 0; i < columns.count; ++i) {
       to.rows = columns.Slice({i, i + 1});
       WriteSums(transposed_.From(i), to);
     }
   }
 
-  // Whether the sums of all lines outlive a panel of b.
+  // Whether b is packed for several terms, so that all lines must keep their sums between them.
   bool keeps_sums() const { return terms_ > 1; }
   Range ElementsOf(Range blocks) const { return {blocks.begin * size_, blocks.end * size_}; }
   int64_t StartOf(Operand operand, int64_t term) const {

@@ -1,4 +1,4 @@
-// The blocks of a packed operand, as left operands of the microkernel.
+// Supplies the kept blocks of a block-sparse operand to the microkernel, as its left operand.
 #pragma once
 
 #include "cc/core/cpu/matmul/pack.h"
@@ -7,8 +7,9 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
-// Blocks of the compute type are read where they lie. Others are widened: all beforehand if many
-// panels use them and memory allows, and otherwise each time that one is used.
+// Blocks of float32 or float64 are read in place. Blocks of a half type must be converted to words,
+// which is called widening here. They are all widened beforehand if several panels use them and
+// they fit in the last-level cache, and otherwise each time that one is used.
 template <class Math>
 class KeptBlocks {
  public:
@@ -30,7 +31,7 @@ class KeptBlocks {
     if (once) WidenAll(count, workers, context);
   }
 
-  // One thread's access.
+  // One thread's access to the blocks.
   class Reader {
    public:
     Reader(const KeptBlocks& blocks, Arena& arena)
@@ -38,7 +39,8 @@ class KeptBlocks {
           table_(arena, blocks.size_),
           own_(arena.Take<Word>(blocks.widens_ ? blocks.block_words_ : 0)) {}
 
-    // Whether all blocks can be used at once. Otherwise each lasts until the next is asked for.
+    // Whether several blocks can be in use at once. If not, a block is valid only until the next
+    // one is asked for.
     bool keeps_all() const { return !blocks_.widens_ || blocks_.widened_; }
 
     Left<Word> operator[](int64_t block) {
@@ -86,7 +88,8 @@ class KeptBlocks {
   const Tensor& a_;
   int64_t size_;
   bool transposed_;
-  // Whether a transposed block is read down its columns. AMX loads rows, so packing transposes it.
+  // Whether the microkernel reads a transposed block down its columns. AMX can load only rows, so
+  // there packing transposes the block instead.
   bool by_columns_;
   bool widens_;
   int64_t stride_, block_words_;

@@ -1,6 +1,7 @@
-// Packed c = dense a * dense b. Both are cut into strips, one for each row or column of blocks, and
-// a kept block is the product of two strips. All of b's strips are packed first. A strip of a is
-// packed by the task that uses it, and so stays in L2.
+// Computes the kept blocks of a block-sparse c from a dense a and a dense b. Here a strip is the
+// part of a that belongs to one row of blocks, or the part of b that belongs to one column of
+// blocks. Each kept block is the product of two strips. All of b's strips are packed first. A strip
+// of a is packed by the task that uses it, and so stays in L2.
 #include "cc/core/cpu/matmul/epilogue.h"
 #include "cc/core/cpu/matmul/wanted_lines.h"
 #include "cc/core/cpu/routes.h"
@@ -22,7 +23,8 @@ class PackedResult {
         strips_per_batch_(product.layout.columns) {}
 
   void Run(Context& context) {
-    // The depth goes in slabs, and the batch in rounds, whose strips fit the last-level cache.
+    // The depth is cut into slabs and the batch into rounds, so that the strips of b for one slab
+    // of one round fit in the last-level cache.
     const int64_t budget =
         MachineCaches().last_level / 2 / sizeof(Word) / (strips_per_batch_ * width_);
     const Partition slabs = Partition::AtMost(p_.plan.depth.extent(),
@@ -43,7 +45,7 @@ class PackedResult {
   }
 
  private:
-  // In words. It bounds a task's strip of a.
+  // The most words of depth in a slab. It bounds the size of a task's strip of a.
   static constexpr int64_t kLongestSlab = 512;
 
   Matrix<Word> Strip(int64_t batch, int64_t strip) const {
@@ -53,7 +55,8 @@ class PackedResult {
   void PackStripsOfB(Context& context) const {
     const Axes& depth = p_.plan.depth;
     const Along along = ChooseDirection(p_.Blocked(), depth, kB);
-    // A task reads a few long runs of memory, whichever way they go.
+    // The tasks are cut so that each reads a few long runs of memory, whichever way b is
+    // contiguous.
     const Partition down = {slab_.size(), along == Along::kLines ? 16 : 1024};
     const Partition across = {strips_per_batch_,
                               CeilDiv(along == Along::kLines ? 4096 : 256, size_)};
@@ -82,14 +85,14 @@ class PackedResult {
   // One thread's scratch.
   struct Room {
     PositionTable lines, depth, rows_of_block;
-    // It has a row for each word of depth, or with AMX, which loads rows, one for each line.
+    // The packed strip of a. It is stored transposed, except with AMX, which can load only rows.
     Matrix<Word> strip;
     WantedLines next_strip;
     T* sums;
   };
 
   void MultiplyBlocks(Context& context) const {
-    // Equal numbers of blocks, so uneven rows do not matter.
+    // Each task takes the same number of blocks, so it does not matter if some rows keep more.
     const Partition pieces =
         Partition::Into(p_.layout.blocks, CeilDiv(8 * workers_, batches_.size()));
     context.ParallelForWithScratch(batches_.size() * pieces.count(), workers_, [&](Arena& arena) {
@@ -106,6 +109,7 @@ class PackedResult {
     });
   }
 
+  // Computes a range of the kept blocks, and packs the strip of a for each row that they lie in.
   void MultiplyPiece(int64_t batch, Range blocks, Room& room) const {
     const Block first_strip = {
         ElementAt(p_.a.data, p_.a.dtype, p_.plan.batch.OffsetAt(kA, batches_.begin + batch)),

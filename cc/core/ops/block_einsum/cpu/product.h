@@ -1,6 +1,7 @@
-// Block-sparse products. The three modes and all their gradients come down to two: packed times
-// dense gives dense, and dense times dense gives packed. Both pack each dense element once, however
-// many blocks use it, and leave the arithmetic to the matrix engine's microkernel.
+// The two block-sparse products that block einsum and all its gradients come down to: sparse times
+// dense gives dense, and dense times dense gives sparse. The sparse tensor is called packed (see
+// block_einsum.h). Both products copy each dense element into the microkernel's layout once for
+// many blocks, and leave the arithmetic to the microkernel.
 #pragma once
 
 #include "cc/core/cpu/simd/vector.h"
@@ -9,11 +10,12 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA {
 
+// A product together with the index of its kept blocks.
 struct BlockProduct : block_einsum::Product {
   const BlockIndex& index;
 
   int64_t size() const { return layout.block_size; }
-  // The loop over the blocked label of a dense tensor.
+  // The loop over the blocked label, which is the label that a dense tensor shares with the layout.
   Axes Blocked() const {
     const int64_t* strides = plan.blocked_stride;
     return {{kMaxSize, {strides[kA], strides[kB], strides[kC]}}};
@@ -24,7 +26,7 @@ struct BlockProduct : block_einsum::Product {
   }
 };
 
-// No tensor may be empty.
+// The two products. No tensor may be empty.
 void MultiplyIntoDense(const BlockProduct& product, Context& context);
 void MultiplyIntoPacked(const BlockProduct& product, Context& context);
 

@@ -1,4 +1,5 @@
-// The outer products exist for one square of pairs at a time, and the backward pass makes them
+// The outer product mean and its gradient. The outer products of all pairs of residues would be
+// large, so they are computed for one square of pairs at a time. The backward pass computes them
 // again.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/matmul/engine.h"
@@ -11,15 +12,17 @@ namespace {
 using namespace outer_product_mean;
 
 constexpr double kCountEpsilon = 1e-3;
-// Rows and columns of the product that makes a square: 4 MB of floats.
+// The most rows and columns in the matrix product that makes a square, which then takes 4 MB in
+// float32.
 constexpr int64_t kSquareEdge = 1024;
 
 // The three tensors of the outer product. Each, or its gradient, is a product of the other two.
 enum Factor { kLeft, kRight, kOuter };
 
+// A rectangle of pairs of residues, in one batch entry.
 struct Square {
   int64_t batch;
-  // The residues of the left and of the right.
+  // The residues on the left side and on the right side of the pairs.
   Range of[2];
 
   int64_t pairs() const { return of[kLeft].size() * of[kRight].size(); }
@@ -68,7 +71,8 @@ class Layer {
     dsides.data = context_.arena.Take<T>(sides.count, sides.width);
     FillWithZeros(dsides, context_);
     if (Wants(kDOutputMap)) FillWithZeros(call_.output(kDOutputMap), context_);
-    // The other columns are overwritten, and this one meets the bias.
+    // The last column is set to ones, which gives the gradient of the bias. The products overwrite
+    // only the other columns.
     steps_.ForEachRow(outer_.Columns(0, 1),
                       [&](int64_t i) { outer_.row<T>(i)[outer_.width - 1] = 1; });
     ForEachSquare([&](const Square& square) {
@@ -86,7 +90,7 @@ class Layer {
   }
 
  private:
-  // With `divisors_` set for it.
+  // Sets `divisors_` for each square in turn, and calls visit(square).
   template <class Visit>
   void ForEachSquare(const Visit& visit) const {
     const Partition batches = {call_.input(kMsa).shape.DropLast(3).elements(), 1};
@@ -101,7 +105,8 @@ class Layer {
     });
   }
 
-  // To one over each pair's count.
+  // Sets each pair's divisor to 1 / (epsilon + the number of sequences in which the mask keeps both
+  // residues).
   void SetDivisors(const Square& square) const {
     const int64_t height = square.of[kLeft].size(), width = square.of[kRight].size();
     Product counts = {{{},
@@ -120,7 +125,8 @@ class Layer {
     });
   }
 
-  // Overwrites the outer products, or adds to a side of `results`.
+  // Computes `target` from the other two factors. For kOuter it overwrites `outer_`. For a side,
+  // `outer_` must hold a gradient, and the product is added to that side of `results`.
   void MultiplyInto(Factor target, const Square& square, Rows sides, Rows results) const {
     const auto data = [&](Factor factor, Rows rows) {
       if (factor == kOuter) return outer_.data;
@@ -128,7 +134,8 @@ class Layer {
     };
     const int64_t token = sides.stride, sequence = residues_.total * token;
     const int64_t width = square.of[kRight].size();
-    // The labels i, c, j, d and s, with their strides in the three factors.
+    // The loops of outer[i, j, c, d] = sum over s of left[s, i, c] * right[s, j, d], in the order
+    // i, c, j, d, s, with their strides in the three factors.
     const Axis labels[] = {{square.of[kLeft].size(), {token, 0, width * outer_.stride}},
                            {hidden_, {1, 0, hidden_}},
                            {width, {0, token, outer_.stride}},
@@ -146,7 +153,8 @@ class Layer {
     if (hidden_ > 0) Multiply(product, steps_.kType, context_);
   }
 
-  // Between `pairs_` and a tensor `[..., N, N, E]`. What is read is divided by the counts.
+  // Copies `pairs_` to its square in `all`, a tensor [..., N, N, E]. With `reads` it copies the
+  // other way, and multiplies by `divisors_`.
   void CopyPairs(const Square& square, Rows all, bool reads) const {
     const int64_t width = square.of[kRight].size();
     for (int64_t i = 0; i < square.of[kLeft].size(); ++i) {
@@ -172,7 +180,8 @@ class Layer {
     dmap.Finish();
   }
 
-  // The first sequence's first residue on that side. With no sequence, there is none.
+  // The address in `tokens` of the square's first residue on `side`, in the first sequence. It is
+  // null if there are no sequences.
   void* CornerOf(Rows tokens, const Square& square, Factor side) const {
     if (sequences_ == 0) return nullptr;
     return tokens.At(square.batch * sequences_ * residues_.total + square.of[side].begin);

@@ -1,4 +1,5 @@
-// Only the triangle itself needs whole tensors. All else runs chunk by chunk, and the backward pass
+// Triangle multiplication and its gradient. Only the product of the two sides, the triangle, needs
+// whole tensors. All other steps run on chunks of tokens (see token_sweep.h), and the backward pass
 // computes the norms and the gates again.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/cpu/matmul/engine.h"
@@ -65,6 +66,7 @@ class Layer {
   using Standardized = typename Steps::Standardized;
   using MapGradient = typename TokenSweep<T>::MapGradient;
 
+  // Computes corners[target] as the product of the other two corners.
   void MultiplyInto(Corner target, const Rows (&corners)[3]) const {
     const Shape& shape = call_.input(kPair).shape;
     const int64_t residues = shape.dim(-2), across = hidden_, down = residues * hidden_;
@@ -85,6 +87,7 @@ class Layer {
     if (hidden_ > 0) Multiply(product, Steps::kType, context_);
   }
 
+  // Takes the upstream gradient back through the output's gate, map and norm, into `dproduct`.
   void OutputBackward(Rows dproduct) const {
     const Arena::Scope scope(context_.arena);
     const Rows gate_map = OutputGateOf(projections_);
@@ -114,6 +117,7 @@ class Layer {
     dgate_map.Finish();
   }
 
+  // Takes the gradient of one side back through its mask, gate and map, and through the norm.
   void SideBackward(Corner side, Rows dside) const {
     const Arena::Scope scope(context_.arena);
     const Rows maps = MapsOf(side, projections_);

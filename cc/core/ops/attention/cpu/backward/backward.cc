@@ -1,10 +1,13 @@
-// Attention, backward, in five products for each tile:
+// Attention's backward pass. It computes the weights again, and makes five products for each tile:
 //
 //   weights  = softmax(logits(query @ key^T))
 //   dlogits  = softmax'(upstream @ value^T)
 //   dvalue  += weights^T @ upstream
 //   dkey    += dlogits^T @ query
 //   dquery  += dlogits @ key
+//
+// A name like dx is the gradient of x. ../rows.h and backward_schedule.h define the other terms,
+// and softmax_gradient.h defines a row's mean.
 #include "cc/core/cpu/kernels.h"
 #include "cc/core/ops/attention/cpu/backward/bias_gradients.h"
 #include "cc/core/ops/attention/cpu/backward/key_gradient.h"
@@ -42,6 +45,8 @@ struct Job {
         dkeys(TakeChains(kDKey, context.arena)),
         dvalues(TakeChains(kDValue, context.arena)) {}
 
+  // Takes the memory in which the steps of each chain add up dkey or dvalue, if they run side by
+  // side.
   T* TakeChains(int gradient, Arena& arena) const {
     return arena.Take<T>(schedule.side_by_side ? schedule.chains() : 0,
                          KeyGradient<Math>::ChainSize(call.wanted_output(gradient), schedule));
@@ -56,15 +61,16 @@ struct Job {
   const TableSums<T> table_sums;
   const RowGradients<T> row_gradients;
   const int64_t tokens, spans;
-  // With several spans, a copy for each.
+  // With several spans, each has its own copy of dquery and its own sums for the means.
   T* const dqueries;
   MeanSums* const means;
   T *const dkeys, *const dvalues;
 };
 
-// With several spans, the sums for the softmax's means take a pass of their own.
+// With several spans, a pass of its own sums the rows' means before the gradients are computed.
 enum class Pass { kMeans, kGradients };
 
+// One thread's buffers, and the code that runs a task in them.
 template <class Math>
 class Worker {
  public:
@@ -113,8 +119,8 @@ class Worker {
         FindMeans();
         softmax_.FinishMeans();
       }
-      // A block that the rows do not see matters only to a unit's first and last step, and for its
-      // turn.
+      // A step skips the blocks that its rows do not see. But a unit's first and last step must
+      // start and write their sums, and steps that run side by side must pass on their turns.
       const Range blocks = step.first || step.last || schedule_.side_by_side ? span_ : reach_;
       for (int64_t block = blocks.begin; block < blocks.end; ++block) DifferentiateBlock(block);
       FinishRows();
@@ -125,13 +131,14 @@ class Worker {
   using Work = TileWork<T>;
   using RowSums = typename ExactRows<T>::RowSums;
 
-  // What is computed for a tile.
+  // The matrices that are computed for a tile.
   struct Buffers {
     Matrix<T> weights;
-    Matrix<T> dweights;  // And then the dlogits.
-    Matrix<T> slopes;    // Of the soft cap.
+    Matrix<T> dweights;  // The dlogits later overwrite these.
+    Matrix<T> slopes;    // The derivative of the soft cap.
   };
 
+  // Adds one block's share of every gradient, for the current band.
   void DifferentiateBlock(int64_t block) {
     const Range keys = SelectKeys(block, !keeps_weights());
     if (dquery_ && keys.size() > 0) keys_.Pack(keys, visible_.hides_any() ? 1 : 0);
@@ -141,11 +148,12 @@ class Worker {
     const bool trains_hidden = exact_.any() && !dhidden_.empty();
     if (trains_hidden) dhidden_.SelectKeys(keys);
     LookAheadFrom(block, keys);
-    // The same rows of the chain's unit before this one add to the same rows of a bias.
+    // The chain's previous unit adds to the same rows of a bias, so this waits for that unit's step
+    // with the same rows.
     if (!dbiases_.empty() || trains_hidden)
       job_.turns.Await(step_, block, schedule_.bands.count() - 1);
     ForEachTile(block, keys, [&](const Tile& tile, const Work& work, const Buffers& buffers) {
-      // Where nothing is hidden or dropped, the pass that finds the dlogits can weigh as well.
+      // If nothing is hidden or dropped, one loop can compute both the weights and the dlogits.
       const bool weighs_late =
           !keeps_weights() && needs_dlogits() && tile.whole && !dropout_.drops();
       if (!keeps_weights())
@@ -164,10 +172,13 @@ class Worker {
     job_.turns.Pass(step_, block);
   }
 
+  // Computes a tile's dlogits, and adds their share to dkey, dquery and the biases' gradients. With
+  // `weighs`, `buffers.weights` still holds logits, and this turns them into weights too.
   void DifferentiateLogits(const Tile& tile, const Work& work, const Buffers& buffers,
                            bool weighs) {
     const Matrix<T> dlogits = buffers.dweights;
-    // A whole tile's dlogits go to one bias straight from the registers.
+    // For a whole tile, the dlogits are added to the first bias's gradient straight from the
+    // registers.
     T* const* const dbias = tile.whole && !work.mixes ? dbiases_.RowsOfFirst(tile) : nullptr;
     weighs ? softmax_.template Differentiate<true>(tile, buffers.weights, dlogits, dbias)
            : softmax_.template Differentiate<false>(tile, buffers.weights, dlogits, dbias);
@@ -189,10 +200,11 @@ class Worker {
     if (dquery_) keys_.MultiplyAdd(tile, dlogits, dquery_sums_, lookahead_);
   }
 
-  // Recomputes the logits, in the place of the weights, and finds the weights' gradient.
+  // Computes a tile's logits into `buffers.weights`, and its dweights.
   void Multiply(const Tile& tile, const Work& work, const Buffers& buffers) {
     const Matrix<T> logits = buffers.weights;
-    // By the forward pass's own route: one rounding of a huge logit would change its weight wholly.
+    // The logits come from the same code as in the forward pass, because a different rounding of a
+    // huge logit would change its weight completely.
     if (work.needs_keys) {
       terms_.Compute(tile, logits, buffers.slopes, [&](const Addends<T>& addends) {
         IsDecoding(problem_)
@@ -216,6 +228,8 @@ class Worker {
     dropout_.Mark(tile, buffers.weights, buffers.dweights);
   }
 
+  // Finds the rows' means from the saved output, from a sweep over the keys, or from the sums that
+  // Pass::kMeans left.
   void FindMeans() {
     if (!schedule_.means_from_weights) {
       Report(Route::kMeansFromOutput);
@@ -250,6 +264,7 @@ class Worker {
     }
   }
 
+  // Moves to a step, and prepares its rows. `next` is the task's next step, or null.
   void Select(const Step& step, const Step* next) {
     step_ = step, next_ = next;
     rows_.Select(step.band);
@@ -272,7 +287,8 @@ class Worker {
     Zero(dquery_sums_, rows_.count());
   }
 
-  // Returns the keys of the block that the band's tiles lie in.
+  // Moves to a block, and returns the part of it that the band's tiles lie in. With `weighs`, it
+  // also prepares what is needed to compute the weights and dweights.
   Range SelectKeys(int64_t block, bool weighs) {
     if (block < reach_.begin || block >= reach_.end) return {};
     const Range keys = exact_.SelectBlock(schedule_.blocks[block]);
@@ -303,6 +319,7 @@ class Worker {
     return TakeMatrix<T>(arena, needed ? rows : 0, block_size_);
   }
 
+  // Writes or saves the gradients that are complete at the end of a step.
   void FinishRows() const {
     if (dquery_) WriteDQuery();
     for (int64_t row = 0;
@@ -329,7 +346,8 @@ class Worker {
         copy ? AccumulatorOf(dquery_->dtype) : dquery_->dtype, size);
   }
 
-  // Asks for the gradients that this block ends with, and for what follows it.
+  // Prefetches the gradients that are written at the end of this block, and the data of the next
+  // block or step.
   void LookAheadFrom(int64_t block, Range keys) {
     lookahead_.Clear();
     if (keys.size() == 0) return;
@@ -362,7 +380,8 @@ class Worker {
     return dquery_ || dkey_.target() || !dbiases_.empty() || dtable_.wanted() ||
            job_.row_gradients.needs_means() || job_.row_gradients.needs_sums() || !dhidden_.empty();
   }
-  // Exact rows reach beyond a window, and so may not fit.
+  // Whether this step keeps its weights from the sweep for the means. Exact rows reach beyond a
+  // window, so their weights may not fit.
   bool keeps_weights() const {
     return schedule_.keeps_weights && needs_dlogits() && reach_.size() <= schedule_.most_blocks;
   }

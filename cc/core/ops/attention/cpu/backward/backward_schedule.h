@@ -1,15 +1,16 @@
-// Schedule, backward: who adds to which gradient, and in what order, so that no sum needs an atomic
-// and no bit depends on the threads.
+// Cuts the backward pass into tasks. It fixes which task adds to which gradient and in what order,
+// so that no sum needs an atomic, and no result depends on the number of threads.
 //
 // A *step* is one band of one unit, and owns that band's dquery. Steps that add to the same dkey,
-// dvalue or bias gradient form a *chain*, and for each block of keys take turns in a fixed order.
-// With enough chains, a thread runs whole ones and never waits. Otherwise threads run the steps of
-// a chain side by side, and a step waits only to add a block's finished sums.
+// dvalue or bias gradient form a *chain*. For each block of keys, they take *turns* in a fixed
+// order. If there are enough chains, a thread runs whole chains and never waits. Otherwise threads
+// run the steps of a chain *side by side*, and a step waits only to add a block's finished sums.
 //
-// Two cuts give more chains, by the shapes alone, at the price of copies that are added at the end:
+// Two cuts, which depend only on the shapes, make more chains. Their price is copies of a gradient,
+// which are added up at the end:
 //
-//   chunks  of the units that share a trained bias, each with a copy of the bias's gradient;
-//   spans   of the keys, if there are few rows in all, each with a copy of dquery.
+//   chunks  cut the units that share a trained bias. Each has a copy of the bias's gradient.
+//   spans   cut the keys, if the call has few rows. Each has a copy of dquery.
 #pragma once
 
 #include <thread>
@@ -17,18 +18,19 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// A strip is the depth of the dkey and dvalue products, and must repay loading their sums.
+// The most rows in a strip. They are the depth of the dkey and dvalue products, so they must be
+// enough to repay loading those sums.
 inline constexpr int64_t kMaxBackwardStrip = RoundUp(60, kStripRows);
 
 class BackwardSchedule {
  public:
   struct Step {
     int64_t chain;
-    int64_t position;  // In its chain.
+    int64_t position;  // The step's index in its chain.
     int64_t chunk;
     int64_t span;
     Band band;
-    // Among the bands of its unit.
+    // Whether this is the first, and whether the last, of its unit's bands to run.
     bool first, last;
   };
 
@@ -56,14 +58,15 @@ class BackwardSchedule {
   int64_t chains() const { return own_axes_.extent() * chunks.count() * spans.count(); }
   int64_t count() const { return groups_.count() * (side_by_side ? steps_per_chain() : 1); }
 
-  // Calls visit(step, the next one or null) for a task's steps. A step waits only for earlier
-  // tasks.
+  // Calls visit(step, next) for each step of a task, where `next` is the following step or null. A
+  // step waits only for steps of earlier tasks.
   template <class Visit>
   void ForEachStep(int64_t task, const Visit& visit) const {
     const Range chains = groups_[task % groups_.count()];
     const int64_t start = task / groups_.count();
     const Range positions = {start, side_by_side ? start + 1 : steps_per_chain()};
-    // A turn is a whole unit, since a thread holds the sums between the bands of only one.
+    // When a task alternates between chains, it runs all bands of a unit together, because a thread
+    // has room for the unfinished dkey and dvalue of only one unit.
     const int64_t turn = side_by_side ? 1 : bands.count();
     Step step = {}, next = {};
     bool pending = false;
@@ -88,18 +91,21 @@ class BackwardSchedule {
   }
 
   Partition blocks, bands, chunks, spans;
-  // Whether a first sweep over the keys sums the softmax's means, which a half type's rounded
-  // output could not give; and whether it then keeps its weights and dweights for the second.
+  // Whether a first sweep over the keys sums the rows' means (see softmax_gradient.h), and whether
+  // it keeps its weights and dweights for the second sweep. Without that sweep the means come from
+  // the saved output, which in a half type is too coarsely rounded.
   bool means_from_weights, keeps_weights;
+  // Whether different threads run the steps of one chain.
   bool side_by_side;
-  // That one band can see into.
+  // The most blocks that one band can see.
   int64_t most_blocks;
   // The most rows of a tile.
   int64_t strip;
 
  private:
-  // A block's three packed operands and two sums stay in L2, beside a band's three. Narrow
-  // heads have room for more keys, over which each strip's set-up is spread.
+  // The most keys in a block. Its three packed operands and two sums must stay in L2, beside the
+  // band's queries, upstream gradient and dquery. Narrow heads leave room for more keys, which
+  // spreads each strip's set-up over more work.
   static int64_t MaxBlock(const Problem& p) {
     return Clamp((8 << 10) / Max(1, p.key_size + p.value_size), 128, 384);
   }
@@ -112,7 +118,9 @@ class BackwardSchedule {
 
   int64_t steps_per_chain() const { return chunks.step * bands.count(); }
 
-  // Last rows first: under a causal mask they have the most to do, and are never waited for.
+  // Sets `step` to the one at `position` in a chain, or returns false if the chain is shorter. A
+  // unit's last rows come first: under a causal mask they have the most work, and so are never
+  // waited for.
   bool FindStep(int64_t chain, int64_t position, Step& step) const {
     const int64_t span = chain % spans.count(), own = chain / spans.count() % own_axes_.extent();
     const int64_t chunk = chain / spans.count() / own_axes_.extent();
@@ -130,8 +138,9 @@ class BackwardSchedule {
     return true;
   }
 
-  // If each head has its own chain, a task lets as many take turns as have room in L2 for their
-  // biases and those biases' gradients. It then reads the tokens as they lie.
+  // Returns how many heads a task alternates between, if each head has its own chain. It is as many
+  // as have room in L2 for their biases and those biases' gradients. The task then reads the tokens
+  // more nearly in the order of memory.
   int64_t HeadsInTurn(Span<const LogitTerm* const> trained, int64_t sum_bytes, int workers) const {
     const Problem& p = problem_;
     if (shared_axes_.empty() || spans.count() > 1 || own_axes_.InnerStride(kA) != 1) return 1;
@@ -156,7 +165,7 @@ class BackwardSchedule {
     const int64_t wanted = CeilDiv(kEnoughSteps, UnitsOf(problem_));
     bands =
         Partition::Into(rows, Clamp(wanted, CeilDiv(rows, kMaxRows), rows / kMinRows), kStripRows);
-    // Whole queries, since the heads of a group may share a row of a bias.
+    // A band holds whole queries, because the heads of a group may share a row of a bias.
     bands.step = Min(rows, RoundUp(bands.step, problem_.group));
   }
 
@@ -174,7 +183,8 @@ class BackwardSchedule {
       });
       (shared ? shared_axes_ : own_axes_).push_back({sizes[axis], {sizes.Strides()[axis]}});
     }
-    // Zeroing and adding up a copy must stay small beside the work that goes into it.
+    // A chunk has about this many units at least, so that zeroing and adding up its copy stays
+    // cheap beside its work.
     constexpr int64_t kMinMembers = 8;
     int64_t count = Min(CeilDiv(kEnoughSteps, own_axes_.extent() * bands.count()),
                         CeilDiv(shared_axes_.extent(), kMinMembers));
@@ -191,8 +201,9 @@ class BackwardSchedule {
   int64_t in_turn_ = 1;
 };
 
-// For each chain and block, how many steps have had their turn. One more block than there are
-// stands for the end of a step. It does nothing unless steps run side by side.
+// Makes the steps of a chain take their turns in order, by counting for each chain and block how
+// many have had theirs. An extra block after the last stands for the end of a step. This does
+// nothing unless steps run side by side.
 class Turns {
  public:
   Turns(const BackwardSchedule& schedule, Context& context)
@@ -202,7 +213,8 @@ class Turns {
     if (counts_) context.Once([&] { std::fill_n(counts_, schedule.chains() * per_chain_, 0); });
   }
 
-  // Until all but the last `leeway` of the earlier steps have had theirs.
+  // Waits until the chain's earlier steps, except the last `leeway` of them, have had their turn at
+  // `block`.
   void Await(const BackwardSchedule::Step& step, int64_t block, int64_t leeway = 0) const {
     if (!counts_) return;
     Report(Route::kStepsSideBySide);
@@ -210,6 +222,7 @@ class Turns {
       std::this_thread::yield();
     }
   }
+  // Ends the step's turn at `block`.
   void Pass(const BackwardSchedule::Step& step, int64_t block) const {
     if (counts_) __atomic_store_n(Count(step, block), step.position + 1, __ATOMIC_RELEASE);
   }

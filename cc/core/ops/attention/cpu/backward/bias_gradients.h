@@ -1,4 +1,5 @@
-// The gradients of the logit terms: each bias's is the dlogits, summed to its shape.
+// The gradients of the biases. Each is the dlogits, summed over the axes that the bias broadcasts
+// along.
 #pragma once
 
 #include "cc/core/cpu/simd/streaming.h"
@@ -7,7 +8,8 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// The wanted biases that need summing. One that is the same for all keys is RowGradients'.
+// Returns the biases whose gradients are wanted and must be summed from the dlogits. RowGradients
+// handles a bias that is the same for all keys.
 inline InlineVector<const LogitTerm*, kMaxBiases> TrainedBiases(const Call& call,
                                                                 const Problem& p) {
   InlineVector<const LogitTerm*, kMaxBiases> trained;
@@ -17,7 +19,8 @@ inline InlineVector<const LogitTerm*, kMaxBiases> TrainedBiases(const Call& call
   return trained;
 }
 
-// The sums of all tasks, which start as zeros.
+// The sums of the biases' gradients, which all tasks add to. They start as zeros, and Finish adds
+// up the chunks' copies into the op's outputs.
 template <class T>
 class BiasSums {
  public:
@@ -57,8 +60,9 @@ class BiasSums {
   InlineVector<Sums, kMaxBiases> all_;
 };
 
-// One task's way into them. A bias that has a row for each query is added to directly. The others
-// are shared by all bands, so a block's part is summed here first, and added in the step's turn.
+// Adds one task's dlogits to the BiasSums. A bias with a row for each query is added to directly.
+// Any other bias is shared by all bands, so a block's part is first summed here, and then added in
+// the step's turn.
 template <class T>
 class BiasGradients {
  public:
@@ -89,7 +93,8 @@ class BiasGradients {
     for (const Bias& bias : biases_) Zero(bias.own, bias.own_rows);
   }
 
-  // Where each line of the tile is summed for the first bias, or null if there is none.
+  // Returns where each line of the tile is summed for the first bias, or null if there are no
+  // biases.
   T* const* RowsOfFirst(const Tile& tile) {
     if (empty()) return nullptr;
     for (int64_t line = 0; line < tile.rows.size(); ++line)
@@ -97,7 +102,7 @@ class BiasGradients {
     return rows_of_first_;
   }
 
-  // Adds to the biases from `first` on.
+  // Adds a tile's dlogits to the gradient of each bias from index `first` on.
   [[gnu::noinline]] void Add(const Tile& tile, Matrix<T> dlogits, int first) const {
     for (int i = first; i < biases_.size(); ++i) {
       for (int64_t line = 0; line < tile.rows.size(); ++line) {
@@ -107,7 +112,7 @@ class BiasGradients {
     }
   }
 
-  // In the step's turn at the block.
+  // Adds the block's own sums to the BiasSums. Call it in the step's turn at the block.
   void FinishKeys() const {
     for (const Bias& bias : biases_) {
       for (int64_t member = 0; member < bias.own_rows; ++member) {

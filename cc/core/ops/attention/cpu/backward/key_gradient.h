@@ -1,9 +1,9 @@
-// One of the two gradients that sum over the rows:
+// Computes dkey or dvalue, the two gradients that sum over the rows:
 //
 //   dkey^T   += query^T @ dlogits
 //   dvalue^T += upstream^T @ weights
 //
-// Keeping them transposed leaves the keys along the vectors, so no head size wastes a lane.
+// The sums are transposed so that the keys lie along the vectors, and no head size wastes a lane.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/backward/backward_schedule.h"
@@ -14,8 +14,8 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// A band of the queries or of the upstream gradient, ready for a sum over its features, and for a
-// sum over its rows.
+// A band of the queries or of the upstream gradient, packed in two ways: for a sum over its
+// features, and for a sum over its rows.
 template <class Math>
 class PackedRows {
  public:
@@ -29,10 +29,12 @@ class PackedRows {
         copy_(kUsesAmx ? TakeMatrix<Word>(arena, features_, WordsFor<Math>(rows.capacity()))
                        : TakeMatrix<Word>(arena, WordsFor<Math>(rows.capacity()), features_)) {}
 
-  // With `isolates`, the sum over the rows gets only their finite part.
+  // Packs the current band. With `isolates`, the sum over the rows gets only their finite part (see
+  // ../finite.h).
   void Pack(bool isolates) {
     const int64_t words = WordsFor<Math>(features_);
-    // The rows of a group of heads are not evenly spaced, and wide heads hide the copy.
+    // The rows are read in place if they can be. With groups they are not evenly spaced, and for
+    // wide heads a copy costs little beside the products.
     if (SizeOf(tensor_.dtype) == sizeof(Word) && rows_.problem().group == 1 && features_ <= 64) {
       by_row_ = {tensor_.as<Word>() + rows_[0].token * words, rows_.problem().heads * words};
     } else {
@@ -42,7 +44,8 @@ class PackedRows {
     by_feature_ = by_row_;
     if (Math::kDepthPerWord == 1 && !lost_non_finite_) return;
     by_feature_ = copy_;
-    // AMX loads a line for each feature. Vectors broadcast from the copy that is cheaper to make.
+    // AMX needs a line for each feature. Vector code can broadcast from either layout, so it takes
+    // the one that is cheaper to pack.
     kUsesAmx ? PackRows<Math>(rows_.In(tensor_, true), copy_)
              : PackPanels<Math>(rows_.In(tensor_, true), copy_.AsPanels());
     if (!lost_non_finite_) return;
@@ -57,6 +60,7 @@ class PackedRows {
     if constexpr (kUsesAmx) return by_feature_.From(0, WordsFor<Math>(row)).AsLeft();
     return by_feature_.From(WordsFor<Math>(row)).AsLeftTransposed();
   }
+  // Whether Pack left infinities or NaNs out of the sum over the rows.
   bool lost_non_finite() const { return lost_non_finite_; }
 
  private:
@@ -73,7 +77,8 @@ class KeyGradient {
   using T = typename Math::Sum;
   using Word = typename Math::Word;
 
-  // How many sums a chain holds between the bands of a unit. `target` is null if it is unwanted.
+  // How many sums a chain must hold between the bands of a unit. `target` is the gradient, or null
+  // if it is not wanted.
   static int64_t ChainSize(const Tensor* target, const BackwardSchedule& schedule) {
     const bool needed = target && schedule.bands.count() > 1;
     return needed ? SaturatingMul(RoundUp(schedule.spans.step, schedule.blocks.step),
@@ -81,7 +86,7 @@ class KeyGradient {
                   : 0;
   }
 
-  // `shared` holds those of all chains if their steps run side by side.
+  // If steps run side by side, `shared` holds ChainSize sums for every chain.
   KeyGradient(const Tensor* target, T factor, const Rows& rows, const BackwardSchedule& schedule,
               T* shared, Arena& arena)
       : target_(target),
@@ -101,6 +106,7 @@ class KeyGradient {
     added_ = false;
   }
 
+  // Adds left^T @ right, for one tile, to the block's sums.
   void Add(const Tile& tile, const PackedRows<Math>& left, Matrix<T> right,
            const VisibleKeys<T>& visible, Lookahead& lookahead) {
     if (!target_) return;
@@ -119,7 +125,8 @@ class KeyGradient {
     if (left.lost_non_finite()) AddNonFinite(tile, left.tensor(), visible, sums);
   }
 
-  // In the step's turn at the block: passes its sums on to the next band, or after the last writes.
+  // Adds the block's sums to those of the unit's earlier bands, and writes the gradient after the
+  // last band. Call it in the step's turn at the block.
   void FinishBlock(const BackwardSchedule::Step& step) const {
     if (!target_ || !(added_ || step.first || step.last)) return;
     if (!added_) Zero(sums_, features_);
@@ -140,7 +147,8 @@ class KeyGradient {
   }
 
  private:
-  // A last row without a partner is paired with zeros.
+  // Returns a tile as words of depth. PairMath pairs neighbouring rows, and an odd last row with
+  // zeros.
   Matrix<Word> AsWords([[maybe_unused]] const Tile& tile, Matrix<T> right) const {
     if constexpr (Math::kDepthPerWord == 1) {
       return right;
@@ -156,6 +164,7 @@ class KeyGradient {
     }
   }
 
+  // Adds the infinities and NaNs that Pack left out, but only for the keys that their rows see.
   [[gnu::noinline]] void AddNonFinite(const Tile& tile, const Tensor& left,
                                       const VisibleKeys<T>& visible, Matrix<T> sums) const {
     WithOperandType<Math>(left.dtype, [&](auto tag) {
@@ -173,7 +182,7 @@ class KeyGradient {
     });
   }
 
-  // target[key, feature] = factor * sums[feature, key]
+  // Sets target[key, feature] = factor * sums[feature, key] for the block's keys.
   [[gnu::noinline]] void Write(const Matrix<T> sums) const {
     constexpr int kCount = kLanes<T>;
     const int64_t size = features_, keys = keys_.size(), stride = rows_.problem().key_heads * size;
@@ -182,7 +191,8 @@ class KeyGradient {
       auto* const first = target_->as<TF_FUSED_TYPE_OF(tag)>() +
                           rows_.band().KeyToken(rows_.problem(), keys_.begin) * size;
       for (int64_t key = 0; key < keys; key += kCount) {
-        // Stores that miss L1 would wait for each other.
+        // The next keys' cache lines are prefetched, because stores that miss L1 would wait for
+        // each other.
         for (int64_t i = key + kCount; i < Min(keys, key + 2 * kCount); ++i) {
           for (int64_t feature = 0; feature < size; feature += kCount)
             PrefetchIntoL1(first + i * stride, feature);

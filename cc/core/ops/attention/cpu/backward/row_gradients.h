@@ -1,9 +1,11 @@
-// The gradients that follow from one number for each row, its softmax's mean.
+// The gradients of the sinks, and of biases that are the same for all keys. They need only a few
+// numbers for each row, such as its mean (see softmax_gradient.h).
 //
-// A row's dlogits, with its sink's among them, sum to dlogsumexp. So a bias that is the same for
-// all keys has that gradient, less the sink's; and without either of the two, exactly none.
+// A row's dlogits, including its sink's, sum to dlogsumexp. So such a bias gets dlogsumexp minus
+// the sink's gradient. If the call has neither, the bias's gradient is exactly zero.
 //
-// An exact row shares that sum between its hidden biases and its own, so it saves the two parts.
+// An exact row divides that sum between its hidden biases and its ordinary ones, so the two parts
+// are saved for it.
 #pragma once
 
 #include "cc/core/cpu/simd/streaming.h"
@@ -11,7 +13,8 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// Adds up a small gradient on one thread, in float64. add(sums) finds them zeroed.
+// Computes a small gradient on one thread, in float64. add(sums) must add to `sums`, which start as
+// zeros.
 template <class T, class Add>
 void SumInFloat64(const Tensor& gradient, Context& context, const Add& add) {
   const Arena::Scope scope(context.arena);
@@ -59,6 +62,7 @@ class RowGradients {
     sums_[token * spans_ + span] = sums;
   }
 
+  // Writes the gradients. Call it after all tasks have saved their means and sums.
   void Finish(Context& context) const {
     for (const Target& target : targets_) {
       if (target.is_split || (!target.is_hidden && (problem_.sinks.tensor || dlogsumexp_))) {
@@ -74,7 +78,8 @@ class RowGradients {
     const LogitTerm* term;
     const Tensor* gradient;
     bool is_hidden = false;
-    // Whether an exact row gives it only one part of its sum.
+    // Whether an exact row gives this target only the seen part, or only the hidden part, of its
+    // sum.
     bool is_split = false;
   };
 

@@ -1,13 +1,15 @@
-// The softmax backward, from the state that the forward pass saved:
+// The gradient of the softmax, from the statistics that the forward pass saved. For each row:
 //
 //   weights = exp(logits - largest) / total
-//   dlogits = weights * (dweights - mean + dlogsumexp),  where a row's mean is sum(weights *
-//   dweights)
+//   mean    = sum(weights * dweights)
+//   dlogits = weights * (dweights - mean + dlogsumexp)
 //
-// A row's dlogits must sum to zero. What they do not is multiplied by whatever its keys have in
-// common, and in a trained model that is much. So the mean has to fit the very weights and dweights
-// that it is subtracted from, and is best summed from them. The weights' signs are dropout's marks,
-// and are ignored here.
+// Without a sink or a dlogsumexp, a row's dlogits must sum to zero. Any error in that sum is
+// multiplied by what the row's keys have in common, which in a trained model is large. So the mean
+// must match the very weights and dweights that it is used with, and is best summed from them.
+//
+// A negative weight is one that dropout has marked (../dropped_weights.h). Its sign is ignored
+// here.
 #pragma once
 
 #include <cmath>
@@ -19,7 +21,8 @@ namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 template <class T, Precision kPrecision>
 class SoftmaxGradient {
  public:
-  // Over some of a row's keys. Dividing by the second cancels the weights' common error.
+  // The sums of weights * dweights and of the weights, over some of a row's keys. Dividing the
+  // first by the second cancels any error that all the weights share.
   struct MeanSums {
     T weighted_dweights;
     T weights;
@@ -32,7 +35,8 @@ class SoftmaxGradient {
         means_(arena.Take<MeanSums>(rows.capacity())),
         sink_weights_(arena.Take<T>(rows.capacity())) {}
 
-  // Calls sees_nothing(row) for each such row.
+  // Loads the saved statistics of the current band, and calls sees_nothing(row) for each row whose
+  // total is zero.
   template <class Visit>
   void SelectRows(const Visit& sees_nothing) const {
     const auto* const statistics = call_.input(kSavedStatistics).template as<Statistics<T>>();
@@ -50,7 +54,7 @@ class SoftmaxGradient {
     }
   }
 
-  // Turns logits into weights. Those of hidden keys are left to the caller.
+  // Turns logits into weights. The caller must zero the weights of hidden keys.
   [[gnu::noinline]] void Weigh(const Tile& tile, Matrix<T> logits) const {
     for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
       T* const line = logits.row(row - tile.rows.begin);
@@ -64,6 +68,7 @@ class SoftmaxGradient {
     }
   }
 
+  // Adds a tile's share to its rows' MeanSums.
   [[gnu::noinline]] void AddToMeans(const Tile& tile, Matrix<T> weights, Matrix<T> dweights) const {
     const auto add = [](Vec<T> a, Vec<T> b) TF_FUSED_LAMBDA { return a + b; };
     for (int64_t line = 0; line < tile.rows.size(); ++line) {
@@ -89,18 +94,19 @@ class SoftmaxGradient {
   MeanSums SumsOf(int64_t row) const { return means_[row]; }
   T MeanOf(int64_t row) const { return states_[row].pivot + MeanBeyondPivot(row); }
 
-  // The mean is also sum(upstream * output), but for the output's rounding.
+  // Takes each mean as sum(upstream * output), which equals it except for the output's rounding.
   [[gnu::noinline]] void TakeMeansFromOutput() const {
     ForEachDot([&](int64_t row, T dot) { means_[row] = {dot, 1 - sink_weights_[row]}; });
   }
 
-  // For means that are summed from the weights. A half type's own rounding hides the gain.
+  // Takes sum(upstream * output) as each row's pivot (see State), before the means are summed from
+  // the weights. It does nothing for a half type, whose own rounding would hide the gain.
   [[gnu::noinline]] void TakePivotsFromOutput() const {
     if (SizeOf(call_.input(kSavedOutput).dtype) != sizeof(T)) return;
     ForEachDot([&](int64_t row, T dot) { states_[row].pivot = std::isfinite(dot) ? dot : 0; });
   }
 
-  // Once all has been added to them.
+  // Completes the means for Differentiate. Call it once every key has been added to them.
   void FinishMeans() const {
     const Tensor* dlogsumexp = call_.optional_input(kDLogSumExp);
     for (int64_t row = 0, count = rows_.count(); row < count; ++row) {
@@ -109,8 +115,9 @@ class SoftmaxGradient {
     }
   }
 
-  // Turns dweights into dlogits. With `kWeighs` it first does what Weigh does, and with `sums` it
-  // adds each line to the row that those point to. One pass hides its loads and stores behind exp.
+  // Turns dweights into dlogits. With `kWeighs` it first does what Weigh does. With `sums` it also
+  // adds each line of dlogits to sums[line]. Doing all this in one loop hides the loads and stores
+  // behind exp.
   template <bool kWeighs>
   [[gnu::noinline]] void Differentiate(const Tile tile, const Matrix<T> weights,
                                        const Matrix<T> dweights, T* const* sums) const {
@@ -136,9 +143,10 @@ class SoftmaxGradient {
   struct State {
     T largest;
     T inverse_total;
-    // Taken off the dweights first, so that what is left of their mean is small and rounds finely.
+    // An estimate of the mean, or 0. It is subtracted from the dweights first, so that the rest of
+    // the mean is small and has a small rounding error.
     T pivot;
-    // The rest of the mean, less dlogsumexp.
+    // The mean, minus the pivot and minus dlogsumexp.
     T rest;
 
     TF_FUSED_INLINE Vec<T> WeightsOf(Vec<T> logits) const {
@@ -151,7 +159,7 @@ class SoftmaxGradient {
            (means_[row].weights + sink_weights_[row]);
   }
 
-  // Calls use(row, sum(output * upstream)). The lanes of a vector's worth of rows are summed at
+  // Calls use(row, sum(output * upstream)) for each row. It reduces a vector's worth of rows at
   // once.
   template <class Use>
   TF_FUSED_INLINE void ForEachDot(const Use& use) const {

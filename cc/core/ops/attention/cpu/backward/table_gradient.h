@@ -7,8 +7,8 @@
 
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 
-// The sums of all tasks. Each head of each batch entry has a copy for each span, of as much of the
-// table as its queries and keys reach.
+// The sums of the table's gradient, which all tasks add to. Each head of each batch entry has a
+// copy for each span. A copy holds only as much of the table as the queries and keys can reach.
 template <class T>
 class TableSums {
  public:
@@ -23,7 +23,7 @@ class TableSums {
         context);
   }
 
-  // 0 if the gradient is not wanted.
+  // The number of entries in a copy, or 0 if the gradient is not wanted.
   int64_t size() const { return size_; }
   // The entry of the table that a copy starts with.
   int64_t FirstEntry(int64_t batch) const {
@@ -54,7 +54,8 @@ class TableSums {
   T* data_;
 };
 
-// One step's part, which is added to its copies in its turn.
+// One step's share of the gradient. It is summed here, and added to the TableSums in the step's
+// turn.
 template <class T>
 class TableGradient {
  public:
@@ -66,7 +67,7 @@ class TableGradient {
 
   bool wanted() const { return sums_.size() > 0; }
 
-  // The rows see no keys but these.
+  // Starts a step, whose rows see only keys within `keys`.
   void SelectRows(Range keys) {
     entries_ = {};
     if (!wanted() || keys.size() <= 0) return;
@@ -93,6 +94,7 @@ class TableGradient {
     }
   }
 
+  // Adds the step's sums to the copies of `span`. Call it in the step's turn.
   void FinishRows(int64_t span) const {
     const Band& band = rows_.band();
     for (int64_t member = 0; entries_.size() > 0 && member < problem_.group; ++member) {

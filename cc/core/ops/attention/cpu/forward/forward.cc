@@ -1,4 +1,5 @@
-// Attention, forward: a running softmax over blocks of keys. Only one tile of logits ever exists.
+// Attention's forward pass, as a running softmax over blocks of keys. Each thread holds only one
+// tile of logits at a time. ../rows.h defines the terms that are used here.
 #include <atomic>
 #include <cmath>
 
@@ -12,7 +13,8 @@ namespace tf_fused::cpu::TF_FUSED_ISA {
 namespace attending {
 namespace {
 
-// The op's outputs or, with several spans, one copy of them for each in the accumulation type.
+// Where the tasks write. With one span (see ../forward_schedule.h) these are the op's outputs. With
+// several, each span has a copy of the outputs in the accumulator type.
 struct Results {
   DType dtype;
   void* output;
@@ -20,8 +22,9 @@ struct Results {
   int64_t tokens;  // In one copy.
 };
 
-// The first pass skips hidden and faint keys. If that leaves rows that need them, a second does
-// those rows again. It cannot follow at once, since only all of a row's spans together can tell.
+// Tracks whether a second pass is needed. The first pass skips hidden and faint keys, and the
+// second computes the exact rows (see ../exact_rows.h) again with them. It has to be a separate
+// pass, because a row is known to be exact only once all its spans are merged.
 struct Passes {
   template <class T>
   void Note(const Problem& problem, int64_t token, Statistics<T> row) {
@@ -33,6 +36,7 @@ struct Passes {
   std::atomic<bool> needs_second = false;
 };
 
+// One thread's buffers, and the code that runs a task in them. Layout is KeyLanes or QueryLanes.
 template <class Layout>
 class Worker {
  public:
@@ -78,8 +82,8 @@ class Worker {
   }
 
  private:
-  // Returns whether there are any. Those that turn out to see nothing are written too, since the
-  // merge of the spans reads them.
+  // Selects the band's rows for the second pass, and returns whether there are any. A row that
+  // turns out to see no key is still written, because the merge of the spans reads it.
   bool SelectRowsToRedo(Range& reach) {
     const auto* statistics = call_.output(kStatistics).template as<Statistics<T>>();
     bool any = false;
@@ -100,7 +104,8 @@ class Worker {
     return finite;
   }
 
-  // With a `finite_factor`, the sums get that times the values' finite part.
+  // Runs the band through its blocks of keys. If `finite_factor` is not 0, the sums get that factor
+  // times the values' finite part, and the values' infinities and NaNs go to `non_finite_`.
   void Attend(T finite_factor) {
     softmax_.Reset(rows_.count());
     layout_.Reset();
@@ -122,8 +127,8 @@ class Worker {
     layout_.Finish();
   }
 
-  // For rows whose sums were not finite. They may have overflowed before being divided, or have met
-  // a NaN in a value that they do not see.
+  // Computes the rows whose sums were not finite again. Their sums may have overflowed before the
+  // division by the total, or have met a NaN in the value of a key that they do not see.
   [[gnu::noinline]] void AttendWithCare() {
     layout_.Settle();
     const Matrix<T> sums = softmax_.sums();
@@ -131,7 +136,8 @@ class Worker {
       unfinished_[row] = (!passes_.is_second || redone_[row]) &&
                          softmax_.StatisticsOf(row).total > 0 && !HasFiniteSums(row);
     }
-    // Shrinking would flush tiny values, so it comes second.
+    // The first try sets the non-finite values aside. The second also scales the values down
+    // against overflow, which flushes tiny ones, and so is only for the rows that need it.
     const T shrunk = std::ldexp(T{1}, -std::ilogb(static_cast<double>(problem_.keys)) - 2);
     for (const T factor : {T{1}, shrunk}) {
       if (std::count(unfinished_, unfinished_ + rows_.count(), true) == 0) return;
@@ -154,6 +160,7 @@ class Worker {
     return IsFinite<PlainMath<T>>(softmax_.sums().From(row), 1, problem_.value_size);
   }
 
+  // Adds the infinities and NaNs of a tile's values to `non_finite_`, for the rows that see them.
   [[gnu::noinline]] void AddNonFiniteValues(const Tile& tile, const VisibleKeys<T>& visible) const {
     const Tensor& value = call_.input(kValue);
     const int64_t size = problem_.value_size;
@@ -173,12 +180,12 @@ class Worker {
     });
   }
 
-  // These write results, and return whether all their sums were finite.
+  // WriteBand and WriteRow write results, and return whether all their sums were finite.
   bool WriteBand() const {
     WriteStatistics({0, rows_.count()});
     return layout_.Write(dropout_.factor(), output(), results_.dtype);
   }
-  // From the settled sums.
+  // The sums must be in the softmax's state, where the layout's Settle leaves them.
   bool WriteRow(int64_t row, T factor) const {
     WriteStatistics({row, row + 1});
     return softmax_.Write(rows_, {row, row + 1}, factor * dropout_.factor(), output(),
@@ -196,7 +203,8 @@ class Worker {
       to[rows_[row].token] = softmax_.StatisticsOf(row);
   }
 
-  // Asks for the next block or, during the last one, for what the next band starts with.
+  // Prefetches the next block. During the last block, it prefetches this band's output and the
+  // first data of the next band.
   void LookAheadFrom(int64_t block, Range keys) {
     lookahead_.Clear();
     const auto add_block = [&](const Band& band, int64_t index) {
@@ -229,7 +237,8 @@ class Worker {
   Layout layout_;
   RunningSoftmax<T, Layout::kPrecision> softmax_;
   Lookahead lookahead_;
-  // For AttendWithCare: the infinities and NaNs that each row sees, and which rows it is for.
+  // For AttendWithCare: the sums of the infinities and NaNs that each row sees, and which rows are
+  // still to be written.
   Matrix<T> non_finite_;
   bool* unfinished_;
   // The rows that the second pass writes.
@@ -240,7 +249,8 @@ class Worker {
   Range blocks_ = {};
 };
 
-// Each span's output is a mean of its values, so the whole is a mean of those.
+// Merges the spans' results into the op's outputs. Each span's output is a weighted mean of its
+// values, so the whole output is the mean of those, weighted by the spans' totals.
 template <class T>
 void MergeSpans(const Results& parts, int64_t spans, const Call& call, const Problem& problem,
                 Passes& passes, Context& context) {
@@ -291,7 +301,7 @@ void RunWith(const Call& call, const Problem& problem, Context& context) {
     });
     if (spans > 1) MergeSpans<T>(results, spans, call, problem, passes, context);
   };
-  // The counting run skips this, and so counts the second pass too.
+  // The counting run (see cpu/context.h) skips Once, so it also counts the second pass's scratch.
   passes.needs_second = problem.may_be_exact();
   context.Once([&] { passes.needs_second = false; });
   constexpr bool kHasQueryLanes = std::is_same_v<Products, PackedProducts<PlainMath<T>>>;

@@ -1,14 +1,16 @@
-// The forward pass has two layouts of a tile, KeyLanes and QueryLanes. For each band it calls:
+// What the forward pass's two layouts of a tile, KeyLanes and QueryLanes, have in common. For each
+// band, forward.cc calls these methods of the layout:
 //
-//   SelectRows(has_new_terms)        the flag is ForwardSchedule::StartsRun
-//   Reset()                          before the first block
-//   SelectKeys(keys, finite_factor)  for each block. With a factor, the values count as that times
-//                                    their finite part.
-//   AttendTo(tile, work)             for each tile
-//   Finish()                         after the last block
-//   Write(factor, output, dtype)     output = factor * sums / total. Returns whether the sums were
-//                                    finite.
-//   Settle()                         if not: leaves the sums in the softmax's state, row by row
+//   SelectRows(has_new_terms)        First. The flag is ForwardSchedule::StartsRun.
+//   Reset()                          Before the first block.
+//   SelectKeys(keys, finite_factor)  For each block. If the factor is not 0, the values are
+//                                    replaced by that factor times their finite part.
+//   AttendTo(tile, work)             For each tile.
+//   Finish()                         After the last block.
+//   Write(factor, output, dtype)     Sets output = factor * sums / total, and returns whether the
+//                                    sums were finite.
+//   Settle()                         Only if they were not. It moves the sums into the softmax's
+//                                    state, with a line for each row.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/dropped_weights.h"

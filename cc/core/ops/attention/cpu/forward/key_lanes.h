@@ -1,5 +1,6 @@
-// The forward pass's tiles with the keys along the vectors, which serve every option. `Products` is
-// PackedProducts or DecodingProducts.
+// The forward pass's general layout, in which the keys lie along the vectors. It supports every
+// option. `Products` is PackedProducts or DecodingProducts, and forward_parts.h explains the
+// methods.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/forward/forward_parts.h"
@@ -44,7 +45,7 @@ class KeyLanes {
   bool Write(T factor, void* output, DType dtype) const {
     return parts_.softmax.Write(parts_.rows, {0, parts_.rows.count()}, factor, output, dtype);
   }
-  // The sums are the softmax's own.
+  // There is nothing to move, because this layout keeps its sums in the softmax's state.
   void Settle() const {}
 
  private:

@@ -21,7 +21,8 @@ class PackedProducts {
         values_(rows, call.input(kValue), max_strip, max_block, arena) {}
 
   void SelectRows() const { PackRows<Math>(rows_.In(query_), queries_); }
-  // With a `finite_factor`, the values count as that times their finite part.
+  // Packs a block. If `finite_factor` is not 0, the values are replaced by that times their finite
+  // part.
   void SelectKeys(Range keys, T finite_factor) {
     keys_.Pack(keys);
     values_.Pack(keys, finite_factor);
@@ -35,8 +36,9 @@ class PackedProducts {
     values_.MultiplyAdd(tile, weights, sums, lookahead);
   }
 
+  // The columns that the matrix of sums must have.
   int64_t sum_columns() const { return values_.sum_columns(); }
-  // Leaves one sum for each feature.
+  // Leaves one sum for each feature, where KeysAsDepth has kept two.
   void Settle(Matrix<T> sums) const { values_.Settle(sums, rows_.count()); }
 
  private:

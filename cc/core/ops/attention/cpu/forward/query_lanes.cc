@@ -1,3 +1,4 @@
+// Computes the forward pass's tiles with the rows along the vectors.
 #include "cc/core/ops/attention/cpu/forward/query_lanes.h"
 
 #include "cc/core/ops/attention/cpu/register_tiles.h"
@@ -6,7 +7,8 @@
 namespace tf_fused::cpu::TF_FUSED_ISA::attending {
 namespace {
 
-// Adds the terms in the order that Addends does, and finds each row's largest logit.
+// The epilogue (see ../register_tiles.h) that turns products into logits and stores them. It adds
+// the terms in the same order as Addends, and tracks each row's largest logit.
 template <class T>
 struct StoreLogits {
   static constexpr bool kIsShort = false;
@@ -19,7 +21,7 @@ struct StoreLogits {
 
   template <int kKeys, int kVectors>
   TF_FUSED_INLINE void operator()(Vec<T> (&sums)[kKeys][kVectors], int64_t key, int64_t) const {
-    // With one term, as is usual, no loop stands between the keys' loads.
+    // The usual case of one term has its own code, with no loop between the keys' loads.
     if (of_rows.count == 1) return Finish(sums, key, std::integral_constant<int, 1>());
     Finish(sums, key, of_rows.count);
   }
@@ -103,7 +105,7 @@ void QueryLanes<T>::AttendTo(const Tile& tile, const TileWork<T>&) {
   }
 }
 
-// Returns the part of the keys that any row sees.
+// Fills `sights_` for one word of keys, and returns the tile of those keys that any row sees.
 template <class T>
 Tile QueryLanes<T>::ReadSights(Range rows, Range keys) {
   uint64_t any = 0, all = ~uint64_t{0};
@@ -121,7 +123,8 @@ Tile QueryLanes<T>::ReadSights(Range rows, Range keys) {
           __builtin_popcountll(all & any) == seen.size()};
 }
 
-// `first_key` is the key of the sights' first bit.
+// Takes one word of keys through both products and the softmax. `first_key` is the key that bit 0
+// of `sights_` stands for.
 template <class T>
 void QueryLanes<T>::AttendToWord(const Tile& word, int64_t first_key,
                                  typename TransposedTerms<T>::Planes terms) {

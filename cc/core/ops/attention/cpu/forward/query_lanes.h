@@ -1,12 +1,13 @@
-// The forward pass's tiles with the rows along the vectors, and the keys down them:
+// The forward pass's transposed layout, in which the rows lie along the vectors and each key has a
+// line. forward_parts.h explains the methods. It computes:
 //
 //   logits^T  = key @ query^T
 //   sums^T   += value^T @ weights^T
 //
-// Keys and values are then read by broadcast, where they lie. A row's largest logit and its total
-// stay in one lane, and no head size leaves a lane idle. Each logit has the bits that it has with
-// the keys along the vectors, which the backward pass relies on. This layout has no soft cap, no
-// relative bias and no exact rows.
+// Keys and values are then left operands, which are broadcast from where they lie. A row's largest
+// logit and its total stay in one lane, and no head size leaves a lane idle. Each logit has the
+// same bits as in KeyLanes, which the backward pass relies on. This layout does not support a soft
+// cap, a relative bias or exact rows.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/forward/forward_parts.h"
@@ -37,12 +38,13 @@ class QueryLanes {
 
  private:
   static constexpr int kStrip = kPanelWidth<Math>;
-  // The keys of a tile go by in *words* of a mask, whose logits take a third of L1.
+  // A tile's keys are taken 64 at a time. Here that is called a *word*, since their mask fills one
+  // 64-bit word. A word's logits take a third of L1.
   static constexpr int kWord = 64;
   using Bits = LaneOf<MaskOf<Vec<T>>>;
   static constexpr int kBits = 8 * sizeof(Bits);
 
-  // The lines of `queries_` or `sums_`, from a row on.
+  // Returns the part of `queries_` or `sums_` that starts at `row`, with a line for each feature.
   static Matrix<T> LinesOf(T* strips, int64_t features, int64_t row) {
     return {strips + row / kStrip * kStrip * features + row % kStrip, kStrip};
   }
@@ -56,12 +58,13 @@ class QueryLanes {
   const int64_t key_size_, value_size_;
   TransposedTerms<T> terms_;
   KeysAsRows<T> keys_, values_;
-  // Strip by strip, with a line of kStrip for each feature.
+  // The transposed queries and sums. Each strip has a line of kStrip numbers for each feature.
   T *const queries_, *const sums_;
-  // Whether a strip has sums yet.
+  // For each strip, whether its sums have been written yet.
   bool* const has_sums_;
   const Matrix<T> logits_;
-  // A bit for each key of the word that a row sees, in as many lines as that takes.
+  // For each row, a bit for each key of the current word that it sees. The 64 bits of a row are
+  // spread over kWord / kBits lines.
   Bits* const sights_;
 };
 

@@ -1,5 +1,5 @@
-// The logit terms that differ from row to row, transposed for query_lanes.h. They are kept for the
-// units that follow and have the same terms, which is what repays transposing them.
+// Transposes the logit terms that differ from row to row, for query_lanes.h. The transposed terms
+// are kept for the following units that have the same ones, which repays the transposing.
 #pragma once
 
 #include "cc/core/ops/attention/cpu/forward_schedule.h"
@@ -33,10 +33,10 @@ class TransposedTerms {
         data_(arena.Take<T>(heads_ * strips_ * count_ * kStrip, padded_keys_)),
         is_filled_(arena.Take<bool>(tiles_)) {}
 
-  // Before the first band, and any whose terms are not those of the same head's last.
+  // Drops the kept terms. Call it whenever ForwardSchedule::StartsRun says so.
   void Forget() const { std::fill_n(is_filled_, tiles_, false); }
 
-  // From the tile's first key on.
+  // Returns a tile's terms, from its first key on. It transposes them if they are not yet kept.
   Planes Of(const Tile& tile) {
     if (count_ == 0) return {};
     const int64_t strip =
