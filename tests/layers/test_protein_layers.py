@@ -74,8 +74,9 @@ def test_the_triangles_bits_do_not_depend_on_the_threads():
         saved = dict(zip(("upstream", "left", "right", "product"), results, strict=True))
         return results + _core.run("TriangleMultiplicationGrad", inputs | saved, threads=threads)
 
-    for alone, shared in zip(both_passes(1), both_passes(5), strict=True):
-        np.testing.assert_array_equal(alone, shared)
+    # Five threads take a slab each, and eight share the steps of one slab after another.
+    for alone, *shared in zip(*map(both_passes, (1, 5, 8)), strict=True):
+        np.testing.assert_array_equal(shared, [alone, alone])
 
 
 @pytest.mark.sweep

@@ -58,12 +58,15 @@ class TokenSweep {
   // Calls body(steps, chunk) for every chunk. Scratch that `body` takes is freed when it returns.
   template <class Body>
   void Run(const Body& body) const {
-    if (slabs_.count() == 0) return;
-    if (slabs_.count() == 1) return RunSlab(context_, 0, body);
+    const int workers = context_.WorkersFor(1.0 * slabs_.total * width_ * width_ / kLanes<T>);
+    if (2 * slabs_.count() <= workers) {
+      // Most threads would be idle, so all of them share each step instead.
+      return context_.ForEachPiece(
+          slabs_, [&](Range slab) { RunSlab(context_, slab.begin / slabs_.step, body); });
+    }
     Context counting(1);
     for (int64_t slab : {int64_t{0}, slabs_.count() - 1}) RunSlab(counting, slab, body);
-    const double cycles = 1.0 * slabs_.total * width_ * width_ / kLanes<T>;
-    context_.ParallelForWithScratch(slabs_.count(), context_.WorkersFor(cycles), [&](Arena& arena) {
+    context_.ParallelForWithScratch(slabs_.count(), workers, [&](Arena& arena) {
       return Task{[&, scratch = arena.Take<char>(counting.arena.peak())](int64_t slab) {
         Context own = context_.OnThisThread(scratch);
         RunSlab(own, slab, body);
