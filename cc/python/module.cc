@@ -162,11 +162,10 @@ PYBIND11_MODULE(_core, module) {
   module.def(
       "available_isas",
       [] {
-        std::vector<std::string> names;
-        for (const auto* isa : cpu::AvailableInstructionSets()) names.push_back(isa->name);
-        return names;
+        const auto names = cpu::InstructionSetsOfProcessor();
+        return std::vector<std::string>(names.begin(), names.end());
       },
-      "The instruction sets that this machine can run, oldest first.");
+      "The instruction sets that this processor has, oldest first.");
   module.def("check", &CheckCall, py::arg("op"), py::arg("arguments"),
              "Raises ValueError unless the op accepts these types, shapes and attributes.");
   module.def("scratch_bytes", &ScratchBytes, py::arg("op"), py::arg("arguments"), py::kw_only(),

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import platform
+import subprocess
 from pathlib import Path
 
 import checks
@@ -84,3 +86,26 @@ def test_our_products_can_alternate_with_stock_ones(rows):
 def test_an_unknown_cap_is_refused():
     done = checks.run_python("-c", "import tf_fused", TF_FUSED_MAX_ISA="sse9")
     assert "TF_FUSED_MAX_ISA is 'sse9', but must be baseline, avx2, avx512" in done.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+def test_the_bytes_of_amx_disassemble_as_the_instructions_that_they_stand_for(tmp_path):
+    """The emulator decodes the same bytes, so it could share a mistake that binutils would not."""
+    calls = {
+        "Configure(kWholeTiles)": "ldtilecfg (%rax)",
+        "PresentConfiguration()": "sttilecfg (%rax)",
+        "Release()": "tilerelease",
+        "Clear<3>()": "tilezero %tmm3",
+        "LoadTile<4>(p, 9)": "tileloadd (%rax,%rdx,4),%tmm4",
+        "StreamTile<7>(p, 9)": "tileloaddt1 (%rax,%rdx,4),%tmm7",
+        "SaveTile<1>(p, 9)": "tilestored %tmm1,(%rax,%rdx,4)",
+        "AddProduct<2, 5, 6>()": "tdpbf16ps %tmm6,%tmm5,%tmm2",
+    }
+    source = f"""#include "cc/core/cpu/extensions/amx/instructions.h"
+        using namespace tf_fused::cpu::amx;
+        void All(void* p) {{ {"; ".join(calls)}; }}"""
+    command = ["g++", "-std=c++17", "-O2", f"-I{checks.ROOT}", "-xc++", "-c", "-", "-o", "all.o"]
+    subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
+    listing = subprocess.check_output(["objdump", "-d", "all.o"], text=True, cwd=tmp_path)
+    instructions = [" ".join(line.split("\t")[-1].split()) for line in listing.splitlines()]
+    assert [x for x in instructions if "tile" in x or "tmm" in x] == list(calls.values())

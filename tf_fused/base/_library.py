@@ -127,7 +127,7 @@ def build_info() -> dict[str, Any]:
 
     Returns:
       A dict of `tensorflow` (the version built against), `isa` (the instruction set in use),
-      `available_isas` (those this machine can run), `cuda` (the GPU architectures built),
+      `available_isas` (those this processor has), `cuda` (the GPU architectures built),
       `cuda_version` (the toolkit's major and minor version, or None) and `library` (the op
       library's path).
 

@@ -67,11 +67,12 @@ int CountRunnableWithoutAmx() {
 #endif
 }
 
-// Returns how many of the oldest `most` instruction sets can run here.
-int CountRunnable(int most) {
+// Returns how many of the oldest `most` instruction sets can run here. `has_amx` is called only if
+// the answer depends on it.
+int CountRunnable(int most, bool (*has_amx)() = amx::Acquire) {
   most = std::min(most, TF_FUSED_ISA_COUNT);
   const int count = CountRunnableWithoutAmx();
-  return std::min(most, count + (count == kWithoutAmx && most > count && amx::Acquire()));
+  return std::min(most, count + (count == kWithoutAmx && most > count && has_amx()));
 }
 
 struct Choice {
@@ -95,6 +96,10 @@ Choice Choose() {
 
 Kernel InstructionSet::KernelFor(const Op& op) const {
   return kernels[std::find(std::begin(kAllOps), std::end(kAllOps), &op) - kAllOps];
+}
+
+Span<const std::string_view> InstructionSetsOfProcessor() {
+  return {kInstructionSetNames.data(), CountRunnable(TF_FUSED_ISA_COUNT, amx::IsPresent)};
 }
 
 Span<const InstructionSet* const> AvailableInstructionSets() {

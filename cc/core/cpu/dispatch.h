@@ -28,6 +28,9 @@ struct InstructionSet {
 inline constexpr std::array<std::string_view, 5> kInstructionSetNames = {
     "baseline", "avx2", "avx512", "avx512_bf16", "amx_bf16"};
 
+// Returns the names of those that the processor has. It asks for no permission.
+Span<const std::string_view> InstructionSetsOfProcessor();
+
 // Returns the instruction sets that this machine can run, oldest first. If the processor has AMX,
 // this asks Linux for permission to use it.
 Span<const InstructionSet* const> AvailableInstructionSets();

@@ -66,6 +66,8 @@ void CheckTheChoice() {
         "AMX was not chosen on request");
   Check(StatusOf([] { _exit(ChosenUnder("") == "amx_bf16"); }) == 0, "AMX was chosen unasked");
   Check(Faults([] { ChosenUnder(""), ClearATile(); }), "the permission was taken without need");
+  Check(Faults([] { cpu::InstructionSetsOfProcessor(), ClearATile(); }),
+        "listing the instruction sets took the permission");
   const auto after_a_small_signal_stack = [&] {
     static char memory[8 << 10];
     const stack_t stack = {memory, 0, sizeof memory};

@@ -27,40 +27,63 @@ static_assert(sizeof(Configuration) == 64);
 inline constexpr Configuration kWholeTiles = {
     1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
 
+// Assemblers before binutils 2.36 do not know these instructions, so they are given as bytes. All
+// begin alike. An address is in rax, and the stride of a tile's rows in rdx.
+#define TF_FUSED_AMX_BYTES(rest) ".byte 0xC4, 0xE2, " rest
+
+// ldtilecfg
 [[gnu::always_inline]] inline void Configure(const Configuration& configuration) {
-  asm volatile("ldtilecfg (%0)" : : "r"(&configuration) : "memory");
+  asm volatile(TF_FUSED_AMX_BYTES("0x78, 0x49, 0") : : "a"(&configuration) : "memory");
 }
+// sttilecfg
 [[gnu::always_inline]] inline Configuration PresentConfiguration() {
   Configuration configuration = {};
-  asm volatile("sttilecfg (%0)" : : "r"(&configuration) : "memory");
+  asm volatile(TF_FUSED_AMX_BYTES("0x79, 0x49, 0") : : "a"(&configuration) : "memory");
   return configuration;
 }
-[[gnu::always_inline]] inline void Release() { asm volatile("tilerelease"); }
+// tilerelease
+[[gnu::always_inline]] inline void Release() {
+  asm volatile(TF_FUSED_AMX_BYTES("0x78, 0x49, 0xC0"));
+}
 
+// tilezero
 template <int kTile>
 [[gnu::always_inline]] inline void Clear() {
-  asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
+  asm volatile(TF_FUSED_AMX_BYTES("0x7B, 0x49, %c0") : : "i"(0xC0 | kTile << 3));
 }
 
-// Loads a tile. Here and below, `stride` is the distance between rows, in 32-bit words.
+// Moves a tile from or to memory, as the prefix says. `stride` is the distance between its rows, in
+// 32-bit words.
+template <int kPrefix, int kTile>
+[[gnu::always_inline]] inline void MoveTile(const void* memory, int64_t stride) {
+  asm volatile(TF_FUSED_AMX_BYTES("%c2, 0x4B, %c3, 0x90")
+               :
+               : "a"(memory), "d"(stride), "i"(kPrefix), "i"(kTile << 3 | 4)
+               : "memory");
+}
+// tileloadd
 template <int kTile>
 [[gnu::always_inline]] inline void LoadTile(const void* from, int64_t stride) {
-  asm volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
+  MoveTile<0x7B, kTile>(from, stride);
 }
-// Like LoadTile, for data that should not push other data out of L1.
+// tileloaddt1, for data that should not push other data out of L1
 template <int kTile>
 [[gnu::always_inline]] inline void StreamTile(const void* from, int64_t stride) {
-  asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
+  MoveTile<0x79, kTile>(from, stride);
 }
+// tilestored
 template <int kTile>
 [[gnu::always_inline]] inline void SaveTile(void* to, int64_t stride) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
+  MoveTile<0x7A, kTile>(to, stride);
 }
 
-// Adds to sums[i][j], for every k, the dot product of the pairs left[i][k] and right[k][j].
+// tdpbf16ps: adds to sums[i][j], for every k, the dot product of the pairs left[i][k] and
+// right[k][j].
 template <int kSums, int kLeft, int kRight>
 [[gnu::always_inline]] inline void AddProduct() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
+  asm volatile(TF_FUSED_AMX_BYTES("%c0, 0x5C, %c1")
+               :
+               : "i"((15 - kRight) << 3 | 2), "i"(0xC0 | kSums << 3 | kLeft));
 }
 
 // Gives all tiles their full size while it lives, and then restores the thread's earlier

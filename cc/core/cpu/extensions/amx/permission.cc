@@ -15,16 +15,19 @@ extern "C" [[gnu::weak, gnu::visibility("default")]] bool TfFusedProcessorHasAmx
 
 namespace tf_fused::cpu::amx {
 
+bool IsPresent() { return TfFusedProcessorHasAmx(); }
+
 bool Acquire() {
   // These are ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA, which older headers lack. A version of
   // Linux that does not support AMX refuses the request too.
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   static const bool granted =
-      TfFusedProcessorHasAmx() && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+      IsPresent() && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   return granted;
 }
 
 }  // namespace tf_fused::cpu::amx
 #else
+bool tf_fused::cpu::amx::IsPresent() { return false; }
 bool tf_fused::cpu::amx::Acquire() { return false; }
 #endif

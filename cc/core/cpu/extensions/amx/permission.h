@@ -3,6 +3,9 @@
 
 namespace tf_fused::cpu::amx {
 
+// Returns whether the processor has AMX for bfloat16. It changes nothing.
+bool IsPresent();
+
 // Asks Linux for the use of AMX. Returns true if the processor has AMX for bfloat16 and Linux
 // agrees. Linux refuses if any thread has a signal stack that is too small for the tiles, and once
 // it has agreed, it refuses such stacks instead. So call this only when AMX is asked for.
