@@ -32,6 +32,17 @@ TF_FUSED_INLINE auto WithStorageType(DType dtype, const Function& function) {
   return function(TypeTag<double>());
 }
 
+// Like WithStorageType, for the type that a whole call computes on. An extension's build gets only
+// calls in bfloat16: see extensions/hand_over.h.
+template <class Function>
+TF_FUSED_INLINE auto WithTypeOfCall([[maybe_unused]] DType dtype, const Function& function) {
+#if defined(TF_FUSED_EXTENDS)
+  return function(TypeTag<BFloat16>());
+#else
+  return WithStorageType(dtype, function);
+#endif
+}
+
 // Like WithStorageType, but only for the storage types that a kernel computing in T can meet.
 template <class T, class Function>
 TF_FUSED_INLINE void WithStorageTypeOf(DType dtype, const Function& function) {

@@ -246,7 +246,7 @@ class Worker {
 
 void MultiplyByRowUpdates(const Product& product, DType dtype, Context& context) {
   const Arena::Scope scope(context.arena);
-  WithStorageType(dtype, [&](auto tag) {
+  WithTypeOfCall(dtype, [&](auto tag) {
     using S = TF_FUSED_TYPE_OF(tag);
     const Plan<ComputeType<S>> plan(product, dtype, context.arena);
     Report(plan.way);

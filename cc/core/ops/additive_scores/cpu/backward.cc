@@ -165,7 +165,7 @@ class BackwardWorker {
 Status RunAdditiveScoresGrad(const Call& call, Context& context) {
   if (call.input(kUpstream).shape.elements() == 0) return ZeroOutputs(call, context);
   const Problem problem(call);
-  WithStorageType(call.input(kQuery).dtype, [&](auto tag) {
+  WithTypeOfCall(call.input(kQuery).dtype, [&](auto tag) {
     using S = TF_FUSED_TYPE_OF(tag);
     const BackwardTasks<ComputeType<S>> tasks(problem, context.arena);
     const int64_t chunks = tasks.chunks.count();

@@ -77,7 +77,7 @@ class ForwardWorker {
 Status RunAdditiveScores(const Call& call, Context& context) {
   const Problem problem(call);
   const ForwardTasks tasks(problem);
-  WithStorageType(call.input(kQuery).dtype, [&](auto tag) {
+  WithTypeOfCall(call.input(kQuery).dtype, [&](auto tag) {
     context.ParallelForWithScratch(
         tasks.count(), context.WorkersFor(Cycles(problem)), [&](Arena& arena) {
           return ForwardWorker<TF_FUSED_TYPE_OF(tag)>(call, problem, tasks, arena);
