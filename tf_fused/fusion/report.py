@@ -14,7 +14,7 @@ class Entry:
     fused: bool
     # For a site that stays stock, what stopped it.
     reason: str = ""
-    # "attention", "cross_entropy" or "experts".
+    # The `kind` of the pattern that found it.
     kind: str = dataclasses.field(kw_only=True)
     # Whether it stays stock because that should be faster, which calls for no warning.
     is_for_speed: bool = dataclasses.field(default=False, kw_only=True)
