@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -38,6 +39,8 @@ def _with_resident_megabytes(call: Callable[[], _Result]) -> tuple[_Result, floa
     """
     # The first call is not measured, because it also traces and compiles.
     call()
+    # XLA's first call leaves tensors in cycles. Freed during a later call, they hide its peak.
+    gc.collect()
     try:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
