@@ -81,7 +81,11 @@ TABLES = {
     ),
     "other_models": Table(
         cells.models,
-        [_models("other_models", "bert_base swin_tiny short_llama3_64 evoformer_block", rounds=2)],
+        [
+            _models("other_models", "bert_base short_llama3_64 evoformer_block", rounds=2),
+            # Its two sides are so close that a few rounds would show only noise.
+            _models("swin", "swin_tiny", rounds=9),
+        ],
     ),
     "main": Table(
         cells.columns("Workload", "Type", "ms", "Ratio", "Of ceiling", "Peak MB", "Error"),
