@@ -1,6 +1,6 @@
 """Every table of docs/performance.md, with the measurements that it is made from.
 
-The rounds and the contenders are chosen so that all of them take about half an hour on two cores.
+The rounds and the contenders are chosen so that all of them take about 40 minutes on two cores.
 """
 
 from __future__ import annotations
